@@ -1,0 +1,100 @@
+"""Times whole processes against their peers and prints Markdown. Linux only; needs torch and 10 GB of disk."""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.models import ltx_shapes, write_bf16
+
+HUBCONV = [sys.executable, "-m", "hubconv"]
+PEER = "Load all, cast, save, reload"
+Command = list[str | Path]
+
+
+def measure(command: Command, output_folder: Path) -> tuple[float, float]:
+    """Seconds and peak MB. Each run starts with an empty output folder and nothing waiting for the disk."""
+    shutil.rmtree(output_folder, ignore_errors=True)
+    output_folder.mkdir()
+    os.sync()
+    # Launched from a small process: a child's peak memory starts at its parent's.
+    launcher = (
+        "import resource, subprocess, sys, time; start = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    seconds, kibibytes = subprocess.check_output([sys.executable, "-c", launcher, *command]).split()
+    return float(seconds), int(kibibytes) * 1024 / 1e6
+
+
+def compare(commands: dict[str, Command], output_folder: Path, rounds: int) -> dict[str, tuple[float, float]]:
+    """Median time and largest memory. Commands take turns, after a round that fills the caches."""
+    runs = [{name: measure(c, output_folder) for name, c in commands.items()} for _ in range(rounds + 1)][1:]
+    return {
+        name: (statistics.median(run[name][0] for run in runs), max(run[name][1] for run in runs))
+        for name in commands
+    }
+
+
+def speed(folder: Path, rounds: int) -> None:
+    source, out = write_bf16(folder / "dit.safetensors", ltx_shapes(4096, 8)), folder / "out"
+    commands: dict[str, Command] = {
+        PEER: [sys.executable, Path(__file__).with_name("load_all_peer.py"), source, out / "x.safetensors"],
+        "`cp`": ["cp", "--reflink=never", source, out],
+        **{
+            f"`--to {to}`": [*HUBCONV, "convert", source, "--to", to, "-o", out]
+            for to in ("fp8", "fp8-plain")
+        },
+    }
+    results = compare(commands, out, rounds)
+    print(f"| {source.stat().st_size / 1e9:.1f} GB bf16 DiT | Seconds | Against the peer | Peak memory |")
+    print("|---|---|---|---|")
+    for name, (seconds, megabytes) in results.items():
+        print(f"| {name} | {seconds:.1f} | {results[PEER][0] / seconds:.1f}x | {megabytes:,.0f} MB |")
+    source.unlink()
+
+
+def memory(folder: Path, _rounds: int) -> None:
+    giant = {"model.diffusion_model.transformer_blocks.0.ff.net.2.weight": (32768, 32768)}
+    layouts = {
+        "4 GB": ltx_shapes(4096, 8),
+        "4 GB, ten times the tensors": ltx_shapes(1280, 82),
+        "One 2 GB tensor": ltx_shapes(64, 1) | giant,
+    }
+    print("| `--to fp8` of | Tensors | Peak memory |\n|---|---|---|")
+    for name, shapes in layouts.items():
+        source, out = write_bf16(folder / "dit.safetensors", shapes), folder / "out"
+        _, megabytes = compare({name: [*HUBCONV, "convert", source, "--to", "fp8", "-o", out]}, out, 1)[name]
+        print(f"| {name} | {len(shapes):,} | {megabytes:.0f} MB |")
+        source.unlink()
+
+
+def startup(folder: Path, rounds: int) -> None:
+    commands: dict[str, Command] = {
+        "`python -c pass`": [sys.executable, "-c", "pass"],
+        "`hubconv --help`": [*HUBCONV, "--help"],
+    }
+    print("| Start | Seconds |\n|---|---|")
+    for name, (seconds, _) in compare(commands, folder / "out", 3 * rounds).items():
+        print(f"| {name} | {seconds:.2f} |")
+
+
+def main() -> None:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, memory, startup)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", choices=benchmarks)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scratch", help="the folder for generated files")
+    options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+        for name in [options.only] if options.only else benchmarks:
+            benchmarks[name](Path(folder), options.rounds)
+            print(flush=True)
+
+
+main()

@@ -1,0 +1,48 @@
+"""Generated checkpoints with a real model's names and Gaussian weights."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def ltx_shapes(width: int, blocks: int) -> Shapes:
+    """An LTX-2 DiT as ComfyUI detects it. Width 4096 with 8 blocks is 4.3 GB in bf16."""
+    shapes: Shapes = {
+        "adaln_single.emb.timestep_embedder.linear_1.bias": (width,),
+        "audio_adaln_single.linear.weight": (width, 256),
+        "patchify_proj.weight": (width, 128),
+        "proj_out.weight": (128, width),
+    }
+    linears = {
+        f"attn{n}.{name}": (width, width) for n in (1, 2) for name in ("to_q", "to_k", "to_v", "to_out.0")
+    }
+    linears |= {"ff.net.0.proj": (4 * width, width), "ff.net.2": (width, 4 * width)}
+    for block in range(blocks):
+        shapes[f"transformer_blocks.{block}.scale_shift_table"] = (6, width)
+        for name, shape in linears.items():
+            shapes[f"transformer_blocks.{block}.{name}.weight"] = shape
+            shapes[f"transformer_blocks.{block}.{name}.bias"] = shape[:1]
+    return {f"model.diffusion_model.{name}": shape for name, shape in shapes.items()}
+
+
+def write_bf16(path: Path, shapes: Shapes) -> Path:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", "config": "{}"}}
+    size = 0
+    for name, shape in shapes.items():
+        end = size + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}
+        size = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    # One pool of values, repeated: nothing measured here depends on their order.
+    pool = np.random.default_rng(0).normal(0, 0.02, 16_777_259).astype(np.float32)
+    block = (pool.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for offset in range(0, size, len(block)):
+            file.write(block[: size - offset])
+    return path

@@ -1,0 +1,38 @@
+"""Convert Hugging Face Hub models to other weight formats, streaming, in constant memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hubconv_core import __version__
+from hubconv_core.errors import Cancelled, HubconvError, UsageError
+
+if TYPE_CHECKING:
+    from hubconv.conversion import convert
+    from hubconv.inspection import inspect
+    from hubconv.results import Inspection, OutputResult, Progress, Result, Verification
+    from hubconv.verification import verify
+
+__all__ = [
+    "Cancelled",
+    "HubconvError",
+    "Inspection",
+    "OutputResult",
+    "Progress",
+    "Result",
+    "UsageError",
+    "Verification",
+    "__version__",
+    "convert",
+    "inspect",
+    "verify",
+]
+
+# Imported at first use, so that `hubconv --help` loads neither NumPy nor pydantic.
+_MODULES = {"convert": "conversion", "inspect": "inspection", "verify": "verification"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'hubconv' has no attribute {name!r}")
+        return getattr(import_module(f"hubconv.{_MODULES.get(name, 'results')}"), name)

@@ -1,0 +1,1 @@
+"""The model card, rendered from a receipt."""

@@ -1,0 +1,44 @@
+"""The fields of a source's card that carry over to a conversion."""
+
+import re
+
+from hubconv_core.source.tree import Tree
+
+MAX_FRONT_MATTER_BYTES = 200_000
+_FIELDS = ("license", "license_name", "license_link", "pipeline_tag", "language", "tags")
+# They describe the source's files, not the model.
+_FORMAT_TAGS = frozenset(("onnx", "gguf", "openvino", "coreml", "pytorch", "tf", "jax", "transformers.js"))
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)(?:^---[ \t]*\r?$|\Z)", re.DOTALL | re.MULTILINE)
+
+
+def inherited_fields(tree: Tree) -> tuple[dict[str, str | list[str]], list[str]]:
+    """The fields, and a note if they could not be read."""
+    blob = tree.files.get("README.md")
+    if blob is None:
+        return {}, []
+    import yaml
+
+    text = blob.read(0, min(blob.size, MAX_FRONT_MATTER_BYTES)).decode("utf-8-sig", errors="replace")
+    found = _FRONT_MATTER.match(text)
+    try:
+        # BaseLoader keeps every value a string; ModelCard would read `language: no` as False.
+        data = yaml.load(found[1], yaml.BaseLoader) if found else None
+    except (yaml.YAMLError, RecursionError):
+        return {}, ["The source's card has invalid metadata, so its licence fields were not carried over."]
+    fields: dict[str, str | list[str]] = {}
+    for key in _FIELDS if isinstance(data, dict) else ():
+        value = data.get(key)  # type: ignore[union-attr]
+        if isinstance(value, list):
+            value = [item for item in value[:300] if _is_word(item) and item not in _FORMAT_TAGS]
+        if value and (isinstance(value, list) or _is_word(value)):
+            fields[key] = value
+    return fields, []
+
+
+def _is_word(value: object) -> bool:
+    return (
+        isinstance(value, str)
+        and len(value) <= 500
+        and value.isprintable()
+        and value not in ("", "null", "~")
+    )

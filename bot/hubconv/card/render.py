@@ -1,0 +1,119 @@
+"""README.md and its picture."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import yaml
+
+from hubconv.card import markdown, usage
+from hubconv.card.picture import error_picture
+from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt
+from hubconv_core.targets import TARGETS
+from hubconv_core.units import format_size
+
+CARD_NAME = "README.md"
+PICTURE_NAME = "hubconv-error.png"
+_MAX_FILE_ROWS = 200
+_LIBRARIES = {"transformers": "transformers", "diffusers": "diffusers", "comfyui": "diffusion-single-file"}
+
+
+def render_documents(receipt: Receipt, repo: str | None = None) -> dict[str, bytes]:
+    """The files that describe a folder. The receipt is last, as it marks the folder finished."""
+    picture = error_picture(receipt.outputs)
+    card = "\n\n".join(_sections(receipt.outputs, repo, has_picture=picture is not None)) + "\n"
+    return {
+        CARD_NAME: card.encode(),
+        **({PICTURE_NAME: picture} if picture else {}),
+        RECEIPT_NAME: receipt.dump(),
+    }
+
+
+def summary_table(records: Sequence[OutputRecord]) -> str:
+    rows = [
+        (
+            markdown.code(record.target),
+            markdown.text(record.loader),
+            format_size(record.source_bytes),
+            f"{format_size(record.weight_bytes)} ({record.weight_bytes / max(record.source_bytes, 1):.0%})",
+            percent(record.error.relative) if record.error else "none",
+        )
+        for record in records
+    ]
+    return markdown.table(("Format", "Loader", "Before", "After", "Weight error"), rows)
+
+
+def file_table(records: Sequence[OutputRecord]) -> str:
+    files = [file for record in records for file in record.weight_files]
+    rows = [
+        (markdown.code(f.path), format_size(f.bytes), markdown.text(f.format)) for f in files[:_MAX_FILE_ROWS]
+    ]
+    if rest := files[_MAX_FILE_ROWS:]:
+        rows.append((f"{len(rest)} more", format_size(sum(file.bytes for file in rest)), ""))
+    return markdown.table(("File", "Size", "Format"), rows)
+
+
+def percent(ratio: float) -> str:
+    return f"{ratio * 100:.3g}%"
+
+
+def _sections(records: Sequence[OutputRecord], repo: str | None, *, has_picture: bool) -> Iterator[str]:
+    names = dict.fromkeys(record.source.name.rpartition("/")[2] for record in records)
+    targets = dict.fromkeys(record.target.upper() for record in records)
+    yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
+    yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
+    yield f"Converted from {', '.join(dict.fromkeys(map(_credit, records)))} with hubconv."
+    yield summary_table(records)
+    yield "## Files"
+    yield file_table(records)
+    yield f"`{RECEIPT_NAME}` lists every file with its SHA-256 hash, which `hubconv verify` checks."
+    for record in records:
+        yield from _output_sections(record, repo)
+    if any(record.error for record in records):
+        yield "## How error is measured"
+        yield (
+            "Weight error is the norm of the change over the norm of the source's values, across the "
+            "converted tensors. It is measured on every value, and it is not a test of the model's output."
+        )
+    if has_picture:
+        yield f"![Relative error by layer]({PICTURE_NAME})"
+
+
+def _output_sections(record: OutputRecord, repo: str | None) -> Iterator[str]:
+    which = record.source.component or record.source.file
+    yield "## " + markdown.text(f"{record.target} for {record.loader}" + (f": {which}" if which else ""))
+    yield markdown.text(f"{record.description[:1].upper()}{record.description[1:]}.")
+    for note in record.notes:
+        yield f"> Note: {markdown.text(note)}"
+    yield usage.loading(record, repo)
+    if record.error and record.error.relative:
+        rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
+        yield markdown.table(("Worst tensors", "Error"), rows)
+    yield f"To reproduce it, with hubconv {markdown.text(record.hubconv)}:"
+    yield markdown.block("sh", usage.command(record))
+
+
+def _credit(record: OutputRecord) -> str:
+    source = record.source
+    if not source.repo or not re.fullmatch(r"[\w./-]+@\w+", f"{source.repo}@{source.commit}"):
+        return markdown.code(source.name)
+    url = f"https://huggingface.co/{source.repo}/tree/{source.commit}"
+    return f"[{markdown.text(source.repo)}]({url}) at commit `{str(source.commit)[:12]}`"
+
+
+def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
+    metadata: dict[str, object] = {}
+    tags: list[str] = []
+    for record in records:
+        metadata = {**record.source.card, **metadata}
+        inherited = record.source.card.get("tags", [])
+        tags += [*([inherited] if isinstance(inherited, str) else inherited), record.target]
+        tags += ["compressed-tensors"] * (record.loader == "transformers" and record.target == "fp8")
+        tags += ["comfyui"] * (record.loader == "comfyui")
+    if bases := list(dict.fromkeys(record.source.repo for record in records if record.source.repo)):
+        metadata["base_model"] = bases[0] if len(bases) == 1 else bases
+        # The Hub has no relation for a copy, and would otherwise call it a fine-tune.
+        metadata["base_model_relation"] = "quantized"
+    metadata["library_name"] = _LIBRARIES.get(records[0].loader, "safetensors")
+    quantized = any(record.target in TARGETS and TARGETS[record.target].quantizes for record in records)
+    metadata["tags"] = list(dict.fromkeys([*tags, *["quantized"] * quantized, "hubconv"]))
+    return metadata

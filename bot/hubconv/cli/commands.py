@@ -1,0 +1,138 @@
+"""The commands and their options."""
+
+from typing import Annotated
+
+import typer
+
+import hubconv
+from hubconv.cli.terminal import emit, session
+from hubconv_core.targets import LOADERS, TARGETS
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+SourceArgument = Annotated[
+    str,
+    typer.Argument(help="org/model, org/model@rev, a Hub URL, hf://... or a local path."),
+]
+Loader = Annotated[
+    str | None,
+    typer.Option(
+        "--for", metavar="LOADER", help=f"{', '.join(LOADERS)}. The default follows from the source."
+    ),
+]
+Revision = Annotated[str | None, typer.Option(metavar="REV", help="Branch, tag or commit of a Hub source.")]
+File = Annotated[str | None, typer.Option(metavar="PATH", help="The weights file to take from the source.")]
+Component = Annotated[str | None, typer.Option(metavar="NAME", help="The folder to take from the source.")]
+Family = Annotated[
+    str | None, typer.Option(metavar="NAME|FILE", help="Use these layer rules; skip detection.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Add the traceback to an error.")]
+
+_TARGET_LIST = "\b\nTargets:\n" + "\n".join(f"  {t.name:<13}{t.summary}" for t in TARGETS.values())
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"hubconv {hubconv.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Convert Hugging Face Hub models to other weight formats, streaming, in constant memory."""
+
+
+@app.command(epilog=_TARGET_LIST)
+def convert(
+    source: SourceArgument,
+    to: Annotated[
+        list[str], typer.Option(metavar="TARGET", help="The format to write. Repeat it for several.")
+    ],
+    loader: Loader = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="A folder, or one .safetensors file. Default: ./NAME-TARGET.",
+        ),
+    ] = None,
+    revision: Revision = None,
+    file: File = None,
+    component: Component = None,
+    family: Family = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors as they are.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors out.")
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Default: 5GB, where the loader reads shards.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, reading only headers.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace files that are in the way.")
+    ] = False,
+    threads: Annotated[int | None, typer.Option(metavar="N", help="Workers. Default: all cores.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Convert a model, and write it with a card and a receipt."""
+    options = {name: value for name, value in locals().items() if name not in ("as_json", "verbose")}
+    with session(verbose) as progress:
+        from hubconv.cli.reports import conversion_report
+
+        result = hubconv.convert(**options, progress=progress)
+    emit(result, conversion_report(result), as_json=as_json, is_answer=dry_run)
+
+
+@app.command()
+def inspect(
+    source: SourceArgument,
+    loader: Loader = None,
+    revision: Revision = None,
+    file: File = None,
+    component: Component = None,
+    family: Family = None,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show what a source holds and what it can become, reading only headers."""
+    options = {name: value for name, value in locals().items() if name not in ("as_json", "verbose")}
+    with session(verbose):
+        from hubconv.cli.reports import inspection_report
+
+        result = hubconv.inspect(**options)
+    emit(result, inspection_report(result), as_json=as_json, is_answer=True)
+
+
+@app.command()
+def verify(
+    output: Annotated[str, typer.Argument(help="A folder, file or repo that hubconv wrote.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Default: the Hub commit in the receipt.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check an output's hashes, and every tensor against the source."""
+    with session(verbose) as progress:
+        from hubconv.cli.reports import verification_report
+
+        result = hubconv.verify(output, against, progress=progress)
+    emit(result, verification_report(result), as_json=as_json, is_answer=result.ok)
+    raise typer.Exit(0 if result.ok else 1)

@@ -1,0 +1,92 @@
+"""Results as lines of text."""
+
+from collections.abc import Iterator, Sequence
+
+from hubconv.results import Inspection, OutputResult, Result, TensorGroup, Verification
+from hubconv_core.errors import some_of
+from hubconv_core.receipt import SourceRecord
+from hubconv_core.units import format_size
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield (
+            indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        ).rstrip()
+
+
+def _source_line(source: SourceRecord) -> str:
+    return f"Source: {source.name}" + (f" at {source.commit[:12]}" if source.commit else "")
+
+
+def conversion_report(result: Result) -> Iterator[str]:
+    dry_run = any(output.status == "planned" for output in result.outputs)
+    if dry_run:
+        yield _source_line(result.source)
+    for output in result.outputs:
+        share = output.weight_bytes / max(output.source_bytes, 1)
+        sizes = f"{format_size(output.source_bytes)} -> {format_size(output.weight_bytes)} ({share:.0%})"
+        error = f", weight error {output.error.relative * 100:.3g}%" if output.error else ""
+        yield f"{output.target} for {output.loader}: {sizes}{error}"
+        if dry_run:
+            yield from _plan_lines(output)
+        yield from (f"  Note: {note}" for note in output.notes)
+        if output.path:
+            yield f"  {'Would write to' if dry_run else 'Written to'} {output.path}"
+    if dry_run:
+        for reason in dict.fromkeys(result.left_out.values()):
+            paths = [path for path, why in result.left_out.items() if why == reason]
+            yield f"Left out ({reason}): {some_of(paths)}"
+        fetch, scratch = format_size(result.fetch_bytes), format_size(result.scratch_bytes)
+        yield f"To fetch: {fetch}. Scratch space: {scratch}."
+
+
+def _plan_lines(output: OutputResult) -> Iterator[str]:
+    def row(action: str, group: TensorGroup) -> tuple[str, ...]:
+        return action, f"{group.tensors:,}", format_size(group.source_bytes), some_of(group.examples, 2)
+
+    yield f"  Family: {output.family}"
+    yield f"  Format: {output.description}"
+    yield from columns(
+        [row(f"Convert to {group.label}", group) for group in output.converted]
+        + [row(f"Keep: {group.label}", group) for group in output.kept]
+    )
+    yield from columns(
+        [(file.path, f"{file.bytes:,} bytes", file.format) for file in output.files if file.part]
+    )
+    if others := [file.path for file in output.files if not file.part]:
+        yield f"  With: {some_of(others, 8)}"
+
+
+def inspection_report(result: Inspection) -> Iterator[str]:
+    yield _source_line(result.source)
+    if result.candidates:
+        yield "It holds several models. Choose one with:"
+        yield from columns([(option, format_size(size)) for option, size in result.candidates.items()])
+        return
+    for part in result.parts:
+        yield f"{part.path}: {part.family if part.role == 'model' else 'companion'}"
+        counts = f"{part.parameters:,} parameters in {part.tensor_count:,} tensors"
+        yield f"  {counts} ({', '.join(part.dtypes)}); {format_size(part.bytes)} in {part.files} file(s)"
+        if part.quantized:
+            yield f"  Already quantized: {part.quantized}"
+        if part.metadata:
+            yield f"  Metadata: {some_of(part.metadata, 8)}"
+        yield from columns([(t.name, t.dtype, str(t.shape)) for t in part.tensors or ()], "    ")
+    yield f"Loaders: {', '.join(result.loaders)}"
+    yield "Targets:"
+    yield from columns(
+        [(t.target, t.loader or "-", t.refusal or format_size(t.bytes or 0)) for t in result.targets]
+    )
+
+
+def verification_report(result: Verification) -> Iterator[str]:
+    if not result.ok:
+        yield "Error: the output failed verification. Convert it again, or check that the source is the same."
+        yield from (f"  {problem}" for problem in result.problems)
+    elif result.compared:
+        yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors match the source."
+    else:
+        yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors decode."
+        yield "Values were not compared: the source was local. Give it with --against."

@@ -1,0 +1,88 @@
+"""One commit of a Hub repo as a tree of blobs, from the Hub cache where it has them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from huggingface_hub import constants
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.hf_api import RepoFile, RepoFolder
+
+from hubconv.hub.client import Hub, HubUnreachable
+from hubconv.hub.remote_blob import RemoteBlob
+from hubconv_core.blob import Blob, LocalBlob
+from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.source.tree import MAX_FILES, Tree, is_hidden, is_safe_path, local_tree
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repo: str
+    commit: str
+    restricted: bool
+    tree: Tree
+    # The SHA-256 of each large file, which the listing gives for free.
+    hashes: Mapping[str, str] = field(default_factory=dict)
+    # The Hub could not be asked, so the tree holds only what the cache does.
+    offline: bool = False
+
+
+def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool = True) -> Snapshot:
+    try:
+        cached_commit = _cached_commit(repo, revision or "main") if use_cache else None
+        with hub.explaining(repo, f"looking up {repo}"):
+            # With a copy at hand, a dead network is not worth waiting for.
+            info = hub.retry(lambda: hub.api.model_info(repo, revision=revision), 2 if cached_commit else 4)
+    except HFValidationError:
+        raise UsageError(f"{repo} is not a valid repo ID. Give one such as org/model.") from None
+    except HubUnreachable:
+        if not cached_commit:
+            raise
+        tree = local_tree(_cache_folder(repo) / "snapshots" / cached_commit)
+        return Snapshot(repo, cached_commit, True, tree, offline=True)
+    repo, commit = info.id, info.sha or ""
+    if not _COMMIT.fullmatch(commit):
+        raise HubconvError(f"The Hub gave no commit for {repo}. Check that the repo is not empty.")
+    files: dict[str, Blob] = {}
+    withheld: dict[str, str] = {}
+    entries = [entry for entry in _list_files(hub, repo, commit) if isinstance(entry, RepoFile)]
+    folder = _cache_folder(repo) / "snapshots" / commit
+    for entry in sorted(entries, key=lambda entry: entry.path):
+        cached = folder / entry.path
+        if not is_safe_path(entry.path):
+            withheld[entry.path] = "its name is not safe on every platform"
+        elif is_hidden(entry.path):
+            continue
+        elif use_cache and cached.is_file() and cached.stat().st_size == entry.size:
+            files[entry.path] = LocalBlob(entry.path, cached)
+        else:
+            files[entry.path] = RemoteBlob(entry.path, entry.size, hub, repo, commit)
+    hashes = {entry.path: entry.lfs.sha256 for entry in entries if entry.lfs}
+    return Snapshot(repo, commit, bool(info.private or info.gated), Tree(files, withheld), hashes)
+
+
+def _list_files(hub: Hub, repo: str, commit: str) -> list[RepoFile | RepoFolder]:
+    def listing() -> list[RepoFile | RepoFolder]:
+        return list(islice(hub.api.list_repo_tree(repo, recursive=True, revision=commit), MAX_FILES + 1))
+
+    with hub.explaining(repo, f"listing {repo}"):
+        entries = hub.retry(listing)
+    if len(entries) > MAX_FILES:
+        raise HubconvError(f"{repo} holds over {MAX_FILES:,} files. Download the part that you need first.")
+    return entries
+
+
+def _cache_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    folder = _cache_folder(repo)
+    if is_safe_path(revision) and (folder / "refs" / revision).is_file():
+        revision = (folder / "refs" / revision).read_text(encoding="ascii").strip()
+    return revision if _COMMIT.fullmatch(revision) and (folder / "snapshots" / revision).is_dir() else None

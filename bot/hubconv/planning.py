@@ -1,0 +1,99 @@
+"""From a request to planned outputs, their records, and the folders that they go in."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hubconv.request import Request
+from hubconv.results import TensorGroup
+from hubconv.sources import Source
+from hubconv_core.families.family import built_in
+from hubconv_core.plan import Item, Output, Recipe
+from hubconv_core.planner import plan_output
+from hubconv_core.receipt import OptionsRecord, OutputRecord, planned_record
+from hubconv_core.targets import TARGETS
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    output: Output
+    record: OutputRecord
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """The outputs that share one folder or repo, with one card and one receipt."""
+
+    members: Sequence[Planned]
+
+    @property
+    def label(self) -> str:
+        return self.members[0].output.target if len(self.members) == 1 else "converted"
+
+    @property
+    def records(self) -> list[OutputRecord]:
+        return [member.record for member in self.members]
+
+
+def plan_bundles(request: Request, source: Source) -> list[Bundle]:
+    family = source.choice.family
+    recipe = Recipe(request.keep, request.exclude, request.max_shard_size, request.file_name)
+    family_name = request.family and request.family.lower()
+    options = OptionsRecord(
+        keep=list(request.keep),
+        exclude=list(request.exclude),
+        family=request.family and (family_name if family_name in built_in() else Path(request.family).name),
+        family_sha256=family.digest if family else None,
+        max_shard_size=request.max_shard_size,
+    )
+    planned = []
+    for name in request.to:
+        output = plan_output(source.model, TARGETS[name], request.loader, recipe)
+        output = replace(output, notes=[*source.notes, *output.notes])
+        planned.append(Planned(output, planned_record(output, source.record, options)))
+    if all(entry.output.shares_folder for entry in planned):
+        return [Bundle(planned)]
+    return [Bundle([entry]) for entry in planned]
+
+
+def default_name(source_name: str, label: str) -> str:
+    name = re.sub(r"[^\w.-]+", "-", source_name.rpartition("/")[2]).strip(".-") or "model"
+    return f"{name}-{label.upper()}"
+
+
+def output_path(request: Request, source: Source, bundle: Bundle, bundles: Sequence[Bundle]) -> Path:
+    if request.output is None:
+        component = source.record.component
+        name = source.record.name + (f"-{component.replace('/', '-')}" if component else "")
+        return Path(default_name(name, bundle.label)).absolute()
+    path = request.output.expanduser()
+    path = path.parent.resolve() / path.name if request.file_name else path.resolve()
+    return path / bundle.label if len(bundles) > 1 else path
+
+
+def tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]]:
+    """The converted tensors by their new type, and the kept ones by the reason."""
+    converted: dict[str, list[Item]] = defaultdict(list)
+    kept: dict[str, list[Item]] = defaultdict(list)
+    for file in output.files:
+        for item in file.items if file.part else ():
+            if item.kept or not file.head:
+                kept[item.kept or "other component, copied as files"].append(item)
+            else:
+                converted[item.specs[0].dtype].append(item)
+    return _groups(converted.items()), _groups(kept.items())
+
+
+def _groups(grouped: Iterable[tuple[str, list[Item]]]) -> list[TensorGroup]:
+    groups = [
+        TensorGroup(
+            label=label,
+            tensors=len(items),
+            source_bytes=sum(item.tensor.extent.size for item in items),
+            examples=list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", item.tensor.name) for item in items))[:12],
+        )
+        for label, items in grouped
+    ]
+    return sorted(groups, key=lambda group: -group.source_bytes)

@@ -1,0 +1,105 @@
+"""What the API returns, and what `--json` prints."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hubconv_core.receipt import ErrorRecord, FileRecord, Record, SourceRecord
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Bytes done in a stage: `converting`, `uploading` or `verifying`."""
+
+    stage: str
+    done: int
+    total: int
+
+
+OnProgress = Callable[[Progress], None]
+
+
+class TensorGroup(Record):
+    """Tensors that are treated alike."""
+
+    # The new dtype, or the reason for keeping them.
+    label: str
+    tensors: int
+    source_bytes: int
+    examples: list[str]
+
+
+class OutputResult(Record):
+    target: str
+    loader: str
+    # The folder that the files' paths are relative to; None if they went to the Hub alone.
+    path: Path | None
+    url: str | None = None
+    # In a dry run, sizes are exact and hashes are None.
+    files: list[FileRecord]
+    status: Literal["planned", "converted", "published", "up to date"]
+    description: str
+    family: str
+    source_bytes: int
+    weight_bytes: int
+    converted: list[TensorGroup] = []
+    kept: list[TensorGroup] = []
+    error: ErrorRecord | None
+    notes: list[str]
+
+
+class Result(Record):
+    source: SourceRecord
+    outputs: list[OutputResult]
+    # Source files that no output takes, with the reason.
+    left_out: dict[str, str] = {}
+    fetch_bytes: int = 0
+    scratch_bytes: int = 0
+
+
+class TensorSummary(Record):
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class PartSummary(Record):
+    path: str
+    role: Literal["model", "companion"]
+    family: str
+    files: int
+    bytes: int
+    parameters: int
+    tensor_count: int
+    dtypes: dict[str, int]
+    quantized: str | None
+    metadata: dict[str, str]
+    tensors: list[TensorSummary] | None
+
+
+class TargetSummary(Record):
+    """The size of the weights that a target would write, or why it refuses."""
+
+    target: str
+    loader: str | None = None
+    bytes: int | None = None
+    refusal: str | None = None
+
+
+class Inspection(Record):
+    source: SourceRecord
+    parts: list[PartSummary] = []
+    loaders: list[str] = []
+    targets: list[TargetSummary] = []
+    # Only if the source holds several models: the option that chooses each, and its size.
+    candidates: dict[str, int] = {}
+
+
+class Verification(Record):
+    ok: bool
+    problems: list[str]
+    files: int
+    tensors: int
+    # False if the source was local and none was given, so that values could not be compared.
+    compared: bool

@@ -1,0 +1,147 @@
+"""Opens whatever SOURCE names: a local file or folder, or a place on the Hub."""
+
+import threading
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hubconv.card.inherited import inherited_fields
+from hubconv.hub.address import Address, is_url, parse_address
+from hubconv.request import Selection
+from hubconv_core.blob import LocalBlob
+from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.families import family
+from hubconv_core.receipt import SourceRecord
+from hubconv_core.source.model import Model
+from hubconv_core.source.selection import Choice, select_model
+from hubconv_core.source.tree import Tree, local_tree
+from hubconv_core.source.weight_sets import STANDARD_STEMS, set_name
+
+if TYPE_CHECKING:
+    from hubconv.hub.client import Hub
+    from hubconv.hub.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Access:
+    """What one call may use."""
+
+    token: str | bool | None = None
+    cancel: threading.Event | None = None
+    # For a public server: no path, family file or cached repo of the machine's own.
+    hub_only: bool = False
+
+    @cached_property
+    def hub(self) -> "Hub":
+        # A local conversion never pays for importing the Hub client.
+        from hubconv.hub.client import Hub
+
+        return Hub(self.token, self.cancel)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    tree: Tree
+    choice: Choice
+    # The folder that was named, if it is local.
+    folder: Path | None = None
+    snapshot: "Snapshot | None" = None
+
+    @cached_property
+    def record(self) -> SourceRecord:
+        """Names what was chosen as the source spells it, whatever the user typed."""
+        choice, snapshot = self.choice.spelled_as_in(self.tree), self.snapshot
+        return SourceRecord(
+            name=self.name,
+            repo=snapshot.repo if snapshot else None,
+            commit=snapshot.commit if snapshot else None,
+            file=choice.file,
+            component=choice.component,
+            restricted=bool(snapshot and snapshot.restricted),
+            card=self._card[0],
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        offline = ["The Hub could not be reached, so only the files in the Hub cache were used."]
+        return (offline if self.snapshot and self.snapshot.offline else []) + self._card[1]
+
+    @cached_property
+    def _card(self) -> tuple[dict[str, str | list[str]], list[str]]:
+        return inherited_fields(self.tree)
+
+    @cached_property
+    def model(self) -> Model:
+        return select_model(self.tree, self.name, self.choice)
+
+    def choosing(self, file: str | None, component: str | None) -> "Source":
+        return replace(self, choice=replace(self.choice, file=file, component=component))
+
+    @property
+    def bytes_fetched(self) -> int:
+        return sum(getattr(blob, "bytes_read", 0) for blob in self.tree.files.values())
+
+
+def open_source(selection: Selection, access: Access) -> Source:
+    if access.hub_only and selection.family and selection.family.lower() not in family.built_in():
+        raise UsageError(f"The family must be one of: {', '.join(family.built_in())}.")
+    chosen_family = family.load(selection.family) if selection.family else None
+    choice = Choice(selection.file, selection.component, selection.loader, chosen_family)
+    text = selection.source
+    if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).exists():
+        if selection.revision:
+            raise UsageError(f"{text} is a local path, so --revision does not apply. Leave it out.")
+        return _open_local(path, choice)
+    address = parse_address(text)
+    if address is None or (not is_url(text) and set_name(text)):
+        if access.hub_only:
+            raise UsageError("That is not a Hub model. Give a repo ID such as org/model, or its URL.")
+        raise HubconvError(f"{text} does not exist, and is not a repo ID such as org/model. Check the path.")
+    if address.revision and selection.revision not in (None, address.revision):
+        raise UsageError(f"The source names revision {address.revision}, and --revision another. Give one.")
+    return _open_hub(
+        Address(address.repo, address.revision or selection.revision, address.path), choice, access
+    )
+
+
+def _open_local(path: Path, choice: Choice) -> Source:
+    path = path.absolute()
+    if path.is_dir():
+        return Source(_folder_name(path), local_tree(path), choice, folder=path)
+    if choice.file or choice.component:
+        raise UsageError(f"{path.name} is a file, so --file and --component do not apply. Leave them out.")
+    if not path.is_file():
+        raise HubconvError(f"{path} is not a regular file. Save the weights to disk first.")
+    own_set = set_name(path.name)
+    if path.name in ("config.json", "model_index.json"):
+        return _open_local(path.parent, choice)
+    choice = replace(choice, file=path.name)
+    if own_set and own_set.partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
+        return Source(_folder_name(path.parent), local_tree(path.parent, recursive=False), choice)
+    # The neighbours of a loose file, in Downloads say, are no part of it.
+    shards = [p for p in path.parent.iterdir() if own_set and set_name(p.name) == own_set and p.is_file()]
+    files = {file.name: LocalBlob(file.name, file) for file in sorted({path, *shards})}
+    return Source(own_set or path.stem, Tree(files), choice)
+
+
+def _folder_name(folder: Path) -> str:
+    folder = folder.resolve()
+    in_hub_cache = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
+    return folder.parents[1].name.rpartition("--")[2] if in_hub_cache else folder.name or "model"
+
+
+def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
+    from hubconv.hub.snapshot import open_snapshot
+
+    snapshot = open_snapshot(access.hub, address.repo, address.revision, use_cache=not access.hub_only)
+    path = address.path.strip("/")
+    if path in snapshot.tree.files and path.endswith((".md", "config.json", "model_index.json")):
+        path = path.rpartition("/")[0]
+    if path:
+        if {choice.file, choice.component} - {None, path}:
+            raise UsageError(f"The URL chooses {path}, so --file and --component do not apply.")
+        is_folder = any(name.startswith(f"{path}/") for name in snapshot.tree.files)
+        choice = replace(choice, file=None if is_folder else path, component=path if is_folder else None)
+    return Source(snapshot.repo, snapshot.tree, choice, snapshot=snapshot)

@@ -1,0 +1,111 @@
+"""`hubconv.verify`: finds an output's receipt and source, and has the core check one against the other."""
+
+import os
+import threading
+from pathlib import Path
+
+from hubconv.failures import explaining_os_errors
+from hubconv.local_folder import receipt_beside
+from hubconv.request import Selection
+from hubconv.results import OnProgress, Progress, Verification
+from hubconv.sources import Access, open_source
+from hubconv_core.blob import LocalBlob
+from hubconv_core.engine.workers import check_cancel
+from hubconv_core.errors import HubconvError
+from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, read_receipt
+from hubconv_core.source.model import Model
+from hubconv_core.source.tree import Tree
+from hubconv_core.verification import Verifier
+
+MAX_PROBLEMS = 100
+
+
+def verify(
+    output: str | os.PathLike[str],
+    against: str | os.PathLike[str] | None = None,
+    *,
+    token: str | bool | None = None,
+    progress: OnProgress | None = None,
+    cancel: threading.Event | None = None,
+) -> Verification:
+    """Check an output's hashes, and every tensor against the source.
+
+    The source is `against`, or else the Hub commit in the receipt. Damage is reported in the result;
+    `HubconvError` means that the check could not be made.
+    """
+    access = Access(token, cancel)
+
+    def watch(done: int, total: int) -> None:
+        check_cancel(cancel)
+        if progress:
+            progress(Progress("verifying", done, total))
+
+    with explaining_os_errors():
+        tree, records = _open_output(os.fspath(output), access)
+        sources = [_source_model(record, against, access) for record in records]
+        verifier = Verifier(tree, watch)
+        verifier.check_files(records)
+        for record, source in zip(records, sources, strict=True):
+            verifier.check_tensors(record, source)
+    watch(verifier.total, verifier.total)
+    return Verification(
+        ok=not verifier.problems,
+        problems=sorted(verifier.problems)[:MAX_PROBLEMS],
+        files=verifier.files,
+        tensors=verifier.tensors,
+        compared=all(sources),
+    )
+
+
+def _open_output(output: str, access: Access) -> tuple[Tree, list[OutputRecord]]:
+    path = Path(output).expanduser()
+    if path.is_file():
+        return _open_file(path.absolute())
+    source = open_source(Selection.of(source=output), access)
+    prefix = f"{source.choice.component}/" if source.choice.component else ""
+    files = {
+        name.removeprefix(prefix): blob for name, blob in source.tree.files.items() if name.startswith(prefix)
+    }
+    if RECEIPT_NAME not in files:
+        nested = [name.rpartition("/")[0] for name in files if name.endswith(f"/{RECEIPT_NAME}")]
+        remedy = f"Verify each of its folders: {', '.join(nested)}" if nested else "Give an output of hubconv"
+        raise HubconvError(f"{source.record.name} has no receipt ({RECEIPT_NAME}). {remedy}.")
+    return Tree(files), _nonempty(read_receipt(files[RECEIPT_NAME]).outputs, source.record.name)
+
+
+def _open_file(path: Path) -> tuple[Tree, list[OutputRecord]]:
+    for receipt in (receipt_beside(path), *(folder / RECEIPT_NAME for folder in path.parents[:3])):
+        if receipt.is_file():
+            name = path.relative_to(receipt.parent).as_posix()
+            outputs = read_receipt(LocalBlob(receipt.name, receipt)).outputs
+            outputs = _nonempty([o for o in outputs if any(file.path == name for file in o.files)], name)
+            paths = {file.path: receipt.parent / file.path for output in outputs for file in output.files}
+            return Tree({name: LocalBlob(name, at) for name, at in paths.items() if at.is_file()}), outputs
+    raise HubconvError(
+        f"{path.name} has no receipt ({receipt_beside(path).name}). Give an output of hubconv."
+    )
+
+
+def _nonempty(records: list[OutputRecord], name: str) -> list[OutputRecord]:
+    if not records or not all(record.weight_files for record in records):
+        raise HubconvError(f"The receipt lists no weights for {name}. Convert the source again.")
+    return records
+
+
+def _source_model(
+    record: OutputRecord, against: str | os.PathLike[str] | None, access: Access
+) -> Model | None:
+    origin = record.source
+    if against is None and not origin.repo:
+        return None
+    # `hf://`, so that a stranger's receipt cannot name a local path.
+    location = os.fspath(against) if against else f"hf://{origin.repo}@{origin.commit}"
+    source = open_source(Selection.of(source=location, loader=record.loader), access)
+    if not source.choice.file and not source.choice.component:
+        names = {name.lower() for name in source.tree.files}
+        file = origin.file if origin.file and origin.file.lower() in names else None
+        has_folder = origin.component and any(
+            name.startswith(f"{origin.component.lower()}/") for name in names
+        )
+        source = source.choosing(file, origin.component if has_folder else None)
+    return source.model

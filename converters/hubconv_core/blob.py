@@ -1,0 +1,77 @@
+"""Files that can be read at any offset, from any thread."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hubconv_core.dtypes import Bytes
+from hubconv_core.errors import HubconvError
+
+
+class Blob(ABC):
+    remote = False
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer, or raise."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+
+class LocalBlob(Blob):
+    def __init__(self, name: str, path: Path) -> None:
+        status = path.stat()
+        super().__init__(name, status.st_size)
+        self.path = path
+        self._modified = status.st_mtime_ns
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        # A handle per read works on every platform, and a model in 1,000 shards holds none open.
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            while buffer:
+                count = file.readinto(buffer)
+                if not count:
+                    raise self._changed()
+                buffer = buffer[count:]
+
+    def check_unchanged(self) -> None:
+        status = self.path.stat()
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise self._changed()
+
+    def _changed(self) -> HubconvError:
+        return HubconvError(
+            f"{self.name} changed while it was being read. Wait for whatever writes it, then run again."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    blob: Blob
+    offset: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+Reader = Callable[[Extent], Bytes]
+
+
+def read_directly(extent: Extent) -> Bytes:
+    buffer = np.empty(extent.size, np.uint8)
+    if extent.size:
+        extent.blob.read_into(extent.offset, buffer.data)
+    return buffer

@@ -1,0 +1,1 @@
+"""Moves the bytes that a plan describes."""

@@ -1,0 +1,143 @@
+"""Turns planned files into steps, and steps into chunk-sized tasks."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from hubconv_core.blob import Extent, LocalBlob
+from hubconv_core.encoders import Chunk
+from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
+from hubconv_core.engine.sink import Sink, Store, Written
+from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
+from hubconv_core.errors import Cancelled
+from hubconv_core.plan import Item, PlannedFile
+from hubconv_core.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """One read of a tensor, for all the files that want it."""
+
+    tensor: Tensor
+    uses: list[tuple[PlannedFile, Item]]
+
+    @property
+    def needs_peak(self) -> bool:
+        return any(item.encoder.needs_peak for _, item in self.uses)
+
+
+class Schedule:
+    """The order of work for a set of files. It can be run once."""
+
+    def __init__(self, files: Sequence[PlannedFile]) -> None:
+        self.files = files
+        steps: dict[Tensor, _Step] = {}
+        for file in files:
+            for item in file.items:
+                steps.setdefault(item.tensor, _Step(item.tensor, [])).uses.append((file, item))
+        self.steps = sorted(steps.values(), key=lambda step: step.tensor.position)
+        reads: list[Extent] = []
+        for step in self.steps:
+            reads += [step.tensor.extent] * (1 + step.needs_peak)
+        self.fetch = FetchPlan(reads)
+        self.size = sum(step.tensor.extent.size for step in self.steps)
+
+
+def run(
+    schedule: Schedule,
+    store: Store,
+    *,
+    progress: Callable[[int], None],
+    cancel: threading.Event | None = None,
+    threads: int | None = None,
+) -> dict[PlannedFile, Written]:
+    """Write every file. `progress` gets the source bytes done, in the caller's thread."""
+    job = _Run(schedule, store)
+
+    def watch() -> None:
+        check_cancel(cancel)
+        progress(job.done)
+
+    try:
+        for sink in job.sinks.values():
+            if not sink.file.items:
+                sink.open()
+                sink.finish()
+        run_tasks(job.tasks(), threads or default_threads(), watch, job.abort)
+    finally:
+        job.close()
+    for blob in {step.tensor.extent.blob for step in schedule.steps}:
+        if isinstance(blob, LocalBlob):
+            blob.check_unchanged()
+    return {file: sink.written for file, sink in job.sinks.items() if sink.written}
+
+
+@dataclass(slots=True)
+class _Peak:
+    chunks_left: int
+    value: float = 0.0
+
+
+class _Run:
+    def __init__(self, schedule: Schedule, store: Store) -> None:
+        self.done = 0
+        self.sinks = {file: Sink(file, store) for file in schedule.files}
+        self._steps = schedule.steps
+        self._source = Prefetcher(schedule.fetch, store.scratch)
+        self._changed = threading.Condition()
+        self._aborted = False
+
+    def tasks(self) -> Iterator[Task]:
+        """A task waits only for earlier ones, so any number of workers gets through."""
+        issued: Counter[PlannedFile] = Counter()
+        for step in self._steps:
+            peak = _Peak(sum(1 for _ in step.tensor.chunks()) if step.needs_peak else 0)
+            if step.needs_peak:
+                for elements in step.tensor.chunks():
+                    yield partial(self._scan, step.tensor, elements, peak)
+            for elements in step.tensor.chunks():
+                tickets = []
+                for file, _ in step.uses:
+                    tickets.append(issued[file])
+                    issued[file] += 1
+                yield partial(self._encode, step, elements, peak, tickets)
+
+    def _scan(self, tensor: Tensor, elements: range, peak: _Peak) -> None:
+        from hubconv_core.kernels.peak import peak as largest_magnitude
+        from hubconv_core.kernels.scalars import elements as typed
+
+        value = largest_magnitude(typed(tensor.read(self._source.read, elements), tensor.dtype))
+        with self._changed:
+            peak.value = max(peak.value, value)
+            peak.chunks_left -= 1
+            self._changed.notify_all()
+
+    def _encode(self, step: _Step, elements: range, peak: _Peak, tickets: Sequence[int]) -> None:
+        raw = step.tensor.read(self._source.read, elements)
+        with self._changed:
+            self._changed.wait_for(lambda: not peak.chunks_left or self._aborted)
+            if self._aborted:
+                raise Cancelled
+        chunk = Chunk(step.tensor, elements, raw, peak.value)
+        for (file, item), ticket in zip(step.uses, tickets, strict=True):
+            self.sinks[file].put(ticket, item, item.encoder.encode(chunk), elements.stop == step.tensor.count)
+        with self._changed:
+            self.done += raw.size
+
+    def abort(self) -> None:
+        with self._changed:
+            self._aborted = True
+            self._changed.notify_all()
+        self._source.close()
+        for sink in self.sinks.values():
+            sink.abort()
+
+    def close(self) -> None:
+        self._source.close()
+        for sink in self.sinks.values():
+            # Finished files are closed already. On a full disk the rest fail again here.
+            with suppress(OSError):
+                sink.close()

@@ -1,0 +1,1 @@
+"""File formats: how bytes are laid out, with no knowledge of models."""

@@ -1,0 +1,49 @@
+"""JSON from a stranger: bounded, and with errors that name the file."""
+
+import json
+from typing import Any
+
+from hubconv_core.blob import Blob
+from hubconv_core.errors import HubconvError
+from hubconv_core.formats.lfs import refuse_pointer
+from hubconv_core.units import format_size
+
+MAX_CONFIG_BYTES = 16_000_000
+MAX_DEPTH = 64
+
+
+def read_object(blob: Blob, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    if blob.size > limit:
+        raise HubconvError(
+            f"{blob.name} is {format_size(blob.size)}, over the limit of {format_size(limit)}. "
+            "Check that it is the right file."
+        )
+    text = blob.read(0, blob.size)
+    refuse_pointer(blob.name, text)
+    try:
+        value = json.loads(text)
+        if not isinstance(value, dict):
+            raise ValueError("it is not an object")
+        _check_depth(value)
+    except (ValueError, RecursionError) as error:
+        raise HubconvError(
+            f"{blob.name} is not usable JSON ({error}). Repair it, or download it again."
+        ) from error
+    return value
+
+
+def _check_depth(value: dict[str, Any]) -> None:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+
+
+def dump(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -1,0 +1,81 @@
+"""Casts between bf16, fp16 and fp32, rounding to nearest even as torch does."""
+
+from typing import Any
+
+import numpy as np
+from numba import uint16
+from numba.extending import overload
+
+from hubconv_core.kernels.scalars import (
+    INFINITY,
+    MAGNITUDE,
+    TILE,
+    Elements,
+    add,
+    add_square,
+    as_bits,
+    as_float,
+    f32,
+    kernel,
+    load,
+    u32,
+)
+
+# A tile of squares of this cannot overflow float32.
+_LARGEST_MEASURED = f32(1e17)
+
+
+def _to_bf16(bits: Any, _like: Any) -> Any:
+    rounded = u32(add(add(bits, u32(0x7FFF)), u32(u32(bits >> u32(16)) & u32(1))) >> u32(16))
+    return np.uint16(u32(0x7FC0) if u32(bits & MAGNITUDE) > INFINITY else rounded)
+
+
+def _to_fp16(bits: Any, _like: Any) -> Any:
+    magnitude = u32(bits & MAGNITUDE)
+    clamped = min(magnitude, as_bits(f32(65536)))  # 65536 encodes as infinity.
+    binade = max(u32(clamped & INFINITY), u32(113 << 23))
+    # As in the FP8 kernel: the sum rounds, and its low 16 bits count steps.
+    total = as_bits(as_float(clamped) + as_float(add(binade, u32(13 << 23))))
+    code = add(add(total, u32((1 << 31) - (113 << 10))), u32(binade >> u32(13)))
+    code = u32(0x7E00) if magnitude > INFINITY else code
+    return np.int16(add(code, u32(u32(bits >> u32(16)) & u32(0x8000))))
+
+
+def _to_fp32(bits: Any, _like: Any) -> Any:
+    return bits
+
+
+def _store(bits: Any, _like: Any) -> Any:
+    """The inverse of `load`, to the type of `_like`. It exists only inside kernels."""
+    raise NotImplementedError
+
+
+def _choose_store(bits: Any, _like: Any) -> Any:
+    return _to_fp32 if _like.bitwidth == 32 else _to_bf16 if _like == uint16 else _to_fp16
+
+
+overload(_store, jit_options={"forceinline": True})(_choose_store)
+
+
+@kernel
+def cast(values: Elements, results: Elements) -> tuple[float, float, int]:
+    """Returns the sums of squared errors and squared values, and how many finite values overflowed."""
+    noise, signal, overflowed = 0.0, 0.0, 0
+    like = results.dtype.type(0)
+    for start in range(0, values.size, TILE):
+        tile, tile_results = values[start : start + TILE], results[start : start + TILE]
+        tile_noise, tile_signal, tile_overflowed = f32(0), f32(0), u32(0)
+        for index in range(tile.size):
+            bits = load(tile[index])
+            result = _store(bits, like)
+            tile_results[index] = result
+            before, after = u32(bits & MAGNITUDE), u32(load(result) & MAGNITUDE)
+            tile_overflowed = add(tile_overflowed, u32((before < INFINITY) & (after == INFINITY)))
+            # Infinities in masks are carried over, and are no part of the error.
+            measurable = before < as_bits(_LARGEST_MEASURED)
+            tile_noise = add_square(tile_noise, as_float(before) - as_float(after) if measurable else f32(0))
+            tile_signal = add_square(tile_signal, as_float(before) if measurable else f32(0))
+        noise += tile_noise
+        signal += tile_signal
+        overflowed += int(tile_overflowed)
+    return noise, signal, overflowed

@@ -1,0 +1,96 @@
+"""FP8 encoders. They give the bytes of torch's cast after a clamp, and measure the error as they go."""
+
+from typing import Any
+
+import numpy as np
+
+from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.kernels.peak import peak_of
+from hubconv_core.kernels.scalars import (
+    INFINITY,
+    MAGNITUDE,
+    TILE,
+    Elements,
+    add,
+    add_square,
+    as_bits,
+    as_float,
+    f32,
+    f64,
+    inlined,
+    kernel,
+    load,
+    u32,
+)
+
+# A tensor's peak divided by its own scale can land one float32 step too high. That is no clamping.
+_SCALE_ROUNDING = 1.000001
+
+
+@inlined
+def _encode_tile(values: Elements, codes: Bytes, scale: Any, mantissa_bits: int, largest: Any) -> Any:
+    dropped = u32((23 - mantissa_bits) & 31)
+    smallest_normal = u32((129 - (1 << (6 - mantissa_bits))) << 23)
+    # Only the low byte of the sum below counts, so this subtracts the smallest normal's exponent.
+    rebase = u32((1 << 31) - (smallest_normal >> dropped))
+    noise, signal, top = f32(0), f32(0), u32(0)
+    for index in range(values.size):
+        bits = load(values[index])
+        # Multiplying by the reciprocal would round differently from torch.
+        exact = as_bits(as_float(u32(bits & MAGNITUDE)) / scale)
+        top = max(top, exact)
+        clamped = as_float(min(exact, as_bits(largest)))
+        # Adding a power of two whose last bit is one FP8 step rounds to nearest even, subnormals too,
+        # and leaves the number of steps in the low byte.
+        binade = max(u32(as_bits(clamped) & INFINITY), smallest_normal)
+        bias = as_float(add(binade, u32(dropped << u32(23))))
+        total = clamped + bias
+        code = add(add(as_bits(total), rebase), u32(binade >> dropped))
+        codes[index] = np.uint8(add(code, u32(u32(bits >> u32(24)) & u32(0x80))))
+        noise = add_square(noise, clamped - (total - bias))
+        signal = add_square(signal, clamped)
+    return noise, signal, top
+
+
+@inlined
+def _measure_clamping(values: Elements, scale: Any, largest: float) -> tuple[float, float, int]:
+    noise, signal, count = 0.0, 0.0, 0
+    for index in range(values.size):
+        exact = f64(as_float(u32(load(values[index]) & MAGNITUDE)) / scale)
+        if not exact <= largest * _SCALE_ROUNDING:
+            noise += (exact - largest) ** 2
+            signal += exact**2 - largest**2
+            count += 1
+    return noise, signal, count
+
+
+@kernel
+def encode(
+    values: Elements, scales: Floats, codes: Bytes, mantissa_bits: int, largest: float
+) -> tuple[float, float, int]:
+    """Divide each row by its scale and encode it.
+
+    Returns the sums of squared errors and of squared values, and how many values were clamped.
+    The sums are finite only if all values are.
+    """
+    noise, signal, clamped = 0.0, 0.0, 0
+    for row in range(values.shape[0]):
+        scale = scales[row]
+        for start in range(0, values.shape[1], TILE):
+            tile, tile_codes = values[row, start : start + TILE], codes[row, start : start + TILE]
+            tile_noise, tile_signal, top = _encode_tile(tile, tile_codes, scale, mantissa_bits, f32(largest))
+            cut_noise, cut_signal, cut = 0.0, 0.0, 0
+            if top > as_bits(f32(largest)):
+                cut_noise, cut_signal, cut = _measure_clamping(tile, scale, largest)
+            noise += (tile_noise + cut_noise) * scale * scale
+            signal += (tile_signal + cut_signal) * scale * scale
+            clamped += cut
+    return noise, signal, clamped
+
+
+@kernel
+def row_peaks(values: Elements) -> Floats:
+    peaks = np.empty(values.shape[0], np.float32)
+    for row in range(values.shape[0]):
+        peaks[row] = peak_of(values[row])
+    return peaks

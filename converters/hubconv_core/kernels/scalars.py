@@ -1,0 +1,110 @@
+"""Branch-free scalar pieces. They inline into the kernels' loops, which LLVM then vectorizes.
+
+Numba widens integer arithmetic to 64 bits, which would halve the lanes; `u32(...)` around an
+expression lets LLVM narrow it again, and `add` stays in 32 bits where that is not enough.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic, overload
+from numpy.typing import NDArray
+
+from hubconv_core.dtypes import Bytes, to_float32
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Elements = NDArray[Any]
+
+u32: Any = np.uint32
+f32: Any = np.float32
+f64: Any = np.float64
+
+MAGNITUDE = u32(0x7FFFFFFF)
+INFINITY = u32(0x7F800000)
+# Sums run in float32 over one tile, then in float64.
+TILE = 4096
+
+
+def kernel(function: Function) -> Function:
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, numba.njit(nogil=True, forceinline=True, error_model="numpy")(function))
+
+
+def elements(raw: Bytes, dtype: str) -> Elements:
+    """Numba has no 16-bit floats, so the array type tells `load`: uint16 is bf16, int16 is fp16."""
+    if dtype == "F64":
+        return to_float32(raw, dtype).view(np.uint32)
+    return raw.view({"BF16": np.uint16, "F16": np.int16, "F32": np.uint32}[dtype])
+
+
+def _as_float(_context: Any, _bits: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.FloatType())
+
+    return numba.float32(numba.uint32), generate
+
+
+def _as_bits(_context: Any, _value: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.IntType(32))
+
+    return numba.uint32(numba.float32), generate
+
+
+def _add(_context: Any, _left: Any, _right: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.add(*arguments)
+
+    return numba.uint32(numba.uint32, numba.uint32), generate
+
+
+def _add_square(_context: Any, _total: Any, _value: Any) -> Any:
+    # Only this sum may be reordered; `fastmath` on a whole kernel would undo its rounding tricks.
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        total, value = arguments
+        flags = ("reassoc", "contract", "nsz")
+        return builder.fadd(total, builder.fmul(value, value, flags=("contract",)), flags=flags)
+
+    return numba.float32(numba.float32, numba.float32), generate
+
+
+as_float = intrinsic(_as_float)
+as_bits = intrinsic(_as_bits)
+add = intrinsic(_add)
+add_square = intrinsic(_add_square)
+
+
+def _from_bf16(element: Any) -> Any:
+    return u32(u32(element) << u32(16))
+
+
+def _from_fp16(element: Any) -> Any:
+    half = u32(np.uint16(element))
+    shifted = u32((half & u32(0x7FFF)) << u32(13))
+    normal = add(shifted, u32(112 << 23))
+    subnormal = as_bits(as_float(add(shifted, u32(113 << 23))) - f32(2.0**-14))
+    bits = subnormal if shifted < u32(1 << 23) else normal
+    bits = u32(shifted | INFINITY) if shifted >= u32(31 << 23) else bits
+    return u32(bits | u32((half & u32(0x8000)) << u32(16)))
+
+
+def _from_fp32(element: Any) -> Any:
+    return element
+
+
+def load(element: Any) -> Any:
+    """The float32 bits of one of `elements`. It exists only inside kernels."""
+    raise NotImplementedError
+
+
+def _choose_load(element: Any) -> Any:
+    return {numba.uint16: _from_bf16, numba.int16: _from_fp16, numba.uint32: _from_fp32}[element]
+
+
+overload(load, jit_options={"forceinline": True})(_choose_load)

@@ -1,0 +1,91 @@
+"""The plan: every file to write, to the byte, and the reason for each tensor's type."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from hubconv_core.blob import Blob
+from hubconv_core.encoders import COPY, Encoder
+from hubconv_core.tensor import Spec, Tensor
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options that decide an output's bytes."""
+
+    keep: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    max_shard_size: int | None = None
+    # The output is this one weights file, with nothing beside it.
+    file_name: str | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Item:
+    """One source tensor on its way into one file."""
+
+    tensor: Tensor
+    encoder: Encoder = COPY
+    # Why it is stored as it was.
+    kept: str | None = None
+    specs: tuple[Spec, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "specs", self.encoder.specs(self.tensor))
+
+    @property
+    def size(self) -> int:
+        return sum(spec.size for spec in self.specs)
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedFile:
+    """`head`, then the bytes of each spec in `layout`, which `items` produce."""
+
+    path: str
+    head: bytes = b""
+    items: Sequence[Item] = ()
+    layout: Sequence[Spec] = ()
+    # For a weights file: the label of the source's weights that it comes from, and its types in words.
+    part: str | None = None
+    format: str = ""
+
+    @classmethod
+    def copy_of(cls, blob: Blob, path: str, part: str | None = None, format: str = "") -> "PlannedFile":
+        item = Item(Tensor.of_file(blob))
+        return cls(path, b"", (item,), item.specs, part, format)
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.head) + sum(spec.size for spec in self.layout)
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One target's files."""
+
+    target: str
+    loader: str
+    description: str
+    files: Sequence[PlannedFile]
+    # Its names are unique to it, so other outputs can share its folder.
+    shares_folder: bool
+    # The size of the source weights that it stands for.
+    source_size: int
+    # Names that a loading snippet needs, such as the model's class.
+    hints: Mapping[str, str]
+    notes: Sequence[str]
+
+    @property
+    def items(self) -> Iterator[Item]:
+        return (item for file in self.files for item in file.items)
+
+
+def describe_types(specs: Sequence[Spec]) -> str:
+    """The element types that hold the bytes, largest share first."""
+    sizes: Counter[str] = Counter()
+    for spec in specs:
+        sizes[spec.dtype] += spec.size
+    ranked = sizes.most_common()
+    return " + ".join(dtype for dtype, size in ranked if size * 1000 >= ranked[0][1])

@@ -1,0 +1,215 @@
+"""The receipt: what was made from what, with hashes and measured error. See docs/outputs.md."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from hubconv_core import __version__
+from hubconv_core.blob import Blob
+from hubconv_core.encoders import Deviation
+from hubconv_core.engine.sink import Written
+from hubconv_core.errors import HubconvError, first_problem
+from hubconv_core.formats import json_file
+from hubconv_core.plan import Output, PlannedFile
+from hubconv_core.source.tree import is_hidden, is_safe_path
+
+RECEIPT_NAME = "hubconv.json"
+_WORST_TENSORS = 5
+_MAX_LAYERS = 400
+_LAYER = re.compile(r".*?(?:^|\.)\d+(?=\.)")
+_ALARMING_ERROR = 0.25
+
+
+def _inside_output(path: str) -> str:
+    if path and (not is_safe_path(path) or is_hidden(path)):
+        raise ValueError("the path is hidden, or leaves the output folder")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_inside_output)]
+Ratio = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class SourceRecord(Record):
+    """Where the weights came from. A local source has only its name: outputs hold no local paths."""
+
+    name: str
+    repo: str | None = None
+    commit: str | None = None
+    file: str | None = None
+    component: RelativePath | None = None
+    # Private or gated, or not known to be neither.
+    restricted: bool = False
+    # The fields of the source's card that carry over.
+    card: dict[str, str | list[str]] = {}
+
+
+class OptionsRecord(Record):
+    keep: list[str] = []
+    exclude: list[str] = []
+    family: str | None = None
+    family_sha256: str | None = None
+    max_shard_size: int | None = None
+
+
+class FileRecord(Record):
+    path: Annotated[RelativePath, Field(min_length=1)]
+    bytes: int
+    sha256: str | None
+    format: str = ""
+    # For a weights file: the source's weights that it comes from.
+    part: str | None = None
+
+
+class ErrorRecord(Record):
+    """Each figure is the norm of the error over the norm of the source values."""
+
+    relative: Ratio
+    clamped: int
+    worst: dict[str, Ratio]
+    layers: dict[str, Ratio]
+
+
+class OutputRecord(Record):
+    key: str
+    hubconv: str = __version__
+    target: str
+    loader: str
+    description: str
+    source: SourceRecord
+    options: OptionsRecord
+    # The folder that a loader is pointed at, if not the receipt's own.
+    folder: RelativePath = ""
+    shares_folder: bool
+    source_bytes: int
+    files: list[FileRecord]
+    error: ErrorRecord | None = None
+    hints: dict[str, str] = {}
+    notes: list[str] = []
+
+    @property
+    def weight_files(self) -> list[FileRecord]:
+        return [file for file in self.files if file.part is not None]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(file.bytes for file in self.weight_files)
+
+
+class Receipt(Record):
+    version: Literal[1] = 1
+    outputs: list[OutputRecord]
+
+    def dump(self) -> bytes:
+        return json_file.dump(self.model_dump(mode="json"))
+
+
+def read_receipt(blob: Blob) -> Receipt:
+    content = json_file.read_object(blob)
+    if isinstance(version := content.get("version"), int) and version > 1:
+        raise HubconvError(f"{blob.name} is in format {version}, from a newer hubconv. Upgrade hubconv.")
+    try:
+        return Receipt.model_validate(content)
+    except ValidationError as error:
+        raise HubconvError(
+            f"{blob.name} is not a valid receipt ({first_problem(error)}). Restore or delete it."
+        ) from error
+
+
+def planned_record(output: Output, source: SourceRecord, options: OptionsRecord) -> OutputRecord:
+    """The record as far as headers tell: no hashes and no error."""
+    recipe = {
+        "target": output.target,
+        "loader": output.loader,
+        "options": options.model_dump(exclude_defaults=True, exclude={"family"}),
+        "source": [source.repo, source.commit],
+        "parts": sorted({file.part for file in output.files if file.part}),
+    }
+    return OutputRecord(
+        key=_digest(recipe),
+        target=output.target,
+        loader=output.loader,
+        description=output.description,
+        source=source,
+        options=options,
+        shares_folder=output.shares_folder,
+        source_bytes=output.source_size,
+        files=[
+            FileRecord(path=file.path, bytes=file.size, sha256=None, format=file.format, part=file.part)
+            for file in output.files
+        ],
+        hints=dict(output.hints),
+        notes=list(output.notes),
+    )
+
+
+def finished_record(
+    planned: OutputRecord, output: Output, written: Mapping[PlannedFile, Written]
+) -> OutputRecord:
+    results = [written[file] for file in output.files]
+    files = [
+        record.model_copy(update={"sha256": result.sha256})
+        for record, result in zip(planned.files, results, strict=True)
+    ]
+    # A local source has no commit. Its content shows in the result's hashes, at no second read.
+    key = planned.key if planned.source.commit else _digest([planned.key, [file.sha256 for file in files]])
+    error = _error_record(results)
+    notes = [*planned.notes, *(_error_notes(error) if error else ())]
+    return planned.model_copy(update={"key": key, "files": files, "error": error, "notes": notes})
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _error_record(results: Sequence[Written]) -> ErrorRecord | None:
+    measured = [result for result in results if result.deviations]
+    several_parts = len({result.file.part for result in measured}) > 1
+    tensors = {
+        f"{str(result.file.part).rpartition('/')[0] or result.file.part}/" * several_parts + name: deviation
+        for result in measured
+        for name, deviation in result.deviations.items()
+    }
+    if not tensors:
+        return None
+    layers: dict[str, Deviation] = defaultdict(Deviation)
+    for name, deviation in tensors.items():
+        block = _LAYER.match(name)
+        layers[block[0] if block else name.partition(".")[0]] += deviation
+    total = sum(tensors.values(), Deviation())
+    return ErrorRecord(
+        relative=_rounded(total),
+        clamped=total.clamped,
+        worst={name: _rounded(tensors[name]) for name in _worst(tensors)[:_WORST_TENSORS]},
+        layers={name: _rounded(layers[name]) for name in _in_layer_order(_worst(layers)[:_MAX_LAYERS])},
+    )
+
+
+def _worst(deviations: Mapping[str, Deviation]) -> list[str]:
+    return sorted(deviations, key=lambda name: -deviations[name].relative)
+
+
+def _in_layer_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name))
+
+
+def _rounded(deviation: Deviation) -> float:
+    # The order of sums differs between CPUs; four digits rarely do.
+    return float(f"{deviation.relative:.4g}")
+
+
+def _error_notes(error: ErrorRecord) -> Iterable[str]:
+    if error.clamped:
+        yield f"{error.clamped:,} values were beyond the format's range and were clamped."
+    name, worst = next(iter(error.worst.items()))
+    if worst > _ALARMING_ERROR:
+        yield f"{name} has an error of {worst:.0%}. Test the model, or convert again with --keep."

@@ -1,0 +1,59 @@
+"""The model that a source holds: the parts to convert, and the files around them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hubconv_core.blob import Blob
+from hubconv_core.dtypes import NARROW_FLOATS
+from hubconv_core.families.recognition import Match, is_transformers
+from hubconv_core.source.weight_sets import WeightSet
+
+_QUANTIZER_TENSORS = frozenset(
+    ("comfy_quant", "scaled_fp8", "weight_scale", "weight_scale_inv", "weight_packed", "qweight", "SCB")
+) | {"absmax", "gate_up_proj_scales"}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    weights: WeightSet
+    # Where the part goes in an output folder.
+    folder: str
+    match: Match
+    # A denoiser or the model itself, as opposed to a VAE or text encoder beside it.
+    primary: bool
+
+    @property
+    def library(self) -> str | None:
+        """The library whose `from_pretrained` reads this part."""
+        config = self.weights.config
+        if is_transformers(config):
+            return "transformers"
+        original_names = self.match.is_denoiser and "diffusers" not in self.match.loaders
+        return "diffusers" if "_class_name" in config and not original_names else None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    parts: tuple[Part, ...]
+    is_pipeline: bool
+    # Output path to source file: configs, tokenizers, licences.
+    side_files: Mapping[str, Blob]
+    # Source path to the reason.
+    left_out: Mapping[str, str]
+    notes: tuple[str, ...]
+
+    @property
+    def primary_parts(self) -> list[Part]:
+        return [part for part in self.parts if part.primary]
+
+
+def sign_of_quantization(weights: WeightSet) -> str | None:
+    if weights.config.get("quantization_config") or weights.config.get("quantization"):
+        return "config.json has a quantization_config"
+    for tensor in weights.checkpoint.tensors.values():
+        if tensor.dtype in NARROW_FLOATS:
+            return f"{tensor.name} is {tensor.dtype}"
+        if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:
+            return f"it holds {tensor.name}"
+    return None

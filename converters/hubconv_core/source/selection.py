@@ -1,0 +1,245 @@
+"""Chooses the weights to convert, in repos that hold several sets."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.families.family import Family
+from hubconv_core.families.recognition import Match, recognise
+from hubconv_core.formats import json_file
+from hubconv_core.source.model import Model, Part, sign_of_quantization
+from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
+from hubconv_core.source.tree import Tree, join
+from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name
+from hubconv_core.units import format_size
+
+# Telling loose files apart takes a header read for each.
+MAX_CANDIDATES = 64
+_DENOISER_FOLDER = re.compile(r"(\w+_)?(transformer|unet|dit|prior)(_\d+)?|(high|low)_noise_model", re.I)
+_NOISE_LEVEL = re.compile(r"(high|low)(?=[-_]?noise)", re.IGNORECASE)
+_VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
+
+
+@dataclass(frozen=True)
+class Choice:
+    file: str | None = None
+    component: str | None = None
+    loader: str | None = None
+    family: Family | None = None
+
+    def spelled_as_in(self, tree: Tree) -> "Choice":
+        """With the file or component in the source's own letter case, or an error if it has none such."""
+        if self.file:
+            return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
+        if not self.component:
+            return self
+        folders = {posixpath.dirname(path) for path in tree.files if set_name(path) or is_pickle(path)}
+        folders = {
+            parent.as_posix() for folder in folders for parent in PurePosixPath(folder, "_").parents[:-1]
+        }
+        if found := _same_but_for_case(self.component, folders):
+            return replace(self, component=found)
+        remedy = f"Choose among: {some_of(sorted(folders), 12)}." if folders else "Leave --component out."
+        raise HubconvError(f"The source has no component {self.component} with weights. {remedy}")
+
+
+class AmbiguousSource(HubconvError):
+    def __init__(self, name: str, candidates: dict[str, int]) -> None:
+        lines = [f"  {option}  ({format_size(size)})" for option, size in candidates.items()]
+        more = [f"  and {len(lines) - 30} more"] if len(lines) > 30 else []
+        heading = f"{name} holds several models. Choose one with --file or --component:"
+        super().__init__("\n".join([heading, *lines[:30], *more]))
+        self.candidates = candidates
+
+
+def select_model(tree: Tree, name: str, choice: Choice) -> Model:
+    choice = choice.spelled_as_in(tree)
+    return _Selection(_without_earlier_outputs(tree, choice), name, choice).model()
+
+
+def _without_earlier_outputs(tree: Tree, choice: Choice) -> Tree:
+    """Folders with a receipt of their own are conversions of the model, and no part of it."""
+    chosen = f"{choice.file or choice.component}/"
+    receipts = [path.removesuffix("hubconv.json") for path in tree.files if path.endswith("/hubconv.json")]
+    outputs = tuple(folder for folder in receipts if not chosen.startswith(folder))
+    files = {path: blob for path, blob in tree.files.items() if not path.startswith(outputs)}
+    return Tree(files, tree.withheld) if any(map(set_name, files)) else tree
+
+
+class _Selection:
+    def __init__(self, tree: Tree, name: str, choice: Choice) -> None:
+        self.tree, self.name, self.choice = tree, name, choice
+        self.sets = find_weight_sets(tree)
+
+    def model(self) -> Model:
+        if self.choice.file:
+            return self._from_file(self.choice.file)
+        base = self.choice.component or ""
+        prefix = f"{base}/" if base else ""
+        self.sets = [
+            weights
+            for weights in self.sets
+            if weights.label.startswith(prefix)
+            and not in_duplicate_folder(weights.label.removeprefix(prefix))
+        ]
+        if not self.sets:
+            raise self._no_weights(prefix)
+        if join(base, "model_index.json") in self.tree.files:
+            return self._from_pipeline(base)
+        standard = self._standard_sets()
+        if base in standard and standard[base].config:
+            main = standard.pop(base)
+            # sentence-transformers keeps further layers in numbered folders.
+            layers = [w for folder, w in standard.items() if re.match(r"\d+_", folder.removeprefix(prefix))]
+            return self._assemble([main], layers, base, base)
+        return self._from_loose_files(base)
+
+    def _from_file(self, path: str) -> Model:
+        weights = next((w for w in self.sets if path == w.index or path in w.files), None)
+        weights = weights or next((w for w in self.sets if w.index and path in w.paths), None)
+        if not weights:
+            problem = "is not a safetensors file" if path in self.tree.files else f"is not in {self.name}"
+            labels = some_of((w.label for w in self.sets), 10)
+            remedy = f"Choose among: {labels}." if labels else "hubconv reads safetensors weights."
+            raise HubconvError(f"{path} {problem}. {remedy}")
+        if weights.config:
+            return self._assemble([weights], [], weights.folder, weights.folder)
+        return self._assemble([weights], [], "", None)
+
+    def _from_pipeline(self, base: str) -> Model:
+        index = json_file.read_object(self.tree.files[join(base, "model_index.json")])
+        folders = [
+            join(base, key)
+            for key, value in index.items()
+            if isinstance(value, list)
+            and [type(entry) for entry in value[:2]] == [str, str]
+            and key[:1] != "_"
+        ]
+        present = {posixpath.dirname(path) for path in self.tree.files}
+        if missing := [folder for folder in folders if folder not in present]:
+            raise HubconvError(
+                f"model_index.json lists {some_of(missing)}, which {self.name} lacks. "
+                "Fetch the whole pipeline, or convert one part with --component."
+            )
+        standard = self._standard_sets()
+        components = [standard[folder] for folder in folders if folder in standard]
+        denoisers = [weights for weights in components if self._is_denoiser(weights)]
+        if self.choice.loader != "diffusers":
+            singles = self._unquantized_denoisers([w for w in self.sets if w.folder == base])
+            if len(singles) > 1:
+                whole = {"--for diffusers": sum(weights.size for weights in components)}
+                raise AmbiguousSource(self.name, _options(singles + denoisers) | whole)
+            if singles and self.choice.loader in ("comfyui", "native"):
+                return self._assemble(singles, [], base, None)
+        if not denoisers:
+            raise HubconvError(
+                f"{self.name} has no denoiser with safetensors weights. Name a part with --component."
+            )
+        companions = [weights for weights in components if weights not in denoisers]
+        return self._assemble(denoisers, companions, base, base, is_pipeline=True)
+
+    def _from_loose_files(self, base: str) -> Model:
+        standard = self._standard_sets()
+        sets = [w for w in self.sets if w.stem not in STANDARD_STEMS or w is standard[w.folder]]
+        chosen = sets if len(sets) == 1 else self._unquantized_denoisers(sets)
+        if not chosen or (len(chosen) > 1 and not _work_together(chosen)):
+            raise AmbiguousSource(self.name, _options(chosen or sets))
+        folders = {weights.folder for weights in chosen}
+        companions = [
+            weights
+            for weights in sets
+            if weights not in chosen
+            and not self._is_denoiser(weights)
+            and (weights.folder not in folders or weights.folder == base)
+        ]
+        # A component of a loose layout keeps its folder, where the model's own code looks for it.
+        return self._assemble(chosen, companions, "", base)
+
+    def _standard_sets(self) -> dict[str, WeightSet]:
+        """Each folder's `model.safetensors` or the like, in its most precise variant."""
+        best: dict[str, WeightSet] = {}
+        for weights in sorted(self.sets, key=lambda w: _VARIANT_ORDER.get(w.variant, len(_VARIANT_ORDER))):
+            if weights.stem in STANDARD_STEMS:
+                best.setdefault(weights.folder, weights)
+        return best
+
+    def _is_denoiser(self, weights: WeightSet) -> bool:
+        if _DENOISER_FOLDER.fullmatch(posixpath.basename(weights.folder)):
+            return True
+        if weights.config and weights.folder:
+            class_name = str(weights.config.get("_class_name"))
+            return bool(re.search(r"Transformer|UNet|DiT", class_name))
+        return _match(weights).is_denoiser or _match(weights, self.choice.family).is_denoiser
+
+    def _unquantized_denoisers(self, sets: Sequence[WeightSet]) -> list[WeightSet]:
+        if len(sets) > MAX_CANDIDATES:
+            raise AmbiguousSource(self.name, _options(sets))
+        denoisers = [weights for weights in sets if self._is_denoiser(weights)]
+        return [weights for weights in denoisers if not sign_of_quantization(weights)] or denoisers[:1]
+
+    def _assemble(
+        self,
+        primary: Sequence[WeightSet],
+        companions: Sequence[WeightSet],
+        base: str,
+        side_folder: str | None,
+        *,
+        is_pipeline: bool = False,
+    ) -> Model:
+        """`base` becomes the output's root. Side files come from `side_folder`, licences from the top."""
+        parts = tuple(
+            Part(
+                weights,
+                weights.folder.removeprefix(base).lstrip("/"),
+                _match(weights, self.choice.family if weights in primary else None),
+                weights in primary,
+            )
+            for weights in (*primary, *companions)
+        )
+        prefix = f"{side_folder}/" if side_folder else ""
+        beside = side_folder is not None
+        paths = [path for path in self.tree.files if beside and path.startswith(prefix)]
+        carried, left_out = sort_side_files(self.tree, paths, base, (*primary, *companions))
+        notes = tuple(
+            f"{path} was left out: {reason}."
+            for path, reason in sorted(self.tree.withheld.items())
+            if beside and path.startswith(prefix)
+        )
+        return Model(self.name, parts, is_pipeline, carried, left_out, notes)
+
+    def _no_weights(self, prefix: str) -> HubconvError:
+        pickles = [path for path in self.tree.files if path.startswith(prefix) and is_pickle(path)]
+        if pickles:
+            return HubconvError(
+                f"{self.name} has weights only as PyTorch pickles ({some_of(pickles)}), which hubconv does "
+                "not read. Save the model as safetensors first."
+            )
+        return HubconvError(f"{self.name} has no safetensors weights. Check that it is the model's folder.")
+
+
+def _match(weights: WeightSet, family: Family | None = None) -> Match:
+    return recognise(weights.checkpoint.tensors, weights.config, family)
+
+
+def _work_together(denoisers: Sequence[WeightSet]) -> bool:
+    """Whether these are the stages of one model, and not alternatives."""
+    stages = {_NOISE_LEVEL.sub("", join(weights.folder, weights.name)) for weights in denoisers}
+    numbered = {re.sub(r"_\d+$", "", weights.folder) for weights in denoisers}
+    own_folders = len({weights.folder for weights in denoisers}) == len(denoisers)
+    is_stage_folder = _DENOISER_FOLDER.fullmatch(posixpath.basename(denoisers[0].folder))
+    return len(stages) == 1 or bool(own_folders and len(numbered) == 1 and is_stage_folder)
+
+
+def _options(sets: Iterable[WeightSet]) -> dict[str, int]:
+    return {
+        f"--component {w.folder}" if w.folder and w.name in STANDARD_STEMS else f"--file {w.label}": w.size
+        for w in sets
+    }
+
+
+def _same_but_for_case(wanted: str, names: Iterable[str]) -> str | None:
+    found = [name for name in names if name.lower() == wanted.lower()]
+    return wanted if wanted in found else found[0] if len(found) == 1 else None

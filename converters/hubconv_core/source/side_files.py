@@ -1,0 +1,73 @@
+"""Which of the files around the weights belong in an output."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+
+from hubconv_core.blob import Blob
+from hubconv_core.source.tree import Tree
+from hubconv_core.source.weight_sets import WeightSet, set_name
+
+_DUPLICATE_FOLDER = re.compile(
+    r"(^|/)(original|onnx|openvino|coreml|metal|runs|logs|__pycache__|checkpoint-\d+|global_step\d+)/",
+    re.IGNORECASE,
+)
+_PICKLE = re.compile(r"\.(bin|pt|pth|ckpt)(\.index(\.\w+)?\.json)?$", re.IGNORECASE)
+_EXPORT = re.compile(
+    r"\.(h5|msgpack|ot|onnx(_data|\.data)?|pb|gguf|tflite|mlmodel|nemo|npz)(\.index\.json)?$"
+    r"|(^|/)openvino_[^/]*$",
+    re.IGNORECASE,
+)
+_TRAINING = re.compile(
+    r"(^|/)(training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state.*\.pth"
+    r"|\w+_results\.json|events\.out\.tfevents.*)$"
+)
+_CARD = re.compile(
+    r"(^|/)readme(\.\w+)?$|(^|[/.])hubconv\.json$|\.(png|jpe?g|gif|webp|mp4|webm|mov|wav|mp3|pdf)$",
+    re.IGNORECASE,
+)
+_LICENCE = re.compile(r"[^/]*(licen[cs]e|copying|notice|use[-_]?policy)[^/]*", re.IGNORECASE)
+
+
+def is_licence(path: str) -> bool:
+    return bool(_LICENCE.fullmatch(path)) and not set_name(path)
+
+
+def is_pickle(path: str) -> bool:
+    return bool(_PICKLE.search(path)) and not _TRAINING.search(path)
+
+
+def in_duplicate_folder(path: str) -> bool:
+    return bool(_DUPLICATE_FOLDER.search(path))
+
+
+def sort_side_files(
+    tree: Tree, paths: Iterable[str], base: str, used: Collection[WeightSet]
+) -> tuple[dict[str, Blob], dict[str, str]]:
+    """The files to carry over, by their path below `base`, and the reason for leaving out each other one."""
+    weight_paths = {path for weights in used for path in weights.paths}
+    library_folders = {weights.folder for weights in used if weights.config}
+    stems = {posixpath.join(weights.folder, weights.name) for weights in used}
+    carried: dict[str, Blob] = {}
+    left_out: dict[str, str] = {}
+    for path in paths:
+        if path in weight_paths:
+            continue
+        relative = path.removeprefix(f"{base}/")
+        twin = is_pickle(path) and (
+            posixpath.dirname(path) in library_folders or posixpath.splitext(path)[0] in stems
+        )
+        if is_licence(relative):
+            carried[relative] = tree.files[path]
+        elif _CARD.search(path):
+            left_out[path] = "part of the source's card"
+        elif _TRAINING.search(path):
+            left_out[path] = "training state"
+        elif in_duplicate_folder(relative) or _EXPORT.search(path) or set_name(path) or twin:
+            left_out[path] = "other weights, or the same in another form"
+        else:
+            carried[relative] = tree.files[path]
+    for path, blob in tree.files.items():
+        if is_licence(path):
+            carried.setdefault(path, blob)
+    return carried, left_out

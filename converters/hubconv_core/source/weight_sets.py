@@ -1,0 +1,150 @@
+"""Groups files into sets of weights: one file, or shards with their index."""
+
+import posixpath
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.formats import json_file, safetensors
+from hubconv_core.source.tree import Tree, is_safe_path, join
+from hubconv_core.tensor import Checkpoint, Tensor
+
+MAX_INDEX_BYTES = 64_000_000
+MAX_TENSORS = 1_000_000
+STANDARD_STEMS = ("model", "diffusion_pytorch_model")
+
+_SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.|$)")
+_INDEX = re.compile(r"(.+)\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
+_WEIGHTS = re.compile(r"(.+)\.safetensors", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSet:
+    tree: Tree
+    folder: str
+    # The file name without shard numbers or extension: `model`, `model.fp16`, `flux1-dev`.
+    name: str
+    files: tuple[str, ...]
+    index: str | None
+
+    @property
+    def stem(self) -> str:
+        base = self.name.partition(".")[0]
+        return base if base in STANDARD_STEMS else self.name
+
+    @property
+    def variant(self) -> str:
+        return self.name[len(self.stem) + 1 :]
+
+    @property
+    def label(self) -> str:
+        """The path that `--file` takes for this set."""
+        return self.index or self.files[0]
+
+    @property
+    def size(self) -> int:
+        return sum(self.tree.files[path].size for path in self.files)
+
+    @cached_property
+    def paths(self) -> frozenset[str]:
+        return frozenset((*self._shards, self.label))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """A config.json describes the standard file beside it, not whatever else shares the folder."""
+        blob = self.tree.files.get(join(self.folder, "config.json"))
+        return json_file.read_object(blob) if blob and self.stem in STANDARD_STEMS else {}
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        if missing := [path for path in self._shards if path not in self.tree.files]:
+            raise HubconvError(
+                f"{self.label} needs {some_of(missing)}, which the source lacks. Download every shard."
+            )
+        tensors: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        pool = ThreadPoolExecutor(16 if self.tree.files[self.label].remote else 1)
+        try:
+            for shard in pool.map(safetensors.read, (self.tree.files[path] for path in self._shards)):
+                metadata = {**shard.metadata, **metadata}
+                self._add_shard(tensors, shard)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        if absent := [name for name in self._weight_map if name not in tensors]:
+            raise HubconvError(
+                f"{self.label} lists {some_of(absent)}, which no shard holds. Download the model again."
+            )
+        return Checkpoint(tensors, metadata)
+
+    def _add_shard(self, tensors: dict[str, Tensor], shard: Checkpoint) -> None:
+        for name, tensor in shard.tensors.items():
+            if name in tensors and name not in self._weight_map:
+                raise HubconvError(
+                    f"Tensor {name} is in both {tensors[name].extent.blob.name} and "
+                    f"{tensor.extent.blob.name}. Remove the shards that belong to another model."
+                )
+            if name not in tensors or self._weight_map[name] == tensor.extent.blob.name:
+                tensors[name] = tensor
+        if len(tensors) > MAX_TENSORS:
+            raise HubconvError(f"{self.label} has over {MAX_TENSORS:,} tensors. Convert it in parts.")
+
+    @cached_property
+    def _weight_map(self) -> dict[str, str]:
+        if not self.index:
+            return {}
+        mapping = json_file.read_object(self.tree.files[self.index], MAX_INDEX_BYTES).get("weight_map")
+        if not mapping or not isinstance(mapping, dict) or {type(v) for v in mapping.values()} != {str}:
+            raise HubconvError(f"{self.index} has no valid weight_map. Download it again.")
+        paths = {file: join(self.folder, file.removeprefix("./")) for file in set(mapping.values())}
+        if unsafe := sorted(file for file, path in paths.items() if not is_safe_path(path)):
+            raise HubconvError(
+                f"{self.index} points outside its folder ({some_of(unsafe)}). Do not trust this source."
+            )
+        return {name: paths[file] for name, file in mapping.items()}
+
+    @cached_property
+    def _shards(self) -> list[str]:
+        if self.index:
+            return sorted(set(self._weight_map.values()))
+        folder, first = posixpath.split(self.files[0])
+        if not (numbers := _SHARD.search(first)):
+            return list(self.files)
+        start, width = min(int(numbers[1]), 1), len(numbers[1])
+        return [
+            join(folder, f"{first[: numbers.start(1)]}{number:0{width}}{first[numbers.end(1) :]}")
+            for number in range(start, start + max(int(numbers[2]), 1))
+        ]
+
+
+def set_name(path: str) -> str | None:
+    """What the shards and index of one set have in common; None for any other file."""
+    if index := _INDEX.fullmatch(path):
+        return index[1] + (index[2] or "")
+    weights = _WEIGHTS.fullmatch(path)
+    if not weights:
+        return None
+    folder, name = posixpath.split(weights[1])
+    # Qwen 3.5 writes model.safetensors-00001-of-00002.safetensors.
+    return join(folder, _SHARD.sub("", name).removesuffix(".safetensors"))
+
+
+def find_weight_sets(tree: Tree) -> list[WeightSet]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for path in tree.files:
+        if name := set_name(path):
+            groups[name].append(path)
+    sets = []
+    for key, paths in groups.items():
+        folder, name = posixpath.split(key)
+        index = next((path for path in paths if _INDEX.fullmatch(path)), None)
+        shards = tuple(p for p in paths if p != index and _SHARD.search(posixpath.basename(p)))
+        # The whole file comes first, as transformers prefers it to an index beside it.
+        whole = [path for path in paths if path != index and path not in shards]
+        sets += [WeightSet(tree, folder, name, (path,), None) for path in whole]
+        if shards or (index and not whole):
+            sets.append(WeightSet(tree, folder, name, shards, index))
+    return sets

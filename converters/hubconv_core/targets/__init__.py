@@ -1,0 +1,54 @@
+"""The registry of targets. It imports nothing heavy, since `--help` and menus are made from it."""
+
+from dataclasses import dataclass
+
+from hubconv_core.errors import UsageError
+
+LOADERS = ("transformers", "diffusers", "comfyui", "native")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    summary: str
+    # The module here whose `plan(job)` writes it.
+    module: str
+    loaders: tuple[str, ...] = LOADERS
+    quantizes: bool = False
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("fp8", "8-bit float (E4M3), scaled where the loader applies scales", "fp8", quantizes=True),
+        Target(
+            "fp8-e5m2",
+            "8-bit float with more range and less precision",
+            "fp8",
+            ("diffusers", "comfyui", "native"),
+            quantizes=True,
+        ),
+        Target(
+            "fp8-plain",
+            "Unscaled E4M3 for every tensor with 2+ dimensions and 1024+ elements",
+            "fp8_plain",
+            quantizes=True,
+        ),
+        Target("bf16", "16-bit brain float", "cast"),
+        Target("fp16", "16-bit float; fails if a value would overflow", "cast"),
+        Target("fp32", "32-bit float", "cast"),
+        Target("safetensors", "The same tensors, copied or resharded", "copy"),
+    )
+}
+
+
+def find_target(name: str) -> Target:
+    if target := TARGETS.get(name.strip().lower().replace("_", "-")):
+        return target
+    raise UsageError(f"There is no target called {name!r}. The targets are: {', '.join(TARGETS)}.")
+
+
+def find_loader(name: str) -> str:
+    if (loader := name.strip().lower()) in LOADERS:
+        return loader
+    raise UsageError(f"There is no loader called {name!r}. The loaders are: {', '.join(LOADERS)}.")

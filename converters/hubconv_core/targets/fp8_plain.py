@@ -1,0 +1,30 @@
+"""`fp8-plain`: one rule for every model, as in the widely copied conversion script."""
+
+from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.encoders import E4M3, UnscaledFp8
+from hubconv_core.plan import Item, Output
+from hubconv_core.source.model import Part
+from hubconv_core.targets.job import KEPT_BY_USER, Job
+from hubconv_core.targets.packaging import Encoding, package
+from hubconv_core.tensor import Tensor
+
+_ENCODER = UnscaledFp8(E4M3)
+
+
+def plan(job: Job) -> Output:
+    def encode(part: Part) -> Encoding:
+        return Encoding([_item(tensor, keep) for tensor, keep in job.tensors(part)])
+
+    return package(
+        job, encode, "unscaled float8_e4m3fn for every tensor with 2+ dimensions and 1024+ elements"
+    )
+
+
+def _item(tensor: Tensor, keep: bool) -> Item:
+    if keep:
+        return Item(tensor, kept=KEPT_BY_USER)
+    if tensor.dtype not in FULL_PRECISION:
+        return Item(tensor, kept="not floating point")
+    if len(tensor.shape) < 2 or tensor.count < 1024:
+        return Item(tensor, kept="under 2 dimensions or 1024 elements")
+    return Item(tensor, _ENCODER)

@@ -1,0 +1,24 @@
+"""Splits fused 3-D experts into one matrix each, the only form whose scales loaders apply."""
+
+from hubconv_core.tensor import Tensor
+
+_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+MAX_EXPERTS = 4096
+
+
+def split_experts(fused: Tensor) -> list[Tensor]:
+    """[experts, rows, columns] to `experts.N.*_proj.weight`; empty if the tensor has no such form."""
+    module, _, kind = fused.name.rpartition(".")
+    projections = _PROJECTIONS.get(kind)
+    if not projections or len(fused.shape) != 3 or fused.count == 0:
+        return []
+    experts, rows, columns = fused.shape
+    if rows % len(projections) or experts > MAX_EXPERTS:
+        return []
+    shape = (rows // len(projections), columns)
+    count = shape[0] * columns
+    names = [f"{module}.{expert}.{name}.weight" for expert in range(experts) for name in projections]
+    return [
+        Tensor(name, fused.dtype, shape, fused.extent_of(range(number * count, (number + 1) * count)))
+        for number, name in enumerate(names)
+    ]

@@ -1,0 +1,206 @@
+"""Checks an output against its receipt and its source, without the kernels that wrote it."""
+
+import hashlib
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from hubconv_core.blob import Blob, Extent, Reader, read_directly
+from hubconv_core.dtypes import DECODABLE, FULL_PRECISION, to_float32
+from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
+from hubconv_core.engine.workers import Task, default_threads, run_tasks
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.formats import safetensors
+from hubconv_core.globs import Globs
+from hubconv_core.receipt import FileRecord, OutputRecord
+from hubconv_core.source.model import Model, Part, sign_of_quantization
+from hubconv_core.source.tree import Tree
+from hubconv_core.source.weight_sets import set_name
+from hubconv_core.tensor import Checkpoint, Tensor
+from hubconv_core.transforms.dequantize import Stored, pair_with_scales
+from hubconv_core.transforms.experts import split_experts
+
+# Half a step, relative to the value; half the smallest step; the value that larger ones are clamped to.
+_ROUNDING = {
+    "F8_E4M3": (2.0**-4, 2.0**-10, 448.0),
+    "F8_E5M2": (2.0**-3, 2.0**-17, 57344.0),
+    "F16": (2.0**-11, 2.0**-25, math.inf),
+    "BF16": (2.0**-8, 2.0**-134, math.inf),
+    "F32": (2.0**-24, 0.0, math.inf),
+}
+_HASH_BYTES = 4 << 20
+
+
+class Verifier:
+    """Collects `problems`; none means that the output is sound."""
+
+    def __init__(self, tree: Tree, watch: Callable[[int, int], None]) -> None:
+        self.problems: list[str] = []
+        self.files = self.tensors = 0
+        self._tree = tree
+        self._watch = watch
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._done = self.total = 0
+        self._damaged: set[str] = set()
+
+    def check_files(self, outputs: Sequence[OutputRecord]) -> None:
+        records = {file.path: file for output in outputs for file in output.files}
+        sets = {set_name(path) for path in records} - {None}
+        for path in self._tree.files:
+            if path not in records and set_name(path) in sets:
+                self.problems.append(f"{path} is not in the receipt, and a loader may take it for the model.")
+        tasks = []
+        for path, record in records.items():
+            blob = self._tree.files.get(path)
+            if blob is None:
+                self.problems.append(f"{path} is missing.")
+            elif blob.size != record.bytes:
+                self.problems.append(f"{path} has {blob.size:,} bytes; the receipt says {record.bytes:,}.")
+            else:
+                tasks.append(partial(self._check_hash, blob, record))
+                self.total += blob.size
+        self.files += len(records)
+        self.total += sum(file.bytes for output in outputs for file in output.weight_files)
+        self._run(iter(tasks))
+
+    def check_tensors(self, output: OutputRecord, source: Model | None) -> None:
+        """With no source, quantized values can only be checked to be finite."""
+        by_part: dict[str, list[FileRecord]] = defaultdict(list)
+        for file in output.weight_files:
+            by_part[str(file.part)].append(file)
+        pairs: list[tuple[Stored, Tensor | None]] = []
+        for label, files in by_part.items():
+            part = _source_part(source, label, len(by_part)) if source else None
+            try:
+                checkpoint = self._read(files)
+                if output.target == "safetensors" or (part and sign_of_quantization(part.weights)):
+                    # Only copied: any scales are the source's own, and tensors like any other.
+                    stored = {name: Stored(tensor) for name, tensor in checkpoint.tensors.items()}
+                else:
+                    stored = pair_with_scales(checkpoint)
+            except HubconvError as error:
+                self.problems.append(str(error))
+                continue
+            if part is None:
+                pairs += [(entry, None) for entry in stored.values()]
+            else:
+                pairs += self._pair(stored, part, output)
+        pairs.sort(key=lambda pair: (pair[1] or pair[0].tensor).position)
+        self.tensors += len(pairs)
+        fetcher = Prefetcher(FetchPlan([original.extent for _, original in pairs if original]), None)
+        try:
+            tasks = (
+                partial(self._check_values, entry, original, elements, fetcher.read)
+                for entry, original in pairs
+                for elements in entry.tensor.chunks()
+            )
+            self._run(tasks, fetcher.close)
+        finally:
+            fetcher.close()
+
+    def _run(self, tasks: Iterator[Task], close: Callable[[], None] = lambda: None) -> None:
+        def abort() -> None:
+            self._stop.set()
+            close()
+
+        run_tasks(tasks, default_threads(), lambda: self._watch(self._done, self.total), abort)
+
+    def _advance(self, size: int) -> None:
+        with self._lock:
+            self._done += size
+
+    def _check_hash(self, blob: Blob, record: FileRecord) -> None:
+        digest = hashlib.sha256()
+        for offset in range(0, blob.size, _HASH_BYTES):
+            if self._stop.is_set():
+                return
+            block = read_directly(Extent(blob, offset, min(_HASH_BYTES, blob.size - offset)))
+            digest.update(block.data)
+            self._advance(block.size)
+        if digest.hexdigest() != record.sha256:
+            self.problems.append(f"{record.path} does not have the SHA-256 hash that the receipt gives.")
+
+    def _read(self, files: Sequence[FileRecord]) -> Checkpoint:
+        tensors: dict[str, Tensor] = {}
+        for file in files:
+            if blob := self._tree.files.get(file.path):
+                tensors.update(safetensors.read(blob).tensors)
+        return Checkpoint(tensors, {})
+
+    def _pair(
+        self, stored: Mapping[str, Stored], part: Part, output: OutputRecord
+    ) -> Iterator[tuple[Stored, Tensor]]:
+        excluded = Globs(output.options.exclude)
+        expected: dict[str, Tensor] = {}
+        for name, tensor in part.weights.checkpoint.tensors.items():
+            if name in stored:
+                expected[name] = tensor
+            elif not excluded.match(name, part.match.prefix):
+                expected.update({piece.name: piece for piece in split_experts(tensor) or [tensor]})
+        if missing := [name for name in expected if name not in stored]:
+            self.problems.append(
+                f"Tensors of the source are missing from the output: {some_of(missing, 10)}."
+            )
+        if extra := [name for name in stored if name not in expected]:
+            self.problems.append(f"The output has extra tensors that the source lacks: {some_of(extra, 10)}.")
+        for name, original in expected.items():
+            if name not in stored:
+                continue
+            tensor = stored[name].tensor
+            convertible = original.dtype in FULL_PRECISION and tensor.dtype in _ROUNDING
+            if tensor.shape == original.shape and (convertible or tensor.dtype == original.dtype):
+                yield stored[name], original
+            else:
+                self.problems.append(
+                    f"Tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
+                    f"but {original.dtype} {list(original.shape)} in the source."
+                )
+
+    def _check_values(self, stored: Stored, original: Tensor | None, elements: range, read: Reader) -> None:
+        tensor = stored.tensor
+        if original is None:
+            quantized = tensor.dtype in DECODABLE - FULL_PRECISION
+            sound = not quantized or bool(np.isfinite(stored.values(elements)).all())
+        elif original.dtype == tensor.dtype:
+            sound = np.array_equal(original.read(read, elements), tensor.read(read_directly, elements))
+        else:
+            sound = _is_rounding_of(stored, original, elements, read)
+        self._advance(tensor.extent_of(elements).size)
+        with self._lock:
+            if not sound and tensor.name not in self._damaged:
+                self._damaged.add(tensor.name)
+                fault = "differs from the source by more than rounding" if original else "is not finite"
+                self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
+
+
+def _is_rounding_of(stored: Stored, original: Tensor, elements: range, read: Reader) -> bool:
+    relative, floor, largest = _ROUNDING[stored.tensor.dtype]
+    expected = to_float32(original.read(read, elements), original.dtype)
+    found = to_float32(stored.tensor.read(read_directly, elements), stored.tensor.dtype)
+    with np.errstate(all="ignore"):
+        if (scales := stored.scales(elements)) is not None:
+            # Scaled values are never clamped, so a scale that is too small shows as an error.
+            expected = (expected.reshape(scales.size, -1) / scales).reshape(-1)
+        elif largest < math.inf:
+            expected = np.clip(expected, -largest, largest)
+        close = np.abs(found - expected) <= np.maximum(np.abs(expected) * (relative * 1.0001), floor)
+        if scales is not None:
+            return bool(close.all() and np.isfinite(expected).all())
+        return bool(close.all() or (close | (found == expected) | np.isnan(found) & np.isnan(expected)).all())
+
+
+def _source_part(source: Model, label: str, count: int) -> Part:
+    folder = label.rpartition("/")[0]
+    for matches in (
+        [part for part in source.parts if part.weights.label == label],
+        [part for part in source.parts if folder and part.weights.folder == folder],
+        source.primary_parts if count == 1 else [],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    raise HubconvError(f"{source.name} has no {label}, which the output was made from. Check --against.")
