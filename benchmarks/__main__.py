@@ -1,4 +1,4 @@
-"""Times whole processes against their peers and prints Markdown. Linux only; needs torch and 10 GB of disk."""
+"""Times whole processes against their peers and prints Markdown. Needs Linux, torch and 10 GB of disk."""
 
 import argparse
 import os

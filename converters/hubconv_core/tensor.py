@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from hubconv_core.blob import Blob, Extent, Reader
 from hubconv_core.dtypes import BITS, Bytes
 
-# Small enough that a chunk and its output stay in a core's cache.
-CHUNK_ELEMENTS = 1 << 19
+# Smaller chunks spend their time handing over the GIL; larger ones fall out of the cache.
+CHUNK_ELEMENTS = 1 << 20
 # Longer rows are cut anywhere, so they cannot have a scale of their own.
 MAX_ROW_ELEMENTS = 1 << 22
 

@@ -136,12 +136,14 @@ class Verifier:
         self, stored: Mapping[str, Stored], part: Part, output: OutputRecord
     ) -> Iterator[tuple[Stored, Tensor]]:
         excluded = Globs(output.options.exclude)
+        expert_names = output.hints.get("expert_names", "").split(",")
         expected: dict[str, Tensor] = {}
         for name, tensor in part.weights.checkpoint.tensors.items():
             if name in stored:
                 expected[name] = tensor
             elif not excluded.match(name, part.match.prefix):
-                expected.update({piece.name: piece for piece in split_experts(tensor) or [tensor]})
+                experts = split_experts(tensor, expert_names) if expert_names[0] else []
+                expected.update({piece.name: piece for piece in experts or [tensor]})
         if missing := [name for name in expected if name not in stored]:
             self.problems.append(
                 f"Tensors of the source are missing from the output: {some_of(missing, 10)}."

@@ -1,5 +1,7 @@
 """The command line. Commands import the library when they run, so that `--help` starts at once."""
 
+import gc
+import os
 import signal
 import sys
 
@@ -13,4 +15,11 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A console that cannot show a name must not fail the job.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="hubconv")
+    # No matrix is multiplied here, and OpenBLAS's idle threads spin on the cores that we need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and plans make many objects and no garbage. Collecting among them is a fifth of the start-up.
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="hubconv")
+    finally:
+        gc.freeze()

@@ -142,5 +142,4 @@ def _requested_wait(error: Exception) -> float:
 @cache
 def range_client() -> httpx2.Client:
     """Apart from the library's client, which it closes under other threads after a failed connection."""
-    timeout = httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT, pool=None)
-    return httpx2.Client(follow_redirects=True, timeout=timeout, headers={"Accept-Encoding": "identity"})
+    return httpx2.Client(follow_redirects=True, headers={"Accept-Encoding": "identity"})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import httpx2
-from huggingface_hub import hf_hub_url
+from huggingface_hub import constants, hf_hub_url
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from hubconv.hub.client import ATTEMPTS, Hub, is_passing, range_client
@@ -49,7 +49,8 @@ class RemoteBlob(Blob):
         origin = httpx2.URL(hf_hub_url(self._repo, self.name, revision=self._commit))
         wanted = f"{transfer.offset}-{transfer.offset + len(transfer.buffer) - 1}"
         headers = {**({} if link else self._hub.headers), "Range": f"bytes={wanted}"}
-        with range_client().stream("GET", link or origin, headers=headers) as response:
+        timeout = httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT, pool=None)
+        with range_client().stream("GET", link or origin, headers=headers, timeout=timeout) as response:
             if link and response.is_client_error and response.status_code != 429:
                 self._link = None  # Expired.
                 return

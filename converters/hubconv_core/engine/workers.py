@@ -13,8 +13,7 @@ MAX_THREADS = 32
 
 def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # One more than the cores, since a worker is often waiting for its turn to write.
-    return min(cores + 1, MAX_THREADS)
+    return min(cores, MAX_THREADS)
 
 
 def run_tasks(

@@ -36,6 +36,7 @@ class Family(BaseModel):
     model_types: tuple[str, ...] = ()
     linear: tuple[str, ...] = ()
     fused_experts: tuple[str, ...] = ()
+    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     keep: dict[str, tuple[str, ...]] = {}
     renamed_on_load: tuple[str, ...] = ()
     never_cast: tuple[str, ...] = ()

@@ -55,9 +55,10 @@ def _encode_tile(values: Elements, codes: Bytes, scale: Any, mantissa_bits: int,
 @inlined
 def _measure_clamping(values: Elements, scale: Any, largest: float) -> tuple[float, float, int]:
     noise, signal, count = 0.0, 0.0, 0
+    limit = largest if scale == 1 else largest * _SCALE_ROUNDING
     for index in range(values.size):
         exact = f64(as_float(u32(load(values[index]) & MAGNITUDE)) / scale)
-        if not exact <= largest * _SCALE_ROUNDING:
+        if not exact <= limit:
             noise += (exact - largest) ** 2
             signal += exact**2 - largest**2
             count += 1

@@ -22,7 +22,8 @@ def quantize_linears(job: Job, part: Part, encoder: Encoder) -> list[Item]:
     items: list[Item] = []
     for tensor, keep in job.tensors(part):
         reason = KEPT_BY_USER if keep else family.reason_to_keep(tensor, part.match.prefix)
-        if reason == NOT_UNDERSTOOD and fused.match(tensor.name) and (experts := split_experts(tensor)):
+        is_fused = reason == NOT_UNDERSTOOD and fused.match(tensor.name)
+        if is_fused and (experts := split_experts(tensor, family.expert_names)):
             items += [Item(expert, encoder) for expert in experts]
         else:
             items.append(Item(tensor, kept=reason) if reason else Item(tensor, encoder))

@@ -169,6 +169,8 @@ def _hints(job: Job) -> dict[str, str]:
         hints["class"] = name[:200]
     if job.model.is_pipeline:
         hints["denoisers"] = ",".join(part.folder for part in parts)
+    if parts[0].match.family.fused_experts:
+        hints["expert_names"] = ",".join(parts[0].match.family.expert_names)
     if "auto_map" in config:
         hints["custom_code"] = "yes"
     return hints

@@ -1,15 +1,16 @@
 """Splits fused 3-D experts into one matrix each, the only form whose scales loaders apply."""
 
+from collections.abc import Sequence
+
 from hubconv_core.tensor import Tensor
 
-_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 MAX_EXPERTS = 4096
 
 
-def split_experts(fused: Tensor) -> list[Tensor]:
-    """[experts, rows, columns] to `experts.N.*_proj.weight`; empty if the tensor has no such form."""
+def split_experts(fused: Tensor, gate_up_down: Sequence[str]) -> list[Tensor]:
+    """[experts, rows, columns] to `experts.N.NAME.weight`; empty if the tensor has no such form."""
     module, _, kind = fused.name.rpartition(".")
-    projections = _PROJECTIONS.get(kind)
+    projections = {"gate_up_proj": gate_up_down[:2], "down_proj": gate_up_down[2:]}.get(kind)
     if not projections or len(fused.shape) != 3 or fused.count == 0:
         return []
     experts, rows, columns = fused.shape

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from huggingface_hub import constants
+
+from hubconv.hub import client
+from tests.hub import LoopbackHub
+
+
+@pytest.fixture(scope="session")
+def real_environment():
+    """The environment before any test changed it, for the tests that read the real Hub."""
+    return dict(os.environ)
+
+
+@pytest.fixture(scope="session")
+def _server(real_environment):
+    server = LoopbackHub()
+    yield server
+    server.close()
+
+
+@pytest.fixture(autouse=True)
+def hub(_server, monkeypatch, tmp_path_factory):
+    """Every test, and every process that it starts, sees an empty test Hub, an empty cache and no token."""
+    _server.reset()
+    home = tmp_path_factory.mktemp("hf-home")
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    settings = {"HF_ENDPOINT": _server.url, "HF_HOME": str(home), "HF_HUB_DISABLE_XET": "1"}
+    for name, value in {**settings, "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
+        monkeypatch.setenv(name, value)
+    for name, value in {
+        "ENDPOINT": _server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": _server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_TOKEN_PATH": str(home / "token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DOWNLOAD_TIMEOUT": 10,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
+    return _server
+
+
+@pytest.fixture(autouse=True)
+def _own_working_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,122 @@
+"""However a run ends, nothing looks finished that is not, and an older result survives."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import hubconv
+from hubconv.staging import Staging
+from tests.support.files import cli, contents, llama_folder, load_all, write
+
+
+@pytest.fixture
+def stalled_run(hub):
+    """A real process that is waiting for weights, over an older result in `out`."""
+    hub.add("acme/model", llama_folder("source"))
+    hubconv.convert("source", "fp16", output="out")
+    reached = threading.Event()
+    hub.fail("GET /cdn/", "stall", skip=2)
+    hub.fail("GET .*/tokenizer.json", lambda _: reached.set())
+    command = [
+        sys.executable,
+        "-m",
+        "hubconv",
+        "convert",
+        "acme/model",
+        "--to",
+        "fp8",
+        "-o",
+        "out",
+        "--overwrite",
+    ]
+    older = contents("out")
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert reached.wait(60)
+        yield process, older
+        process.kill()
+    hub.faults.clear()
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_exits_130_and_cleans_up(stalled_run, signal_number):
+    process, older = stalled_run
+    process.send_signal(signal_number)
+    assert process.wait(60) == 130
+    assert "Traceback" not in process.stderr.read()
+    assert contents("out") == older
+
+
+def test_a_second_run_is_refused_and_a_rerun_clears_what_a_kill_left(stalled_run, hub):
+    process, older = stalled_run
+    with pytest.raises(hubconv.HubconvError, match="Another hubconv is writing"):
+        hubconv.convert("source", "fp8", output="out", overwrite=True)
+    process.kill()
+    process.wait()
+    left = contents("out")
+    assert all(left.pop(name) == content for name, content in older.items())
+    assert left
+    assert all(name.endswith((".partial", "/lock")) for name in left)
+    hub.faults.clear()
+    hubconv.convert("acme/model", "fp8", output="out", overwrite=True)
+    hubconv.convert("acme/model", "fp8", output="fresh")
+    assert contents("out") == contents("fresh")
+
+
+@pytest.mark.parametrize("moves", range(1, 15, 2))
+def test_a_kill_while_files_move_into_place_is_undone_by_the_next_run(moves):
+    hubconv.convert(llama_folder("source"), "fp16", output="out")
+    older = contents("out")
+    script = f"""
+import os, hubconv
+replace, left = os.replace, [{moves}]
+def dying(source, destination):
+    replace(source, destination)
+    left[0] -= "hubconv-partial" in str(source) + str(destination)
+    if not left[0]:
+        os._exit(9)
+os.replace = dying
+hubconv.convert("source", "safetensors", output="out", overwrite=True, max_shard_size=9000)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    assert not Path("out/hubconv.json").exists() or hubconv.verify("out", "source").ok
+    with Staging(Path("out").absolute()):
+        pass
+    assert contents("out") == older
+
+
+def test_overwrite_removes_stale_shards_and_nothing_else():
+    hubconv.convert(llama_folder("source"), "fp16", output="out", max_shard_size=9000)
+    write("out/notes.txt", "mine")
+    write("out/model-00009-of-00009.safetensors", "from some other tool")
+    hubconv.convert("source", "fp8", output="out", overwrite=True)
+    hubconv.convert("source", "fp8", output="fresh")
+    assert contents("out") == {**contents("fresh"), "notes.txt": b"mine"}
+
+
+def test_cancel_leaves_nothing():
+    llama_folder("source")
+    cancel = threading.Event()
+    with pytest.raises(hubconv.Cancelled):
+        hubconv.convert("source", "fp8", output="a/b", cancel=cancel, progress=lambda _: cancel.set())
+    assert os.listdir() == ["source"]
+
+
+def test_a_write_that_fails_leaves_nothing():
+    resource = pytest.importorskip("resource")
+    llama_folder("source", width=512)
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (700_000, 700_000))  # noqa: E731
+    result = cli("convert", "source", "--to", "safetensors", preexec_fn=limit)
+    assert (result.returncode, os.listdir()) == (1, ["source"])
+    assert "File too large" in result.stderr
+
+
+def test_a_source_that_changes_during_the_run_fails():
+    assert load_all(llama_folder("source"))
+    with pytest.raises(hubconv.HubconvError, match="changed while it was being read"):
+        hubconv.convert("source", "fp8", progress=lambda _: os.utime("source/model.safetensors", (1, 1)))
+    assert os.listdir() == ["source"]

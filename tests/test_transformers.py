@@ -1,0 +1,148 @@
+"""transformers loads each model type that a family claims, and computes nearly what the original does."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+import hubconv
+from hubconv_core.families.family import built_in
+from tests.support.files import fp8_share_of_linears, load_all, relative_error, save, snippets
+from tests.support.transformers_models import ENCODERS, MIXTURES, RECIPES, SMALL, build, output_of
+
+
+def reload(model, folder, dtype=torch.float32):
+    loaded, report = type(model).from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(report.values()), report
+    return loaded
+
+
+def error_after_fp8(model, *, saved_fused=False, **options):
+    """Also checks that the loader applies every scale: it must match a dense twin decoded by torch."""
+    model.save_pretrained("source", save_original_format=not saved_fused)
+    result = hubconv.convert("source", "fp8", output="out", **options)
+    assert result.outputs[0].loader == "transformers"
+    assert hubconv.verify("out", "source").ok
+    dense = load_all("out")
+    for name in [name for name in dense if name.endswith(".weight_scale")]:
+        dense[name.removesuffix("_scale")] = dense[name.removesuffix("_scale")].float() * dense.pop(name)
+    save("twin/model.safetensors", dense)
+    shutil.copy("source/config.json", "twin")
+    found = output_of(reload(model, "out"))
+    assert relative_error(found, output_of(reload(model, "twin"))) < 1e-4
+    return relative_error(found, output_of(model))
+
+
+def test_every_claimed_model_type_is_tested_here():
+    claimed = {name for family in built_in().values() if family.linear for name in family.model_types}
+    assert claimed == set(RECIPES)
+
+
+@pytest.mark.parametrize("model_type", RECIPES)
+def test_fp8_computes_what_the_original_does(model_type):
+    model = build(model_type)
+    assert 0 < error_after_fp8(model) < 0.2
+    language_model = model.model.language_model if hasattr(model.config, "vision_config") else model
+    assert fp8_share_of_linears(language_model, load_all("out")) > 0.6
+
+
+@pytest.mark.parametrize("model_type", RECIPES)
+def test_kept_layers_load_under_the_loaders_own_names(model_type):
+    first_block = "*layer.0" if model_type in ENCODERS else "*block.0" if "t5" in model_type else "*layers.0"
+    assert 0 < error_after_fp8(build(model_type), keep=first_block, max_shard_size="40kB") < 0.2
+
+
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_fused_experts_are_split_and_quantized(model_type):
+    assert 0 < error_after_fp8(build(model_type), saved_fused=True) < 0.2
+    assert any(name.endswith("experts.gate_up_proj") for name in load_all("source"))
+    experts = [t for name, t in load_all("out").items() if ".experts." in name and name.endswith("weight")]
+    assert experts
+    assert {tensor.dtype for tensor in experts} == {torch.float8_e4m3fn}
+
+
+def test_the_comparison_notices_lost_scales():
+    model = build("llama")
+    error_after_fp8(model)
+    Path("out/config.json").write_bytes(Path("source/config.json").read_bytes())
+    assert relative_error(output_of(type(model).from_pretrained("out")), output_of(model)) > 0.5
+
+
+def test_keeping_some_experts_of_a_layer_is_refused():
+    build("qwen3_moe").save_pretrained("source")
+    with pytest.raises(hubconv.HubconvError, match="Keep all of them"):
+        hubconv.convert("source", "fp8", keep="*.experts.1.*")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_sources_load_in_their_own_dtype(dtype):
+    model = build("llama", tie_word_embeddings=True).to(dtype)
+    model.save_pretrained("source")
+    hubconv.convert("source", "fp8", output="out")
+    assert relative_error(output_of(reload(model, "out", "auto")), output_of(model)) < 0.2
+
+
+def test_a_new_task_head_is_not_taken_for_quantized():
+    model = build("bert").bert
+    model.save_pretrained("source")
+    hubconv.convert("source", "fp8", output="out")
+    classifier = hf.AutoModelForSequenceClassification.from_pretrained("out")
+    assert classifier.classifier.weight.dtype == torch.float32
+    assert torch.isfinite(output_of(classifier)).all()
+    assert relative_error(output_of(classifier.bert), output_of(model)) < 0.2
+
+
+def test_an_unknown_type_with_llamas_names_converts_and_says_so():
+    assert 0 < error_after_fp8(build("stablelm")) < 0.2
+    assert "generic rules" in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "reason"),
+    [
+        ("gpt2", {}, "Conv1D"),
+        ("gpt_neox", {}, "not known to be Linear"),
+        ("gpt_oss", {"num_local_experts": 4}, "gate_up_proj"),
+        ("starcoder2", {}, "mlp.c_"),
+    ],
+)
+def test_models_that_are_not_understood_are_refused_with_the_reason(model_type, options, reason):
+    build(model_type, **options).save_pretrained("source")
+    with pytest.raises(hubconv.HubconvError, match=reason):
+        hubconv.convert("source", "fp8", output="out")
+    assert not Path("out").exists()
+
+
+def test_a_family_file_teaches_a_new_model():
+    rules = 'title = "NeoX"\r\nlinear = ["*.layers.*"]\r\n[keep]\r\nembedding = ["*embed_*", "lm_head"]\r\n'
+    Path("neox.toml").write_text(rules, encoding="utf-8-sig", newline="")
+    assert 0 < error_after_fp8(build("gpt_neox"), family="neox.toml") < 0.2
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_a_cast_loads_in_its_new_dtype(target, dtype):
+    model = build("llama")
+    model.save_pretrained("source")
+    hubconv.convert("source", target, output="out", max_shard_size="50kB")
+    loaded = reload(model, "out", "auto")
+    assert loaded.dtype == dtype
+    assert all(torch.equal(t, model.state_dict()[name].to(dtype)) for name, t in loaded.state_dict().items())
+
+
+def test_gemma_3_is_not_made_to_compute_in_fp16():
+    build("gemma3_text").save_pretrained("source")
+    (output,) = hubconv.convert("source", "fp16", output="out").outputs
+    assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
+    assert "overflows" in output.notes[0]
+
+
+def test_the_cards_snippet_runs_in_the_output_folder(monkeypatch):
+    model = build("llama")
+    error_after_fp8(model)
+    monkeypatch.chdir("out")
+    exec(snippets(Path("README.md").read_text())[0], scope := {})
+    assert scope["model"].config.hidden_size == SMALL["hidden_size"]
+    assert relative_error(output_of(scope["model"]), output_of(model)) < 0.2
