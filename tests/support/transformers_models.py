@@ -42,7 +42,7 @@ CAUSAL = {
             "gemma3_text",
         ]
     },
-    **{name: {} for name in ["phi", "phi3", "olmo2", "granite", "smollm3", "glm4"]},
+    **{name: {} for name in ["phi", "phi3", "olmo2", "granite", "smollm3", "glm", "glm4"]},
     **dict.fromkeys(
         ("mixtral", "olmoe", "qwen3_moe", "flex_olmo", "cohere2_moe", "hunyuan_v1_moe", "minimax_m2"), EXPERTS
     ),
