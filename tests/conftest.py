@@ -1,10 +1,12 @@
 import os
+import tempfile
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from hubconv.hub import client
 from tests.hub import LoopbackHub
+from tests.support.files import llama_folder
 
 
 @pytest.fixture(scope="session")
@@ -40,8 +42,24 @@ def hub(_server, monkeypatch, tmp_path_factory):
         "HF_HUB_DOWNLOAD_TIMEOUT": 10,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", _server.url)
     monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
     return _server
+
+
+@pytest.fixture
+def scratch(monkeypatch, tmp_path_factory):
+    """The folder for temporary files, here and in child processes."""
+    folder = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def upstream(hub):
+    """Someone else's public model on the test Hub, and a copy in `source`."""
+    return hub.add("lab/model", llama_folder("source", layers=4))
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ def test_diffusers_runs_each_family(family):
     assert fp8_share_of_linears(model, tensors) > 0.6
     for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.float8_e4m3fn]:
         assert isinstance(model.get_submodule(name.removesuffix(".weight")), nn.Linear)
-    loaded = type(model).from_pretrained("out", torch_dtype=torch.float32)
+    loaded = type(model).from_pretrained("out", dtype=torch.float32)
     assert 0 < relative_error(output_of(loaded, inputs), output_of(model, inputs)) < 0.05
 
 

@@ -9,9 +9,8 @@ import hubconv
 from hubconv import HubconvError, UsageError
 from hubconv.hub.address import Address, parse_address
 from hubconv_core.engine import prefetch
+from tests.hub import ALICE, BOB
 from tests.support.files import contents, llama_folder, load_all, ltx2, save, save_shards
-
-ALICE, BOB = "hf_aliceSecretWrite", "hf_bobSecretWrite"
 
 
 @pytest.fixture

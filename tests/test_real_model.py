@@ -1,13 +1,15 @@
 """SmolLM2, read from the real Hub and judged by transformers."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.files import cli
+from tests.hub import ALICE
+from tests.support.files import cli, snippets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,3 +49,15 @@ def test_the_copy_matches_the_hubs_tensors(outputs, real_environment):
         "tensors": 272,
         "compared": True,
     }
+
+
+def test_a_pushed_model_loads_by_its_id_with_the_cards_snippet(outputs, hub):
+    hub.add(MODEL, outputs["safetensors"])
+    result = cli("convert", MODEL, "--to", "fp8", "--push", env={**os.environ, "HF_TOKEN": ALICE})
+    assert f"Published to {hub.url}/alice/SmolLM2-135M-Instruct-FP8" in result.stderr
+    files = hub.repos["alice/SmolLM2-135M-Instruct-FP8"].files
+    assert files["model.safetensors"] == (outputs["fp8"] / "model.safetensors").read_bytes()
+    exec(snippets(files["README.md"].decode())[0], scope := {})
+    tokenizer = AutoTokenizer.from_pretrained(scope["model_id"])
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    assert "Paris" in tokenizer.decode(scope["model"](**prompt).logits[0, -1].topk(2).indices)

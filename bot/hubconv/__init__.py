@@ -9,6 +9,7 @@ from hubconv_core.errors import Cancelled, HubconvError, UsageError
 if TYPE_CHECKING:
     from hubconv.conversion import convert
     from hubconv.inspection import inspect
+    from hubconv.publishing.folder import push
     from hubconv.results import Inspection, OutputResult, Progress, Result, Verification
     from hubconv.verification import verify
 
@@ -24,11 +25,17 @@ __all__ = [
     "__version__",
     "convert",
     "inspect",
+    "push",
     "verify",
 ]
 
 # Imported at first use, so that `hubconv --help` loads neither NumPy nor pydantic.
-_MODULES = {"convert": "conversion", "inspect": "inspection", "verify": "verification"}
+_MODULES = {
+    "convert": "conversion",
+    "inspect": "inspection",
+    "push": "publishing.folder",
+    "verify": "verification",
+}
 
 if not TYPE_CHECKING:
 

@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from hubconv.card.render import CARD_NAME, PICTURE_NAME, render_documents
+from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES, PICTURE_NAME, render_documents
 from hubconv.occupancy import Occupancy, assess
 from hubconv.sources import Source
 from hubconv.staging import Staging
-from hubconv_core.blob import LocalBlob
+from hubconv_core.blob import LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
 from hubconv_core.units import format_size
@@ -32,7 +32,7 @@ class LocalFolder:
 
     def check(self, records: Sequence[OutputRecord], source: Source) -> Occupancy:
         paths = [file.path for record in records for file in record.files]
-        documents = [self.receipt_path.name] if self._is_file else [CARD_NAME, PICTURE_NAME, RECEIPT_NAME]
+        documents = [self.receipt_path.name] if self._is_file else list(DOCUMENT_NAMES)
         self._check_room_for_names(paths + documents)
         if source.folder and not self._is_file and self.path.resolve() == source.folder.resolve():
             raise self._is_source()
@@ -51,14 +51,38 @@ class LocalFolder:
     def commit(
         self, records: Sequence[OutputRecord], staged: Mapping[str, Path], occupancy: Occupancy
     ) -> None:
-        receipt = occupancy.receipt_with(records)
-        documents = {self.receipt_path.name: receipt.dump()} if self._is_file else render_documents(receipt)
+        records = [*occupancy.remaining, *records]
+        if self._is_file:
+            documents = {self.receipt_path.name: Receipt(outputs=records).dump()}
+        else:
+            documents = render_documents(records, kept_card=self._receipt_of_edited_card())
         files = dict(staged)
         for name, content in documents.items():
             files[name] = self.staging.new_file()
             files[name].write_bytes(content)
         unused_picture = not self._is_file and occupancy.replaced and PICTURE_NAME not in documents
         self.staging.commit(files, occupancy.stale + [PICTURE_NAME] * bool(unused_picture))
+
+    def up_to_date(self, planned: Sequence[OutputRecord], source: Source) -> list[OutputRecord] | None:
+        """The records of these very outputs, if an earlier run left them here."""
+        old = self._read_receipt()
+        by_recipe = {record.recipe: record for record in (old.outputs if old else ())}
+        found = [by_recipe[record.recipe] for record in planned if record.recipe in by_recipe]
+        sizes = {self.folder / file.path: file.bytes for record in found for file in record.files}
+        if len(found) < len(planned) or any(
+            not p.is_file() or p.stat().st_size != n for p, n in sizes.items()
+        ):
+            return None
+        # A local source has no commit to compare, so it goes by time, as in make.
+        statuses = [] if source.snapshot else [path.stat() for path in _source_files(source)]
+        changed = max((max(status.st_mtime_ns, status.st_ctime_ns) for status in statuses), default=0)
+        return found if changed <= self.receipt_path.stat().st_mtime_ns else None
+
+    def _receipt_of_edited_card(self) -> Receipt | None:
+        old, card = self._old_receipt(), self.folder / CARD_NAME
+        if self._overwrite or not old or not card.is_file():
+            return None
+        return None if sha256_of(LocalBlob(CARD_NAME, card)) == old.card_sha256 else old
 
     def _is_source(self) -> HubconvError:
         return HubconvError(f"Writing {self.path} would overwrite the source. Choose another --output.")
@@ -89,7 +113,11 @@ class LocalFolder:
         return any(not entry.name.startswith(".") for entry in self.folder.iterdir())
 
     def _old_receipt(self) -> Receipt | None:
-        if self._is_file or not self.receipt_path.is_file():
+        """The earlier outputs of a folder. A lone file's receipt is simply replaced."""
+        return None if self._is_file else self._read_receipt()
+
+    def _read_receipt(self) -> Receipt | None:
+        if not self.receipt_path.is_file():
             return None
         try:
             return read_receipt(LocalBlob(str(self.receipt_path), self.receipt_path))

@@ -18,17 +18,15 @@ class Occupancy:
     # Files to delete, since no new one takes their place.
     stale: list[str]
 
-    def receipt_with(self, records: Sequence[OutputRecord]) -> Receipt:
-        return Receipt(outputs=[*self.remaining, *records])
-
 
 def assess(existing: Collection[str], old: Receipt | None, records: Sequence[OutputRecord]) -> Occupancy:
     new_paths = {file.path for record in records for file in record.files}
     claimed = {_place(path) for path in new_paths}
+    identities = {record.identity for record in records}
     remaining, replaced = [], []
     for output in old.outputs if old else ():
         own_paths = [file.path for file in output.files if not is_licence(file.path.rpartition("/")[2])]
-        if any(_place(path) in claimed for path in own_paths):
+        if output.identity in identities or any(_place(path) in claimed for path in own_paths):
             replaced.append(output)
         elif any(path in existing for path in own_paths):
             remaining.append(output)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubconv.request import Request
-from hubconv.results import TensorGroup
+from hubconv.results import OutputResult, Result, TensorGroup
 from hubconv.sources import Source
 from hubconv_core.families.family import built_in
-from hubconv_core.plan import Item, Output, Recipe
+from hubconv_core.plan import Item, Output, PlannedFile, Recipe
 from hubconv_core.planner import plan_output
 from hubconv_core.receipt import OptionsRecord, OutputRecord, planned_record
 from hubconv_core.targets import TARGETS
@@ -33,6 +33,10 @@ class Bundle:
         return self.members[0].output.target if len(self.members) == 1 else "converted"
 
     @property
+    def files(self) -> list[PlannedFile]:
+        return [file for member in self.members for file in member.output.files]
+
+    @property
     def records(self) -> list[OutputRecord]:
         return [member.record for member in self.members]
 
@@ -52,15 +56,23 @@ def plan_bundles(request: Request, source: Source) -> list[Bundle]:
     for name in request.to:
         output = plan_output(source.model, TARGETS[name], request.loader, recipe)
         output = replace(output, notes=[*source.notes, *output.notes])
-        planned.append(Planned(output, planned_record(output, source.record, options)))
+        planned.append(
+            Planned(
+                output,
+                planned_record(
+                    output, source.record, options, source.snapshot.hashes if source.snapshot else {}
+                ),
+            )
+        )
     if all(entry.output.shares_folder for entry in planned):
         return [Bundle(planned)]
     return [Bundle([entry]) for entry in planned]
 
 
 def default_name(source_name: str, label: str) -> str:
-    name = re.sub(r"[^\w.-]+", "-", source_name.rpartition("/")[2]).strip(".-") or "model"
-    return f"{name}-{label.upper()}"
+    """Valid for a folder and for a Hub repo."""
+    name = re.sub(r"(?:[^A-Za-z0-9_]){2,}|[^A-Za-z0-9_.]", "-", source_name.rpartition("/")[2])
+    return f"{name[:80].strip('.-') or 'model'}-{label.upper()}"
 
 
 def output_path(request: Request, source: Source, bundle: Bundle, bundles: Sequence[Bundle]) -> Path:
@@ -73,7 +85,23 @@ def output_path(request: Request, source: Source, bundle: Bundle, bundles: Seque
     return path / bundle.label if len(bundles) > 1 else path
 
 
-def tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]]:
+def job_result(source: Source, outputs: list[OutputResult], fetch_bytes: int, scratch_bytes: int) -> Result:
+    left_out = dict(source.model.left_out)
+    return Result(
+        source=source.record,
+        outputs=outputs,
+        left_out=left_out,
+        fetch_bytes=fetch_bytes,
+        scratch_bytes=scratch_bytes,
+    )
+
+
+def output_result(output: Output, record: OutputRecord, path: Path | None, status: str) -> OutputResult:
+    converted, kept = _tensor_groups(output)
+    return OutputResult.of(record, path=path, status=status, converted=converted, kept=kept)
+
+
+def _tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]]:
     """The converted tensors by their new type, and the kept ones by the reason."""
     converted: dict[str, list[Item]] = defaultdict(list)
     kept: dict[str, list[Item]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """A conversion's options, checked before anything is read."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -15,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from hubconv.hub.address import parse_address
 from hubconv_core.errors import UsageError, first_problem
 from hubconv_core.source.tree import is_hidden, is_safe_path
 from hubconv_core.targets import find_loader, find_target
@@ -43,17 +45,8 @@ Texts = Annotated[
 ]
 
 
-class Selection(BaseModel):
-    """Names one model."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    source: Annotated[str, Field(max_length=4096), BeforeValidator(lambda value: _stripped(value) or "")]
-    revision: Text = None
-    file: RepoPath = None
-    component: RepoPath = None
-    loader: Text = None
-    family: Text = None
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @classmethod
     def of(cls, **options: Any) -> Self:
@@ -61,6 +54,57 @@ class Selection(BaseModel):
             return cls(**options)
         except ValidationError as error:
             raise UsageError(f"Invalid option {first_problem(error)}.") from None
+
+
+class Publishing(Options):
+    """Where on the Hub a result goes."""
+
+    push: bool = False
+    pr: bool = False
+    repo: Text = None
+    private: bool = False
+    public: bool = False
+    gated: bool = False
+    overwrite: bool = False
+    dry_run: bool = False
+
+    @property
+    def publishes(self) -> bool:
+        return self.push or self.pr
+
+    @property
+    def visibility(self) -> str | None:
+        return next((name for name in ("private", "public", "gated") if getattr(self, name)), None)
+
+    @field_validator("repo")
+    @classmethod
+    def _repo_id(cls, text: str | None) -> str | None:
+        address = parse_address(text) if text else None
+        is_valid = address and not address.path and address.revision in (None, "main")
+        if text and not (address and is_valid and not re.search(r"--|\.\.|[.-](/|$)", address.repo)):
+            raise UsageError("--repo is not a valid repo ID. Give one such as your-name/model-FP8.")
+        return address.repo if address else None
+
+    @model_validator(mode="after")
+    def _one_destination(self) -> Self:
+        if self.push and self.pr:
+            raise UsageError("--push and --pr are two ways to publish. Give only one.")
+        if self.private + self.public + self.gated > 1:
+            raise UsageError("Give only one of --private, --public and --gated.")
+        if (self.repo or self.visibility) and not self.publishes:
+            raise UsageError(f"--{self.visibility or 'repo'} does nothing by itself. Add --push or --pr.")
+        return self
+
+
+class Selection(Options):
+    """Names one model."""
+
+    source: Annotated[str, Field(max_length=4096), BeforeValidator(lambda value: _stripped(value) or "")]
+    revision: Text = None
+    file: RepoPath = None
+    component: RepoPath = None
+    loader: Text = None
+    family: Text = None
 
     @field_validator("loader")
     @classmethod
@@ -76,14 +120,12 @@ class Selection(BaseModel):
         return self
 
 
-class Request(Selection):
+class Request(Selection, Publishing):
     to: Texts
     output: Annotated[Path | None, BeforeValidator(_stripped)] = None
     keep: Texts = ()
     exclude: Texts = ()
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
-    dry_run: bool = False
-    overwrite: bool = False
     threads: Annotated[int, Field(gt=0, le=256)] | None = None
 
     @property

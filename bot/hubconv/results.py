@@ -1,11 +1,13 @@
 """What the API returns, and what `--json` prints."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from hubconv_core.receipt import ErrorRecord, FileRecord, Record, SourceRecord
+from hubconv_core.engine.workers import check_cancel
+from hubconv_core.receipt import ErrorRecord, FileRecord, OutputRecord, Record, SourceRecord
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,19 @@ class Progress:
 
 
 OnProgress = Callable[[Progress], None]
+
+
+def reporter(
+    stage: str, progress: OnProgress | None, cancel: threading.Event | None
+) -> Callable[[int, int], None]:
+    """A function that passes progress on, and raises once the caller has cancelled."""
+
+    def report(done: int, total: int) -> None:
+        check_cancel(cancel)
+        if progress:
+            progress(Progress(stage, done, total))
+
+    return report
 
 
 class TensorGroup(Record):
@@ -47,6 +62,14 @@ class OutputResult(Record):
     kept: list[TensorGroup] = []
     error: ErrorRecord | None
     notes: list[str]
+
+    @classmethod
+    def of(cls, record: OutputRecord, **outcome: Any) -> Self:
+        facts = record.model_dump(
+            include={"target", "loader", "description", "source_bytes", "files", "error", "notes"}
+        )
+        derived = {"family": record.hints.get("family", ""), "weight_bytes": record.weight_bytes}
+        return cls(**facts | derived | outcome)
 
 
 class Result(Record):

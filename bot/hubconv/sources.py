@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hubconv.card.inherited import inherited_fields
+from hubconv.card.inherited import Inherited, inherited_fields
 from hubconv.hub.address import Address, is_url, parse_address
 from hubconv.request import Selection
 from hubconv_core.blob import LocalBlob
@@ -59,17 +59,17 @@ class Source:
             commit=snapshot.commit if snapshot else None,
             file=choice.file,
             component=choice.component,
-            restricted=bool(snapshot and snapshot.restricted),
-            card=self._card[0],
+            restricted=snapshot.private or snapshot.gated if snapshot else self._card.asks_for_terms,
+            card=self._card.fields,
         )
 
     @property
     def notes(self) -> list[str]:
         offline = ["The Hub could not be reached, so only the files in the Hub cache were used."]
-        return (offline if self.snapshot and self.snapshot.offline else []) + self._card[1]
+        return (offline if self.snapshot and self.snapshot.offline else []) + self._card.notes
 
     @cached_property
-    def _card(self) -> tuple[dict[str, str | list[str]], list[str]]:
+    def _card(self) -> Inherited:
         return inherited_fields(self.tree)
 
     @cached_property

@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 from hubconv_core.errors import HubconvError
 
 _JOURNAL = "journal.json"
+_SCRATCH_PREFIX = "hubconv-scratch-"
 
 
 class Staging:
@@ -93,6 +95,19 @@ class Staging:
                 shutil.rmtree(entry)
             elif entry.name != "lock":
                 entry.unlink()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private temporary folder. Those of killed runs, which may hold gigabytes, are removed first."""
+    for lock_file in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/lock"):
+        with suppress(Timeout, OSError), FileLock(lock_file, timeout=0):
+            shutil.rmtree(lock_file.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, ignore_cleanup_errors=True) as folder,
+        FileLock(Path(folder, "lock")),
+    ):
+        yield Path(folder)
 
 
 def _exists(path: Path) -> bool:

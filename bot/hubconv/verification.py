@@ -2,15 +2,15 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from hubconv.failures import explaining_os_errors
 from hubconv.local_folder import receipt_beside
 from hubconv.request import Selection
-from hubconv.results import OnProgress, Progress, Verification
+from hubconv.results import OnProgress, Verification, reporter
 from hubconv.sources import Access, open_source
 from hubconv_core.blob import LocalBlob
-from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, read_receipt
 from hubconv_core.source.model import Model
@@ -34,17 +34,12 @@ def verify(
     `HubconvError` means that the check could not be made.
     """
     access = Access(token, cancel)
-
-    def watch(done: int, total: int) -> None:
-        check_cancel(cancel)
-        if progress:
-            progress(Progress("verifying", done, total))
-
+    watch = reporter("verifying", progress, cancel)
     with explaining_os_errors():
-        tree, records = _open_output(os.fspath(output), access)
+        tree, records = open_output(os.fspath(output), access)
         sources = [_source_model(record, against, access) for record in records]
         verifier = Verifier(tree, watch)
-        verifier.check_files(records)
+        verifier.check_files(records, tensors_follow=True)
         for record, source in zip(records, sources, strict=True):
             verifier.check_tensors(record, source)
     watch(verifier.total, verifier.total)
@@ -57,7 +52,7 @@ def verify(
     )
 
 
-def _open_output(output: str, access: Access) -> tuple[Tree, list[OutputRecord]]:
+def open_output(output: str, access: Access) -> tuple[Tree, list[OutputRecord]]:
     path = Path(output).expanduser()
     if path.is_file():
         return _open_file(path.absolute())
@@ -68,7 +63,7 @@ def _open_output(output: str, access: Access) -> tuple[Tree, list[OutputRecord]]
     }
     if RECEIPT_NAME not in files:
         nested = [name.rpartition("/")[0] for name in files if name.endswith(f"/{RECEIPT_NAME}")]
-        remedy = f"Verify each of its folders: {', '.join(nested)}" if nested else "Give an output of hubconv"
+        remedy = f"Give one of its folders: {', '.join(nested)}" if nested else "Give an output of hubconv"
         raise HubconvError(f"{source.record.name} has no receipt ({RECEIPT_NAME}). {remedy}.")
     return Tree(files), _nonempty(read_receipt(files[RECEIPT_NAME]).outputs, source.record.name)
 
@@ -79,11 +74,15 @@ def _open_file(path: Path) -> tuple[Tree, list[OutputRecord]]:
             name = path.relative_to(receipt.parent).as_posix()
             outputs = read_receipt(LocalBlob(receipt.name, receipt)).outputs
             outputs = _nonempty([o for o in outputs if any(file.path == name for file in o.files)], name)
-            paths = {file.path: receipt.parent / file.path for output in outputs for file in output.files}
-            return Tree({name: LocalBlob(name, at) for name, at in paths.items() if at.is_file()}), outputs
+            return files_of(outputs, receipt.parent), outputs
     raise HubconvError(
         f"{path.name} has no receipt ({receipt_beside(path).name}). Give an output of hubconv."
     )
+
+
+def files_of(records: Sequence[OutputRecord], root: Path) -> Tree:
+    paths = {file.path: root / file.path for record in records for file in record.files}
+    return Tree({name: LocalBlob(name, path) for name, path in paths.items() if path.is_file()})
 
 
 def _nonempty(records: list[OutputRecord], name: str) -> list[OutputRecord]:

@@ -1,5 +1,6 @@
 """Files that can be read at any offset, from any thread."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,3 +76,12 @@ def read_directly(extent: Extent) -> Bytes:
     if extent.size:
         extent.blob.read_into(extent.offset, buffer.data)
     return buffer
+
+
+def sha256_of(blob: Blob, on_read: Callable[[int], None] = lambda _size: None) -> str:
+    digest, step = hashlib.sha256(), 4 << 20
+    for offset in range(0, blob.size, step):
+        block = read_directly(Extent(blob, offset, min(step, blob.size - offset)))
+        digest.update(block.data)
+        on_read(block.size)
+    return digest.hexdigest()

@@ -15,6 +15,10 @@ class UsageError(HubconvError):
     """The options are wrong, whatever the source holds."""
 
 
+class InvalidFile(HubconvError):
+    """A file was read, and is not what its name says."""
+
+
 class Cancelled(HubconvError):
     """The caller asked to stop."""
 

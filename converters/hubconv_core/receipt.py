@@ -13,7 +13,7 @@ from hubconv_core import __version__
 from hubconv_core.blob import Blob
 from hubconv_core.encoders import Deviation
 from hubconv_core.engine.sink import Written
-from hubconv_core.errors import HubconvError, first_problem
+from hubconv_core.errors import HubconvError, InvalidFile, first_problem
 from hubconv_core.formats import json_file
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.source.tree import is_hidden, is_safe_path
@@ -81,6 +81,8 @@ class ErrorRecord(Record):
 
 class OutputRecord(Record):
     key: str
+    recipe: str
+    inputs: str | None = None
     hubconv: str = __version__
     target: str
     loader: str
@@ -97,6 +99,11 @@ class OutputRecord(Record):
     notes: list[str] = []
 
     @property
+    def identity(self) -> tuple[str | None, ...]:
+        """Equal for an output and its update from a newer commit or with other options."""
+        return self.target, self.loader, self.source.name.lower(), self.source.file, self.source.component
+
+    @property
     def weight_files(self) -> list[FileRecord]:
         return [file for file in self.files if file.part is not None]
 
@@ -107,6 +114,7 @@ class OutputRecord(Record):
 
 class Receipt(Record):
     version: Literal[1] = 1
+    card_sha256: str | None = None
     outputs: list[OutputRecord]
 
     def dump(self) -> bytes:
@@ -120,22 +128,29 @@ def read_receipt(blob: Blob) -> Receipt:
     try:
         return Receipt.model_validate(content)
     except ValidationError as error:
-        raise HubconvError(
+        raise InvalidFile(
             f"{blob.name} is not a valid receipt ({first_problem(error)}). Restore or delete it."
         ) from error
 
 
-def planned_record(output: Output, source: SourceRecord, options: OptionsRecord) -> OutputRecord:
-    """The record as far as headers tell: no hashes and no error."""
+def planned_record(
+    output: Output, source: SourceRecord, options: OptionsRecord, hashes: Mapping[str, str]
+) -> OutputRecord:
+    """The record as far as headers tell. `hashes` are the Hub's own, by source path."""
+    blobs = {item.tensor.extent.blob.name: item.tensor.extent.blob.size for item in output.items}
     recipe = {
         "target": output.target,
         "loader": output.loader,
         "options": options.model_dump(exclude_defaults=True, exclude={"family"}),
-        "source": [source.repo, source.commit],
-        "parts": sorted({file.part for file in output.files if file.part}),
+        "weights": sorted(file.path for file in output.files if file.part),
+        "selection": [source.name, source.file, source.component],
     }
+    key = _digest([recipe, source.commit or blobs])
+    configs = [hashlib.sha256(file.head).hexdigest() for file in output.files]
     return OutputRecord(
-        key=_digest(recipe),
+        key=key,
+        recipe=key,
+        inputs=_digest([recipe, configs, {name: hashes.get(name) for name in blobs}]) if hashes else None,
         target=output.target,
         loader=output.loader,
         description=output.description,
@@ -156,10 +171,8 @@ def finished_record(
     planned: OutputRecord, output: Output, written: Mapping[PlannedFile, Written]
 ) -> OutputRecord:
     results = [written[file] for file in output.files]
-    files = [
-        record.model_copy(update={"sha256": result.sha256})
-        for record, result in zip(planned.files, results, strict=True)
-    ]
+    hashes = {result.file.path: result.sha256 for result in results}
+    files = [file.model_copy(update={"sha256": hashes.get(file.path)}) for file in planned.files]
     # A local source has no commit. Its content shows in the result's hashes, at no second read.
     key = planned.key if planned.source.commit else _digest([planned.key, [file.sha256 for file in files]])
     error = _error_record(results)

@@ -1,6 +1,5 @@
 """Checks an output against its receipt and its source, without the kernels that wrote it."""
 
-import hashlib
 import math
 import threading
 from collections import defaultdict
@@ -9,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from hubconv_core.blob import Blob, Extent, Reader, read_directly
+from hubconv_core.blob import Blob, Reader, read_directly, sha256_of
 from hubconv_core.dtypes import DECODABLE, FULL_PRECISION, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
-from hubconv_core.engine.workers import Task, default_threads, run_tasks
+from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import safetensors
 from hubconv_core.globs import Globs
@@ -32,7 +31,6 @@ _ROUNDING = {
     "BF16": (2.0**-8, 2.0**-134, math.inf),
     "F32": (2.0**-24, 0.0, math.inf),
 }
-_HASH_BYTES = 4 << 20
 
 
 class Verifier:
@@ -48,7 +46,7 @@ class Verifier:
         self._done = self.total = 0
         self._damaged: set[str] = set()
 
-    def check_files(self, outputs: Sequence[OutputRecord]) -> None:
+    def check_files(self, outputs: Sequence[OutputRecord], *, tensors_follow: bool = False) -> None:
         records = {file.path: file for output in outputs for file in output.files}
         sets = {set_name(path) for path in records} - {None}
         for path in self._tree.files:
@@ -65,7 +63,8 @@ class Verifier:
                 tasks.append(partial(self._check_hash, blob, record))
                 self.total += blob.size
         self.files += len(records)
-        self.total += sum(file.bytes for output in outputs for file in output.weight_files)
+        if tensors_follow:
+            self.total += sum(file.bytes for output in outputs for file in output.weight_files)
         self._run(iter(tasks))
 
     def check_tensors(self, output: OutputRecord, source: Model | None) -> None:
@@ -111,18 +110,12 @@ class Verifier:
         run_tasks(tasks, default_threads(), lambda: self._watch(self._done, self.total), abort)
 
     def _advance(self, size: int) -> None:
+        check_cancel(self._stop)
         with self._lock:
             self._done += size
 
     def _check_hash(self, blob: Blob, record: FileRecord) -> None:
-        digest = hashlib.sha256()
-        for offset in range(0, blob.size, _HASH_BYTES):
-            if self._stop.is_set():
-                return
-            block = read_directly(Extent(blob, offset, min(_HASH_BYTES, blob.size - offset)))
-            digest.update(block.data)
-            self._advance(block.size)
-        if digest.hexdigest() != record.sha256:
+        if sha256_of(blob, self._advance) != record.sha256:
             self.problems.append(f"{record.path} does not have the SHA-256 hash that the receipt gives.")
 
     def _read(self, files: Sequence[FileRecord]) -> Checkpoint:

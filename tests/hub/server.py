@@ -15,10 +15,11 @@ from tests.hub import reading, writing, xet
 from tests.hub.state import Account, Refusal, Repo
 
 ROUTES = [*reading.ROUTES, *writing.ROUTES, *xet.ROUTES]
+ALICE, ALICE_READ_ONLY, BOB = "hf_aliceSecretWrite", "hf_aliceSecretRead", "hf_bobSecretWrite"
 ACCOUNTS = {
-    "hf_aliceSecretWrite": Account("alice", orgs=("acme",)),
-    "hf_aliceSecretRead": Account("alice", can_write=False),
-    "hf_bobSecretWrite": Account("bob"),
+    ALICE: Account("alice", orgs=("acme",)),
+    ALICE_READ_ONLY: Account("alice", can_write=False),
+    BOB: Account("bob"),
 }
 
 

@@ -1,6 +1,7 @@
 """The fields of a source's card that carry over to a conversion."""
 
 import re
+from dataclasses import dataclass, field
 
 from hubconv_core.source.tree import Tree
 
@@ -11,11 +12,18 @@ _FORMAT_TAGS = frozenset(("onnx", "gguf", "openvino", "coreml", "pytorch", "tf",
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)(?:^---[ \t]*\r?$|\Z)", re.DOTALL | re.MULTILINE)
 
 
-def inherited_fields(tree: Tree) -> tuple[dict[str, str | list[str]], list[str]]:
-    """The fields, and a note if they could not be read."""
+@dataclass(frozen=True)
+class Inherited:
+    fields: dict[str, str | list[str]] = field(default_factory=dict)
+    # The only sign, in a downloaded copy, that its repo is gated.
+    asks_for_terms: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def inherited_fields(tree: Tree) -> Inherited:
     blob = tree.files.get("README.md")
     if blob is None:
-        return {}, []
+        return Inherited()
     import yaml
 
     text = blob.read(0, min(blob.size, MAX_FRONT_MATTER_BYTES)).decode("utf-8-sig", errors="replace")
@@ -24,15 +32,18 @@ def inherited_fields(tree: Tree) -> tuple[dict[str, str | list[str]], list[str]]
         # BaseLoader keeps every value a string; ModelCard would read `language: no` as False.
         data = yaml.load(found[1], yaml.BaseLoader) if found else None
     except (yaml.YAMLError, RecursionError):
-        return {}, ["The source's card has invalid metadata, so its licence fields were not carried over."]
+        note = "The source's card has invalid metadata, so its licence fields were not carried over."
+        return Inherited(notes=[note])
+    if not isinstance(data, dict):
+        return Inherited()
     fields: dict[str, str | list[str]] = {}
-    for key in _FIELDS if isinstance(data, dict) else ():
-        value = data.get(key)  # type: ignore[union-attr]
+    for key in _FIELDS:
+        value = data.get(key)
         if isinstance(value, list):
             value = [item for item in value[:300] if _is_word(item) and item not in _FORMAT_TAGS]
         if value and (isinstance(value, list) or _is_word(value)):
             fields[key] = value
-    return fields, []
+    return Inherited(fields, any(key.startswith("extra_gated") for key in data))
 
 
 def _is_word(value: object) -> bool:

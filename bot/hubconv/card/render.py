@@ -1,7 +1,9 @@
 """README.md and its picture."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from urllib.parse import quote
 
 import yaml
 
@@ -13,19 +15,43 @@ from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"
 PICTURE_NAME = "hubconv-error.png"
+DOCUMENT_NAMES = (CARD_NAME, PICTURE_NAME, RECEIPT_NAME)
 _MAX_FILE_ROWS = 200
+_METHOD = (
+    "Weight error is the norm of the change over the norm of the source's values, across the converted "
+    "tensors. It is measured on every value, and it is not a test of the model's output."
+)
 _LIBRARIES = {"transformers": "transformers", "diffusers": "diffusers", "comfyui": "diffusion-single-file"}
 
 
-def render_documents(receipt: Receipt, repo: str | None = None) -> dict[str, bytes]:
-    """The files that describe a folder. The receipt is last, as it marks the folder finished."""
-    picture = error_picture(receipt.outputs)
-    card = "\n\n".join(_sections(receipt.outputs, repo, has_picture=picture is not None)) + "\n"
-    return {
-        CARD_NAME: card.encode(),
-        **({PICTURE_NAME: picture} if picture else {}),
-        RECEIPT_NAME: receipt.dump(),
-    }
+def render_documents(
+    records: Sequence[OutputRecord], location: usage.Location | None = None, kept_card: Receipt | None = None
+) -> dict[str, bytes]:
+    """The files that describe a folder. The receipt is last, as it marks the folder finished.
+
+    `kept_card` is the older receipt of a folder whose card was edited and must stay.
+    """
+    picture = error_picture(records)
+    documents = {PICTURE_NAME: picture} if picture else {}
+    if kept_card:
+        card_sha256 = kept_card.card_sha256
+    else:
+        sections = _sections(records, location or usage.Location(), has_picture=picture is not None)
+        documents[CARD_NAME] = ("\n\n".join(sections) + "\n").encode()
+        card_sha256 = hashlib.sha256(documents[CARD_NAME]).hexdigest()
+    return {**documents, RECEIPT_NAME: Receipt(card_sha256=card_sha256, outputs=list(records)).dump()}
+
+
+def pull_request_description(records: Sequence[OutputRecord], location: usage.Location) -> str:
+    sections = [
+        f"This adds weights converted from {_credits(records)} with hubconv. All new files are in "
+        f"{markdown.code(location.folder + '/')}, so merging changes nothing that users load today.",
+        summary_table(records),
+        file_table(records),
+        *(section for record in records for section in _output_sections(record, location)),
+        _METHOD,
+    ]
+    return "\n\n".join(sections)
 
 
 def summary_table(records: Sequence[OutputRecord]) -> str:
@@ -56,40 +82,43 @@ def percent(ratio: float) -> str:
     return f"{ratio * 100:.3g}%"
 
 
-def _sections(records: Sequence[OutputRecord], repo: str | None, *, has_picture: bool) -> Iterator[str]:
+def _sections(
+    records: Sequence[OutputRecord], location: usage.Location, *, has_picture: bool
+) -> Iterator[str]:
     names = dict.fromkeys(record.source.name.rpartition("/")[2] for record in records)
     targets = dict.fromkeys(record.target.upper() for record in records)
     yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
     yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
-    yield f"Converted from {', '.join(dict.fromkeys(map(_credit, records)))} with hubconv."
+    yield f"Converted from {_credits(records)} with hubconv."
     yield summary_table(records)
     yield "## Files"
     yield file_table(records)
     yield f"`{RECEIPT_NAME}` lists every file with its SHA-256 hash, which `hubconv verify` checks."
     for record in records:
-        yield from _output_sections(record, repo)
+        yield from _output_sections(record, location)
     if any(record.error for record in records):
         yield "## How error is measured"
-        yield (
-            "Weight error is the norm of the change over the norm of the source's values, across the "
-            "converted tensors. It is measured on every value, and it is not a test of the model's output."
-        )
+        yield _METHOD
     if has_picture:
         yield f"![Relative error by layer]({PICTURE_NAME})"
 
 
-def _output_sections(record: OutputRecord, repo: str | None) -> Iterator[str]:
+def _output_sections(record: OutputRecord, location: usage.Location) -> Iterator[str]:
     which = record.source.component or record.source.file
     yield "## " + markdown.text(f"{record.target} for {record.loader}" + (f": {which}" if which else ""))
     yield markdown.text(f"{record.description[:1].upper()}{record.description[1:]}.")
     for note in record.notes:
         yield f"> Note: {markdown.text(note)}"
-    yield usage.loading(record, repo)
+    yield usage.loading(record, location)
     if record.error and record.error.relative:
         rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
         yield markdown.table(("Worst tensors", "Error"), rows)
     yield f"To reproduce it, with hubconv {markdown.text(record.hubconv)}:"
     yield markdown.block("sh", usage.command(record))
+
+
+def _credits(records: Sequence[OutputRecord]) -> str:
+    return ", ".join(dict.fromkeys(map(_credit, records)))
 
 
 def _credit(record: OutputRecord) -> str:
@@ -100,11 +129,27 @@ def _credit(record: OutputRecord) -> str:
     return f"[{markdown.text(source.repo)}]({url}) at commit `{str(source.commit)[:12]}`"
 
 
+def _inherited(record: OutputRecord) -> dict[str, object]:
+    source = record.source
+    link = str(source.card.get("license_link", "://"))
+    if (
+        source.repo
+        and "://" not in link
+        and link.removeprefix("./") not in [file.path for file in record.files]
+    ):
+        # It names a file that stayed behind.
+        return {
+            **source.card,
+            "license_link": f"https://huggingface.co/{source.repo}/blob/{source.commit}/{quote(link)}",
+        }
+    return dict(source.card)
+
+
 def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
     metadata: dict[str, object] = {}
     tags: list[str] = []
     for record in records:
-        metadata = {**record.source.card, **metadata}
+        metadata = {**_inherited(record), **metadata}
         inherited = record.source.card.get("tags", [])
         tags += [*([inherited] if isinstance(inherited, str) else inherited), record.target]
         tags += ["compressed-tensors"] * (record.loader == "transformers" and record.target == "fp8")

@@ -4,12 +4,21 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from hubconv.card import markdown
 from hubconv_core.receipt import OutputRecord
 from hubconv_core.source.tree import join
 
 _CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9_]{0,99}")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a card will be: in a folder of a repo, or on disk."""
+
+    repo: str | None = None
+    folder: str = ""
 
 
 def command(record: OutputRecord) -> str:
@@ -32,17 +41,16 @@ def command(record: OutputRecord) -> str:
     return shlex.join(map(markdown.printable, words))
 
 
-def loading(record: OutputRecord, repo: str | None, revision: str | None = None) -> str:
-    """Markdown with a snippet that runs as written: against `repo`, or else in the output folder."""
-    place = f"model_id = {_literal(repo)}" if repo else 'model_id = "."  # this folder, or its repo ID'
-    at = f", revision={_literal(revision)}" if revision else ""
-    if record.loader == "transformers":
-        return _transformers(record, place, at)
-    if record.loader == "diffusers":
-        return _diffusers(record, place, at)
-    if record.loader == "comfyui":
-        return _comfyui(record, repo, revision)
-    return _native(record, repo, at)
+def loading(record: OutputRecord, location: Location) -> str:
+    """Markdown with a snippet that runs as written: against the repo, or else in the output folder."""
+    writers = {"transformers": _transformers, "diffusers": _diffusers, "comfyui": _comfyui}
+    return writers.get(record.loader, _native)(record, location)
+
+
+def _model_id(location: Location) -> str:
+    if location.repo:
+        return f"model_id = {_literal(location.repo)}"
+    return 'model_id = "."  # this folder, or its repo ID'
 
 
 def _literal(value: str) -> str:
@@ -58,11 +66,11 @@ def _subfolder(folder: str) -> str:
     return f", subfolder={_literal(folder)}" if folder else ""
 
 
-def _transformers(record: OutputRecord, place: str, at: str) -> str:
+def _transformers(record: OutputRecord, location: Location) -> str:
     name = _class(record)
     source = (
-        f"from transformers import {name}\n\n{place}\n"
-        f"model = {name}.from_pretrained(model_id{_subfolder(record.folder)}{at})"
+        f"from transformers import {name}\n\n{_model_id(location)}\n"
+        f"model = {name}.from_pretrained(model_id{_subfolder(join(location.folder, record.folder))})"
     )
     remarks = []
     if record.target == "fp8":
@@ -79,58 +87,64 @@ def _transformers(record: OutputRecord, place: str, at: str) -> str:
     return "\n\n".join([*remarks, markdown.block("python", source)])
 
 
-def _diffusers(record: OutputRecord, place: str, at: str) -> str:
-    dtype = {"fp16": "float16", "fp32": "float32"}.get(record.target, "bfloat16")
-    options = f"{at}, torch_dtype=torch.{dtype}"
-    denoisers = [name for name in record.hints.get("denoisers", "").split(",") if name.isidentifier()]
-    paths = {file.path for file in record.files}
-    if denoisers and "model_index.json" in paths:
-        imports = "DiffusionPipeline"
-        lines = [f"pipe = DiffusionPipeline.from_pretrained(model_id{options})"]
+def _diffusers(record: OutputRecord, location: Location) -> str:
+    dtype = "torch." + {"fp16": "float16", "fp32": "float32"}.get(record.target, "bfloat16")
+    folder, origin = join(location.folder, record.folder), record.source.repo
+    denoisers = [name for name in record.hints.get("folders", "").split(",") if name.isidentifier()]
+    imports, lines, models = [], [], denoisers or ["model"]
+    if denoisers and not folder:
+        imports.append("DiffusionPipeline")
+        lines.append(f"pipe = DiffusionPipeline.from_pretrained(model_id, dtype={dtype})")
         models = [f"pipe.{name}" for name in denoisers]
     else:
-        imports = _class(record)
-        models = denoisers or ["model"]
-        lines = [
-            f"{model} = {imports}.from_pretrained("
-            f"model_id{_subfolder(join(record.folder, model) if denoisers else record.folder)}{options})"
-            for model in models
-        ]
+        # A pipeline cannot be loaded from a subfolder, but its denoisers can.
+        imports.append(_class(record))
+        for name in models:
+            subfolder = _subfolder(join(folder, name) if denoisers else folder)
+            subfolder += f", variant={_literal(record.hints['variant'])}" if "variant" in record.hints else ""
+            lines.append(f"{name} = {imports[0]}.from_pretrained(model_id{subfolder}, dtype={dtype})")
+        if denoisers and origin:
+            imports.append("DiffusionPipeline")
+            given = "".join(f", {name}={name}" for name in denoisers)
+            lines.append(
+                f"pipe = DiffusionPipeline.from_pretrained({_literal(origin)}{given}, dtype={dtype})"
+            )
     remarks = []
     if record.target.startswith("fp8"):
-        storage = "float8_e5m2" if record.target == "fp8-e5m2" else "float8_e4m3fn"
-        casting = f"enable_layerwise_casting(storage_dtype=torch.{storage}, compute_dtype=torch.{dtype})"
-        lines += [f"{model}.{casting}" for model in models]
+        storage = "torch.float8_e5m2" if record.target == "fp8-e5m2" else "torch.float8_e4m3fn"
+        lines += [
+            f"{model}.enable_layerwise_casting(storage_dtype={storage}, compute_dtype={dtype})"
+            for model in models
+        ]
         remarks.append("diffusers upcasts fp8 weights on load. Layerwise casting keeps the saving in memory.")
-    source = "\n".join(["import torch", f"from diffusers import {imports}", "", place, *lines])
-    return "\n\n".join([*remarks, markdown.block("python", source)])
+    opening = ["import torch", f"from diffusers import {', '.join(sorted(imports))}", "", _model_id(location)]
+    return "\n\n".join([*remarks, markdown.block("python", "\n".join(opening + lines))])
 
 
-def _comfyui(record: OutputRecord, repo: str | None, revision: str | None) -> str:
-    paths = [file.path for file in record.weight_files]
+def _comfyui(record: OutputRecord, location: Location) -> str:
+    paths = [join(location.folder, file.path) for file in record.weight_files]
     folder = "ComfyUI/models/diffusion_models"
-    at = ["--revision", revision] if revision else []
     words = (
-        ["hf", "download", repo, *paths, *at, "--local-dir", folder] if repo else ["cp", "--", *paths, folder]
+        ["hf", "download", location.repo, *paths, "--local-dir"] if location.repo else ["cp", "--", *paths]
     )
     advice = (
         "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that "
         "also holds the VAE can go in `models/checkpoints` instead."
     )
-    return f"{markdown.block('sh', shlex.join(map(markdown.printable, words)))}\n\n{advice}"
+    return f"{markdown.block('sh', shlex.join(map(markdown.printable, [*words, folder])))}\n\n{advice}"
 
 
-def _native(record: OutputRecord, repo: str | None, at: str) -> str:
-    part = record.weight_files[0].part if record.weight_files else None
-    paths = [_literal(file.path) for file in record.weight_files if file.part == part]
-    lines = ["from huggingface_hub import hf_hub_download"] if repo else []
-    lines += [
+def _native(record: OutputRecord, location: Location) -> str:
+    files = record.weight_files
+    paths = [_literal(join(location.folder, file.path)) for file in files if file.part == files[0].part]
+    path = f"hf_hub_download({_literal(location.repo)}, name)" if location.repo else "name"
+    lines = [
+        *["from huggingface_hub import hf_hub_download"] * bool(location.repo),
         "from safetensors.torch import load_file",
         "",
         "state_dict = {}",
         f"for name in [{', '.join(paths)}]:",
+        f"    state_dict.update(load_file({path}))",
     ]
-    path = f"hf_hub_download({_literal(repo)}, name{at})" if repo else "name"
-    lines.append(f"    state_dict.update(load_file({path}))")
     advice = "The tensors have the source's names and no scales, so the model's own code loads them."
     return f"{advice}\n\n" + markdown.block("python", "\n".join(lines))

@@ -17,6 +17,9 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # No matrix is multiplied here, and OpenBLAS's idle threads spin on the cores that we need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The Hub client's own bars and retry warnings would garble ours, and they show signed URLs.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # Imports and plans make many objects and no garbage. Collecting among them is a fifth of the start-up.
     gc.set_threshold(200_000)
     try:

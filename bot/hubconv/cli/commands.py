@@ -32,6 +32,17 @@ Component = Annotated[str | None, typer.Option(metavar="NAME", help="The folder 
 Family = Annotated[
     str | None, typer.Option(metavar="NAME|FILE", help="Use these layer rules; skip detection.")
 ]
+Pr = Annotated[bool, typer.Option("--pr", help="Open a pull request on the source, or on --repo.")]
+Repo = Annotated[
+    str | None, typer.Option(metavar="ID", help="The repo to publish to. Default: YOU/NAME-TARGET.")
+]
+Private = Annotated[bool, typer.Option("--private", help="Make the repo private.")]
+Public = Annotated[
+    bool, typer.Option("--public", help="Make it public, even if the source is private or gated.")
+]
+Gated = Annotated[bool, typer.Option("--gated", help="Make it public, with downloads that you approve.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that are in the way.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, reading only headers.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Add the traceback to an error.")]
 
@@ -82,10 +93,14 @@ def convert(
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Default: 5GB, where the loader reads shards.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, reading only headers.")] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace files that are in the way.")
-    ] = False,
+    push: Annotated[bool, typer.Option("--push", help="Publish to a repo of yours on the Hub.")] = False,
+    pr: Pr = False,
+    repo: Repo = None,
+    private: Private = False,
+    public: Public = False,
+    gated: Gated = False,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
     threads: Annotated[int | None, typer.Option(metavar="N", help="Workers. Default: all cores.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -96,6 +111,28 @@ def convert(
         from hubconv.cli.reports import conversion_report
 
         result = hubconv.convert(**options, progress=progress)
+    emit(result, conversion_report(result), as_json=as_json, is_answer=dry_run)
+
+
+@app.command()
+def push(
+    folder: Annotated[str, typer.Argument(help="A folder or file that hubconv wrote.")],
+    pr: Pr = False,
+    repo: Repo = None,
+    private: Private = False,
+    public: Public = False,
+    gated: Gated = False,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Publish an earlier output to the Hub."""
+    options = {name: value for name, value in locals().items() if name not in ("as_json", "verbose")}
+    with session(verbose) as progress:
+        from hubconv.cli.reports import conversion_report
+
+        result = hubconv.push(**options, progress=progress)
     emit(result, conversion_report(result), as_json=as_json, is_answer=dry_run)
 
 

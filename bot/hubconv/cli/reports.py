@@ -32,8 +32,13 @@ def conversion_report(result: Result) -> Iterator[str]:
         if dry_run:
             yield from _plan_lines(output)
         yield from (f"  Note: {note}" for note in output.notes)
+        if output.status == "up to date":
+            yield f"  Already up to date: {output.url or output.path}"
+            continue
         if output.path:
             yield f"  {'Would write to' if dry_run else 'Written to'} {output.path}"
+        if output.url:
+            yield f"  {'Would publish to' if dry_run else 'Published to'} {output.url}"
     if dry_run:
         for reason in dict.fromkeys(result.left_out.values()):
             paths = [path for path, why in result.left_out.items() if why == reason]

@@ -30,10 +30,14 @@ class HubUnreachable(HubconvError):
     """No answer at all, so a cached copy may stand in."""
 
 
+class NotFound(HubconvError):
+    """The repo does not exist, or is hidden from this token."""
+
+
 class Hub:
     def __init__(self, token: Token, cancel: threading.Event | None = None) -> None:
         self._given = token
-        self._cancel = cancel or threading.Event()
+        self.cancel = cancel or threading.Event()
 
     @property
     def token(self) -> str | None:
@@ -73,7 +77,7 @@ class Hub:
         seconds = max(FIRST_WAIT_SECONDS * 2 ** (attempt - 1), _requested_wait(error))
         if seconds > MAX_WAIT_SECONDS:
             raise error
-        if self._cancel.wait(seconds):
+        if self.cancel.wait(seconds):
             raise Cancelled
 
     @contextmanager
@@ -83,9 +87,11 @@ class Hub:
             yield
         except (httpx2.HTTPError, errors.OfflineModeIsEnabled, ConnectionError) as error:
             unreachable = isinstance(error, (*NETWORK_ERRORS, errors.OfflineModeIsEnabled))
+            missing = type(error) is errors.RepositoryNotFoundError
+            kind = HubUnreachable if unreachable else NotFound if missing else HubconvError
             message = self._explain(error, repo, doing)
             # Not chained: the client's own text can hold signed URLs, or a token that a proxy echoed.
-            raise (HubUnreachable if unreachable else HubconvError)(self.redact(message)) from None
+            raise kind(self.redact(message)) from None
 
     def redact(self, text: str) -> str:
         token = self.token
@@ -111,6 +117,8 @@ class Hub:
             )
         said = str(getattr(error, "server_message", None) or "").strip()
         detail = f"HTTP {status}: {self.redact(said)[:300]}" if said else f"HTTP {status}"
+        if status == 401:
+            return f"The Hub did not accept the token while {doing}. Make a new one, and sign in again."
         if status == 429:
             return f"The Hub's rate limit was reached while {doing} ({detail}). Try again in a few minutes."
         if status in _PASSING_STATUSES:

@@ -13,7 +13,7 @@ from huggingface_hub.hf_api import RepoFile, RepoFolder
 
 from hubconv.hub.client import Hub, HubUnreachable
 from hubconv.hub.remote_blob import RemoteBlob
-from hubconv_core.blob import Blob, LocalBlob
+from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.source.tree import MAX_FILES, Tree, is_hidden, is_safe_path, local_tree
 
@@ -24,12 +24,18 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 class Snapshot:
     repo: str
     commit: str
-    restricted: bool
+    private: bool
+    gated: bool
     tree: Tree
-    # The SHA-256 of each large file, which the listing gives for free.
+    # From the listing: the SHA-256 of each large file, and the Git hash of each small one.
     hashes: Mapping[str, str] = field(default_factory=dict)
     # The Hub could not be asked, so the tree holds only what the cache does.
     offline: bool = False
+
+    def has_content(self, path: str, sha256: str | None) -> bool:
+        """Only a small file is read to tell."""
+        listed, blob = self.hashes[path], self.tree.files[path]
+        return sha256 == (listed if len(listed) == 64 else sha256_of(blob))
 
 
 def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool = True) -> Snapshot:
@@ -44,7 +50,7 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
         if not cached_commit:
             raise
         tree = local_tree(_cache_folder(repo) / "snapshots" / cached_commit)
-        return Snapshot(repo, cached_commit, True, tree, offline=True)
+        return Snapshot(repo, cached_commit, True, False, tree, offline=True)
     repo, commit = info.id, info.sha or ""
     if not _COMMIT.fullmatch(commit):
         raise HubconvError(f"The Hub gave no commit for {repo}. Check that the repo is not empty.")
@@ -62,8 +68,8 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
             files[entry.path] = LocalBlob(entry.path, cached)
         else:
             files[entry.path] = RemoteBlob(entry.path, entry.size, hub, repo, commit)
-    hashes = {entry.path: entry.lfs.sha256 for entry in entries if entry.lfs}
-    return Snapshot(repo, commit, bool(info.private or info.gated), Tree(files, withheld), hashes)
+    hashes = {entry.path: entry.lfs.sha256 if entry.lfs else entry.blob_id for entry in entries}
+    return Snapshot(repo, commit, bool(info.private), bool(info.gated), Tree(files, withheld), hashes)
 
 
 def _list_files(hub: Hub, repo: str, commit: str) -> list[RepoFile | RepoFolder]:

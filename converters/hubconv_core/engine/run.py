@@ -11,7 +11,7 @@ from hubconv_core.blob import Extent, LocalBlob
 from hubconv_core.encoders import Chunk
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.sink import Sink, Store, Written
-from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
+from hubconv_core.engine.workers import Task, default_threads, run_tasks
 from hubconv_core.errors import Cancelled
 from hubconv_core.plan import Item, PlannedFile
 from hubconv_core.tensor import Tensor
@@ -50,23 +50,17 @@ def run(
     schedule: Schedule,
     store: Store,
     *,
-    progress: Callable[[int], None],
-    cancel: threading.Event | None = None,
+    watch: Callable[[int], None],
     threads: int | None = None,
 ) -> dict[PlannedFile, Written]:
-    """Write every file. `progress` gets the source bytes done, in the caller's thread."""
+    """Write every file. `watch` gets the source bytes done, in the caller's thread, and may raise to stop."""
     job = _Run(schedule, store)
-
-    def watch() -> None:
-        check_cancel(cancel)
-        progress(job.done)
-
     try:
         for sink in job.sinks.values():
             if not sink.file.items:
                 sink.open()
                 sink.finish()
-        run_tasks(job.tasks(), threads or default_threads(), watch, job.abort)
+        run_tasks(job.tasks(), threads or default_threads(), lambda: watch(job.done), job.abort)
     finally:
         job.close()
     for blob in {step.tensor.extent.blob for step in schedule.steps}:
@@ -85,6 +79,7 @@ class _Run:
     def __init__(self, schedule: Schedule, store: Store) -> None:
         self.done = 0
         self.sinks = {file: Sink(file, store) for file in schedule.files}
+        self._store = store
         self._steps = schedule.steps
         self._source = Prefetcher(schedule.fetch, store.scratch)
         self._changed = threading.Condition()
@@ -93,7 +88,16 @@ class _Run:
     def tasks(self) -> Iterator[Task]:
         """A task waits only for earlier ones, so any number of workers gets through."""
         issued: Counter[PlannedFile] = Counter()
+        items_left = {file: len(file.items) for file in self.sinks}
+        closing: list[Sink] = []
         for step in self._steps:
+            for file, _ in step.uses:
+                if items_left[file] == len(file.items):
+                    # Earlier files finish first, so that the store knows how many it holds.
+                    self._wait_until(lambda: all(sink.written for sink in closing))
+                    closing.clear()
+                    self.sinks[file].open()
+                items_left[file] -= 1
             peak = _Peak(sum(1 for _ in step.tensor.chunks()) if step.needs_peak else 0)
             if step.needs_peak:
                 for elements in step.tensor.chunks():
@@ -104,6 +108,13 @@ class _Run:
                     tickets.append(issued[file])
                     issued[file] += 1
                 yield partial(self._encode, step, elements, peak, tickets)
+            closing.extend(self.sinks[file] for file, _ in step.uses if not items_left[file])
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._aborted or condition())
+            if self._aborted:
+                raise Cancelled
 
     def _scan(self, tensor: Tensor, elements: range, peak: _Peak) -> None:
         from hubconv_core.kernels.peak import peak as largest_magnitude
@@ -117,21 +128,20 @@ class _Run:
 
     def _encode(self, step: _Step, elements: range, peak: _Peak, tickets: Sequence[int]) -> None:
         raw = step.tensor.read(self._source.read, elements)
-        with self._changed:
-            self._changed.wait_for(lambda: not peak.chunks_left or self._aborted)
-            if self._aborted:
-                raise Cancelled
+        self._wait_until(lambda: not peak.chunks_left)
         chunk = Chunk(step.tensor, elements, raw, peak.value)
         for (file, item), ticket in zip(step.uses, tickets, strict=True):
             self.sinks[file].put(ticket, item, item.encoder.encode(chunk), elements.stop == step.tensor.count)
         with self._changed:
             self.done += raw.size
+            self._changed.notify_all()
 
     def abort(self) -> None:
         with self._changed:
             self._aborted = True
             self._changed.notify_all()
         self._source.close()
+        self._store.abort()
         for sink in self.sinks.values():
             sink.abort()
 

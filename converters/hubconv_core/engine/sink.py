@@ -1,6 +1,7 @@
 """Takes one file's chunks from many workers, and hashes and writes them in order."""
 
 import hashlib
+import io
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ class Written:
 
 
 class Store(Protocol):
-    """Where files go. Blocking in `place` holds the whole engine back."""
+    """Where files go. Blocking in `place` holds the whole engine back, until `abort`."""
 
     @property
     def scratch(self) -> Path: ...
@@ -32,6 +33,8 @@ class Store(Protocol):
     def place(self, file: PlannedFile) -> Path: ...
 
     def finished(self, written: Written) -> None: ...
+
+    def abort(self) -> None: ...
 
 
 class Turns:
@@ -68,7 +71,7 @@ class Sink:
         self._store = store
         self._hashing, self._writing = Turns(), Turns()
         self._hash = hashlib.sha256(file.head)
-        self._handle: BinaryIO | None = None
+        self._handle: BinaryIO = io.BytesIO()
         self._deviations: dict[str, Deviation] = {}
         self._items_left = len(file.items)
         self._early: dict[Spec, list[Bytes]] = defaultdict(list)
@@ -86,9 +89,8 @@ class Sink:
             self._items_left -= ends_item
             ends_file = not self._items_left
         with self._writing.take(ticket):
-            handle = self._handle or self.open()
             for piece in due:
-                handle.write(piece.data)
+                self._handle.write(piece.data)
             if ends_file:
                 self.finish()
 
@@ -108,22 +110,21 @@ class Sink:
             self._cursor, self._filled = self._cursor + 1, 0
         return due
 
-    def open(self) -> BinaryIO:
+    def open(self) -> None:
         self._handle = self._store.place(self.file).open("wb")
         self._handle.write(self.file.head)
-        return self._handle
 
     def finish(self) -> None:
         if self._cursor != len(self.file.layout) or self._early:
             raise RuntimeError(f"An encoder's bytes for {self.file.path} differ from the plan.")
         self.close()
-        self.written = Written(self.file, self._hash.hexdigest(), self._deviations)
-        self._store.finished(self.written)
+        written = Written(self.file, self._hash.hexdigest(), self._deviations)
+        self._store.finished(written)
+        self.written = written
 
     def abort(self) -> None:
         self._hashing.abort()
         self._writing.abort()
 
     def close(self) -> None:
-        if self._handle:
-            self._handle.close()
+        self._handle.close()

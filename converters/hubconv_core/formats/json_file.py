@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from hubconv_core.blob import Blob
-from hubconv_core.errors import HubconvError
+from hubconv_core.errors import InvalidFile
 from hubconv_core.formats.lfs import refuse_pointer
 from hubconv_core.units import format_size
 
@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 
 def read_object(blob: Blob, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if blob.size > limit:
-        raise HubconvError(
+        raise InvalidFile(
             f"{blob.name} is {format_size(blob.size)}, over the limit of {format_size(limit)}. "
             "Check that it is the right file."
         )
@@ -26,7 +26,7 @@ def read_object(blob: Blob, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
             raise ValueError("it is not an object")
         _check_depth(value)
     except (ValueError, RecursionError) as error:
-        raise HubconvError(
+        raise InvalidFile(
             f"{blob.name} is not usable JSON ({error}). Repair it, or download it again."
         ) from error
     return value

@@ -168,7 +168,9 @@ def _hints(job: Job) -> dict[str, str]:
     if isinstance(name, str):
         hints["class"] = name[:200]
     if job.model.is_pipeline:
-        hints["denoisers"] = ",".join(part.folder for part in parts)
+        hints["pipeline"] = "yes"
+    if all(part.folder for part in parts):
+        hints["folders"] = ",".join(part.folder for part in parts)
     if parts[0].match.family.fused_experts:
         hints["expert_names"] = ",".join(parts[0].match.family.expert_names)
     if "auto_map" in config:

@@ -1,0 +1,1 @@
+"""Puts outputs on the Hub: as a repo, or as a pull request."""

@@ -1,0 +1,91 @@
+"""What a repo or pull request holds now, and what a commit may change in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES
+from hubconv.hub.snapshot import Snapshot
+from hubconv.occupancy import Occupancy, assess
+from hubconv_core.errors import HubconvError, InvalidFile, some_of
+from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
+from hubconv_core.source.tree import join
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Paths are relative to `folder`, which is where the receipt is."""
+
+    # None if the repo does not exist yet.
+    snapshot: Snapshot | None
+    folder: str
+    pr_number: int | None = None
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        prefix = f"{self.folder}/" if self.folder else ""
+        files = self.snapshot.tree.files if self.snapshot else {}
+        return {
+            path.removeprefix(prefix): blob.size for path, blob in files.items() if path.startswith(prefix)
+        }
+
+    @cached_property
+    def receipt(self) -> Receipt | None:
+        """None also for a file of that name that is no receipt, which then counts as foreign."""
+        if not self.snapshot or RECEIPT_NAME not in self.sizes:
+            return None
+        try:
+            return read_receipt(self.snapshot.tree.files[join(self.folder, RECEIPT_NAME)])
+        except InvalidFile:
+            return None
+
+    @property
+    def outputs(self) -> list[OutputRecord]:
+        return self.receipt.outputs if self.receipt else []
+
+    def find(self, record: OutputRecord, *, by_inputs: bool = False) -> OutputRecord | None:
+        """The same output, if it is here and whole. No weights are read to tell."""
+        for other in self.outputs:
+            same = other.key == record.key or (by_inputs and record.inputs and other.inputs == record.inputs)
+            present = all(file.path in self.sizes for file in other.files)
+            if same and present and all(self._is_unchanged(f.path, f.sha256) for f in other.weight_files):
+                return other
+        return None
+
+    def make_room(self, repo: str, records: Sequence[OutputRecord], *, overwrite: bool) -> Occupancy:
+        """Without `overwrite`, only an earlier version of the same output may give way."""
+        occupancy = assess(self.sizes, self.receipt, records)
+        if overwrite:
+            return occupancy
+        identities = {record.identity for record in records}
+        if others := [other for other in occupancy.replaced if other.identity not in identities]:
+            raise HubconvError(
+                f"{repo} already holds {others[0].target} weights of {others[0].source.name} in that place. "
+                "Choose another --repo, or pass --overwrite to replace them."
+            )
+        touched = {file.path for record in records for file in record.files} | set(occupancy.stale)
+        edited = {
+            file.path
+            for other in self.outputs
+            for file in other.files
+            if file.path in touched
+            and file.path in self.sizes
+            and not self._is_unchanged(file.path, file.sha256)
+        }
+        # Whatever the owner keeps in a pull request's folder, someone may be loading it.
+        unclaimed = [] if self.receipt else [p for p in self.sizes if self.folder or p in DOCUMENT_NAMES]
+        if foreign := sorted({*occupancy.foreign, *edited, *unclaimed}):
+            raise HubconvError(
+                f"{repo} has files in the way that hubconv did not write: "
+                f"{some_of(join(self.folder, path) for path in foreign)}. "
+                "Choose another --repo, or pass --overwrite to replace them."
+            )
+        return occupancy
+
+    def card_was_edited(self) -> bool:
+        if not self.receipt or CARD_NAME not in self.sizes:
+            return False
+        return not self._is_unchanged(CARD_NAME, self.receipt.card_sha256)
+
+    def _is_unchanged(self, path: str, sha256: str | None) -> bool:
+        return self.snapshot is not None and self.snapshot.has_content(join(self.folder, path), sha256)

@@ -1,0 +1,90 @@
+"""Where in a repo an output's files go."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hubconv.occupancy import assess
+from hubconv_core.formats import json_file
+from hubconv_core.receipt import OutputRecord, Receipt
+from hubconv_core.source.side_files import is_licence
+from hubconv_core.source.tree import join
+from hubconv_core.source.weight_sets import set_name
+from hubconv_core.targets import TARGETS
+
+INDEX_SUFFIX = ".safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Placement:
+    folder: str = ""
+    # The repo has the VAE and text encoders already, so unchanged copies of them stay behind.
+    beside_original: bool = False
+
+    def variant(self, record: OutputRecord) -> str | None:
+        """A pipeline downloads weights with standard names from every folder, though it loads none."""
+        return (
+            record.target.replace("-", "_") if self.beside_original and record.loader == "diffusers" else None
+        )
+
+    def renamed_index(self, record: OutputRecord, content: bytes) -> bytes:
+        index = json.loads(content)
+        shards = {name: _as_variant(file, self.variant(record)) for name, file in index["weight_map"].items()}
+        return json_file.dump({**index, "weight_map": shards})
+
+    def paths(self, record: OutputRecord) -> dict[str, str]:
+        """Each file to publish: its path in the output, and its path below the receipt."""
+        quantizes = record.target in TARGETS and TARGETS[record.target].quantizes
+        converted = record.hints.get("folders") if self.beside_original and quantizes else None
+        variant = self.variant(record)
+        wanted = tuple(f"{folder}/" for folder in converted.split(",")) if converted else ""
+        return {
+            file.path: file.path
+            if is_licence(file.path)
+            else join(self.folder, _as_variant(file.path, variant))
+            for file in record.files
+            if is_licence(file.path) or file.path.startswith(wanted)
+        }
+
+    def apply(self, record: OutputRecord) -> OutputRecord:
+        paths = self.paths(record)
+        files = [
+            file.model_copy(update={"path": paths[file.path]}) for file in record.files if file.path in paths
+        ]
+        left_behind = sum(file.bytes for file in record.weight_files if file.path not in paths)
+        changes = {
+            "folder": join(self.folder, record.folder),
+            "source_bytes": record.source_bytes - left_behind,
+        }
+        hints = {**record.hints, "variant": variant} if (variant := self.variant(record)) else record.hints
+        return record.model_copy(update={"files": files, "hints": hints, **changes})
+
+
+def _as_variant(path: str, variant: str | None) -> str:
+    if variant and path.endswith(INDEX_SUFFIX):
+        return f"{path.removesuffix('.json')}.{variant}.json"
+    return re.sub(r"(-\d+-of-\d+)?\.safetensors$", rf".{variant}\g<0>", path, count=1) if variant else path
+
+
+def place_in_repo(record: OutputRecord, others: Sequence[OutputRecord]) -> Placement:
+    """The top of the repo; or a subfolder, where another variant of the same model is in the way."""
+    is_component = record.loader in ("transformers", "diffusers") and not record.folder
+    natural = Placement((record.source.component or "") if is_component else "")
+    variant = Placement(join(variant_folder(record), natural.folder), beside_original=True)
+    for other in others:
+        if other.identity == record.identity:
+            return variant if other.folder == variant.apply(record).folder else natural
+    existing = {file.path for other in others for file in other.files}
+    in_the_way = assess(existing, Receipt(outputs=list(others)), [natural.apply(record)]).replaced
+    same_model = all(other.source.name.lower() == record.source.name.lower() for other in in_the_way)
+    return variant if in_the_way and same_model else natural
+
+
+def variant_folder(record: OutputRecord) -> str:
+    """A name that differs for each output of one source."""
+    source = record.source
+    file = source.file and (set_name(source.file) or source.file)
+    loader = record.loader if record.loader not in ("transformers", "diffusers") else None
+    words = filter(None, (record.target, loader, source.component or file))
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words)).strip(".")

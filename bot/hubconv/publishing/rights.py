@@ -1,0 +1,124 @@
+"""What a token may do, and who may see the result. All of it is settled before any work."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, constants, get_session
+from huggingface_hub.errors import HfHubHTTPError
+
+from hubconv.hub.client import Hub, status_of
+from hubconv.hub.snapshot import Snapshot
+from hubconv.request import Publishing
+from hubconv_core.errors import HubconvError
+from hubconv_core.receipt import OutputRecord
+
+
+class Account:
+    def __init__(self, hub: Hub) -> None:
+        if not hub.token:
+            raise HubconvError(
+                "Publishing needs a token with write access. Run `hf auth login`, or set HF_TOKEN."
+            )
+        self.hub = hub
+
+    @cached_property
+    def _whoami(self) -> dict[str, Any]:
+        """Asked at most once, and only if needed: the route is tightly limited."""
+        with self.hub.explaining("your account", "checking the token"):
+            return self.hub.retry(lambda: self.hub.api.whoami())
+
+    @property
+    def name(self) -> str:
+        return str(self._whoami["name"])
+
+    def check_may_write(self, repo: str) -> None:
+        with self._refusing(repo, f"write to {repo}", "Use a token with write access to it, or open a --pr."):
+            self.hub.retry(lambda: self.hub.api.auth_check(repo, write=True))
+
+    def check_may_propose(self, repo: str, pr_number: int | None) -> None:
+        """The Hub has no route for this, but it checks the same rights when asked how to upload a file."""
+        probe = CommitOperationAdd("hubconv-probe.txt", b"probe")
+        revision = f"refs/pr/{pr_number}" if pr_number else None
+        with self.refusing_pull_requests(repo):
+            self.hub.retry(
+                lambda: self.hub.api.preupload_lfs_files(
+                    repo, [probe], revision=revision, create_pr=not revision
+                )
+            )
+
+    def check_card(self, repo: str, card: str) -> None:
+        """The Hub refuses a commit whose card it finds invalid. Better now than after the upload."""
+
+        def validate() -> None:
+            url, request = f"{constants.ENDPOINT}/api/validate-yaml", {"content": card, "repoType": "model"}
+            response = get_session().post(url, json=request, headers=self.hub.headers)
+            if response.status_code == 400:
+                raise HubconvError(
+                    "The Hub rejects the card's metadata, which comes from the source's card: "
+                    f"{self.hub.redact(response.text)[:300]}. Correct it in the source."
+                )
+            response.raise_for_status()
+
+        with self.hub.explaining(repo, "checking the card"):
+            self.hub.retry(validate)
+
+    def create(self, repo: str, visibility: str) -> None:
+        remedy = "Use a token with write access, and a --repo under your own name or organization."
+        with self._refusing(repo, f"create {repo}", remedy):
+            self.hub.retry(
+                lambda: self.hub.api.create_repo(repo, private=visibility != "public", exist_ok=True)
+            )
+
+    def set_visibility(self, repo: str, visibility: str) -> None:
+        gated = "manual" if visibility == "gated" else False
+        with self._refusing(repo, f"make {repo} {visibility}", "Change that in the repo's settings."):
+            self.hub.retry(
+                lambda: self.hub.api.update_repo_settings(repo, private=visibility == "private", gated=gated)  # type: ignore[arg-type]
+            )
+
+    def refusing_pull_requests(self, repo: str) -> AbstractContextManager[None]:
+        remedy = "Check that the token has write access; if pull requests are disabled there, use --push."
+        return self._refusing(repo, f"open a pull request on {repo}", remedy)
+
+    @contextmanager
+    def _refusing(self, repo: str, action: str, remedy: str) -> Iterator[None]:
+        with self.hub.explaining(repo, f"trying to {action}"):
+            try:
+                yield
+            except HfHubHTTPError as error:
+                if status_of(error) != 403:
+                    raise
+                reason = self.hub.redact(error.server_message or "forbidden")[:200].rstrip(".")
+                raise HubconvError(f"This token cannot {action} ({reason}). {remedy}") from None
+
+
+def visibility_of(snapshot: Snapshot) -> str:
+    return "private" if snapshot.private else "gated" if snapshot.gated else "public"
+
+
+def choose_visibility(
+    repo: str, snapshot: Snapshot | None, options: Publishing, records: Sequence[OutputRecord]
+) -> str:
+    """What the repo must be. Only a new or empty one is ever changed to fit."""
+    restricted = [
+        record.source.name
+        for record in records
+        if record.source.restricted and (record.source.repo or "").lower() != repo.lower()
+    ]
+    wanted = options.visibility or ("private" if restricted else None)
+    if snapshot is None:
+        return wanted or "public"
+    current = visibility_of(snapshot)
+    if wanted in (None, current) or (options.visibility and options.push and not snapshot.tree.files):
+        return wanted or current
+    if options.visibility:
+        raise HubconvError(
+            f"{repo} is {current}, not {wanted}. Change that at {constants.ENDPOINT}/{repo}/settings, "
+            "or choose another --repo."
+        )
+    raise HubconvError(
+        f"{restricted[0]} is private or gated, but {repo} is {current}. Choose a private --repo, or pass "
+        f"--{current} if its licence lets you share it."
+    )
