@@ -34,25 +34,29 @@ def convert(
     dry_run: bool = False,
     overwrite: bool = False,
     threads: int | None = None,
+    skip_done: bool = False,
+    hub_only: bool = False,
     token: str | bool | None = None,
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> Result:
     """Convert a model on the Hub or on disk. The options are those of `hubconv convert`.
 
-    `loader` is `--for`. `token` is a Hub token, None for the logged-in user's, or False for none.
+    `loader` is `--for`. With `skip_done`, an output that is already on disk is no error. `hub_only` is for
+    servers: no source may be a local path or come from the cache.
+
+    `token` is a Hub token, None for the logged-in user's, or False for none.
     `progress` is called in the calling thread. Setting `cancel` raises `Cancelled`; any other failure
     raises `HubconvError`. Either way nothing is left half-written.
     """
     options = {name: value for name, value in locals().items() if name in Request.model_fields}
-    return carry_out(Request.of(**options), Access(token, cancel), progress)
+    return _carry_out(Request.of(**options), Access(token, cancel, hub_only), progress, skip_done=skip_done)
 
 
 @explaining_os_errors()
-def carry_out(
+def _carry_out(
     request: Request, access: Access, progress: OnProgress | None = None, *, skip_done: bool = False
 ) -> Result:
-    """With `skip_done`, a local output that is already there is no error."""
     source = open_source(request, access)
     bundles = plan_bundles(request, source)
     if request.publishes:

@@ -24,15 +24,16 @@ def inspect(
     component: str | None = None,
     family: str | os.PathLike[str] | None = None,
     tensors: bool = False,
+    hub_only: bool = False,
     token: str | bool | None = None,
 ) -> Inspection:
     """Summarize a source, reading no weights. With `tensors`, list each one."""
     options = {name: value for name, value in locals().items() if name in Selection.model_fields}
-    return summarize(Selection.of(**options), Access(token), tensors=tensors)
+    return _summarize(Selection.of(**options), Access(token, hub_only=hub_only), tensors=tensors)
 
 
 @explaining_os_errors()
-def summarize(selection: Selection, access: Access, *, tensors: bool = False) -> Inspection:
+def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -> Inspection:
     source = open_source(selection, access)
     try:
         model = source.model

@@ -1,7 +1,10 @@
 """A conversion's options, checked before anything is read."""
 
+import difflib
 import os
 import re
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -19,10 +22,14 @@ from pydantic import (
 from hubconv.hub.address import parse_address
 from hubconv_core.errors import UsageError, first_problem
 from hubconv_core.source.tree import is_hidden, is_safe_path
-from hubconv_core.targets import find_loader, find_target
+from hubconv_core.targets import TARGETS, find_loader, find_target
 from hubconv_core.units import parse_size
 
 MAX_GLOBS = 1000
+
+
+def long_option(key: str) -> str:
+    return key.strip().lower().removeprefix("--").replace("_", "-")
 
 
 def _stripped(value: object) -> object:
@@ -128,6 +135,40 @@ class Request(Selection, Publishing):
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
     threads: Annotated[int, Field(gt=0, le=256)] | None = None
 
+    @classmethod
+    def from_long_options(cls, options: Mapping[str, object]) -> Self:
+        """Keys are `source` and the command line's long options. An empty value counts as not given."""
+        arguments = {}
+        for key, value in options.items():
+            name = long_option(key)
+            if name not in cls.long_options():
+                guesses = difflib.get_close_matches(name, cls.long_options(), 1)
+                remedy = (
+                    f"Did you mean {guesses[0]}?"
+                    if guesses
+                    else f"The options are: {', '.join(cls.long_options())}."
+                )
+                raise UsageError(f"There is no option called {key[:100]!r}. {remedy}")
+            if value not in (None, ""):
+                arguments["loader" if name == "for" else name.replace("-", "_")] = value
+        return cls.of(**arguments)
+
+    @classmethod
+    def long_options(cls) -> list[str]:
+        return sorted("for" if name == "loader" else name.replace("_", "-") for name in cls.model_fields)
+
+    def as_long_options(self) -> dict[str, Any]:
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        return {"for" if name == "loader" else name.replace("_", "-"): value for name, value in given.items()}
+
+    def as_command(self) -> str:
+        options = self.as_long_options()
+        words = ["hubconv", "convert", options.pop("source")]
+        for name, given in sorted(options.items(), key=lambda option: option[0] != "to"):
+            for value in given if isinstance(given, list) else [given]:
+                words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        return shlex.join(words)
+
     @property
     def file_name(self) -> str | None:
         """The name of the one weights file, if that is all the output."""
@@ -137,7 +178,9 @@ class Request(Selection, Publishing):
     @classmethod
     def _known_targets(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         listed = [name for entry in names for name in entry.split(",") if name.strip()]
-        return tuple(dict.fromkeys(find_target(name).name for name in listed or [""]))
+        if not listed:
+            raise UsageError(f"No target was chosen. The targets are: {', '.join(TARGETS)}.")
+        return tuple(dict.fromkeys(find_target(name).name for name in listed))
 
     @field_validator("keep", "exclude")
     @classmethod

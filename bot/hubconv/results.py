@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from hubconv.card.render import render_documents
+from hubconv.card.usage import Location
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.receipt import ErrorRecord, FileRecord, OutputRecord, Record, SourceRecord
 
@@ -62,6 +64,18 @@ class OutputResult(Record):
     kept: list[TensorGroup] = []
     error: ErrorRecord | None
     notes: list[str]
+    # What a card is rendered from.
+    _record: OutputRecord
+    _location: Location = Location()
+
+    def documents(self) -> dict[str, bytes]:
+        """This output's model card (`README.md`), error picture and receipt, by file name."""
+        return render_documents([self._record], self._location)
+
+    def _published_as(self, record: OutputRecord, location: Location) -> Self:
+        result = self.model_copy()
+        result._record, result._location = record, location
+        return result
 
     @classmethod
     def of(cls, record: OutputRecord, **outcome: Any) -> Self:
@@ -69,7 +83,9 @@ class OutputResult(Record):
             include={"target", "loader", "description", "source_bytes", "files", "error", "notes"}
         )
         derived = {"family": record.hints.get("family", ""), "weight_bytes": record.weight_bytes}
-        return cls(**facts | derived | outcome)
+        result = cls(**facts | derived | outcome)
+        result._record = record
+        return result
 
 
 class Result(Record):
@@ -79,6 +95,17 @@ class Result(Record):
     left_out: dict[str, str] = {}
     fetch_bytes: int = 0
     scratch_bytes: int = 0
+
+
+class JobResult(Record):
+    source: str
+    to: list[str]
+    outputs: list[OutputResult] = []
+    error: str | None = None
+
+
+class BatchResult(Record):
+    jobs: list[JobResult]
 
 
 class TensorSummary(Record):

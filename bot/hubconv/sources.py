@@ -94,16 +94,22 @@ def open_source(selection: Selection, access: Access) -> Source:
         if selection.revision:
             raise UsageError(f"{text} is a local path, so --revision does not apply. Leave it out.")
         return _open_local(path, choice)
-    address = parse_address(text)
-    if address is None or (not is_url(text) and set_name(text)):
-        if access.hub_only:
-            raise UsageError("That is not a Hub model. Give a repo ID such as org/model, or its URL.")
-        raise HubconvError(f"{text} does not exist, and is not a repo ID such as org/model. Check the path.")
+    address = hub_address(text, hub_only=access.hub_only)
     if address.revision and selection.revision not in (None, address.revision):
         raise UsageError(f"The source names revision {address.revision}, and --revision another. Give one.")
     return _open_hub(
         Address(address.repo, address.revision or selection.revision, address.path), choice, access
     )
+
+
+def hub_address(text: str, *, hub_only: bool = False) -> Address:
+    """For a source that is not a local path."""
+    address = parse_address(text)
+    if address and (is_url(text) or not set_name(text)):
+        return address
+    if hub_only:
+        raise UsageError("That is not a Hub model. Give a repo ID such as org/model, or its URL.")
+    raise HubconvError(f"{text} does not exist, and is not a repo ID such as org/model. Check the path.")
 
 
 def _open_local(path: Path, choice: Choice) -> Source:

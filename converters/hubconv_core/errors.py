@@ -26,6 +26,12 @@ class Cancelled(HubconvError):
         super().__init__(message)
 
 
+def missing_extra(extra: str, purpose: str) -> HubconvError:
+    return HubconvError(
+        f"{purpose} needs the {extra} extra. In hubconv's folder, run: pip install '.[{extra}]'"
+    )
+
+
 def some_of(names: Iterable[str], limit: int = 3) -> str:
     """A list short enough for one sentence."""
     listed = list(names)

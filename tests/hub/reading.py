@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 from tests.hub.state import Refusal, git_oid, is_lfs
 
 REPO = r"([^/]+/[^/]+)"
-MODEL = f"/api/models/{REPO}"
+MODEL = f"/api/(?:models|spaces)/{REPO}"
 
 
 def whoami(hub, call):
@@ -66,6 +66,10 @@ def resolve(hub, call, repo_id, revision, path):
     return 302, {**headers, "Location": f"{hub.cdn}/cdn/{oid}/{quote(path)}?signed={hub.link_epoch}"}, b""
 
 
+def page(hub, call, repo_id):
+    return 200, {"Content-Type": "text/plain"}, hub.find(repo_id, call).files["README.md"]
+
+
 def cdn(hub, call, oid):
     if call.token:
         raise Refusal(400, "A token was sent to the CDN")
@@ -87,6 +91,7 @@ ROUTES = [
     ("GET", "/api/whoami-v2", whoami),
     ("GET", f"{MODEL}(?:/revision/([^/]+))?", info),
     ("GET", f"{MODEL}/tree/([^/]+)(?:/(.+))?", tree),
+    ("GET", f"/(?!oauth|api|\\.){REPO}", page),
     ("GET", "/cdn/([0-9a-f]+)/.*", cdn),
     ("GET", f"/{REPO}/resolve/([^/]+)/(.+)", resolve),
 ]

@@ -11,10 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tests.hub import reading, writing, xet
+from tests.hub import oauth, reading, writing, xet
 from tests.hub.state import Account, Refusal, Repo
 
-ROUTES = [*reading.ROUTES, *writing.ROUTES, *xet.ROUTES]
+ROUTES = [*reading.ROUTES, *writing.ROUTES, *xet.ROUTES, *oauth.ROUTES]
 ALICE, ALICE_READ_ONLY, BOB = "hf_aliceSecretWrite", "hf_aliceSecretRead", "hf_bobSecretWrite"
 ACCOUNTS = {
     ALICE: Account("alice", orgs=("acme",)),
@@ -69,6 +69,7 @@ class LoopbackHub:
         self.calls, self.faults = [], []
         self.page_size = 7
         self.latency = 0
+        self.accounts = ACCOUNTS
         # Raising it expires every signed link given so far.
         self.link_epoch = 0
         self.sha256 = lru_cache(None)(lambda data: hashlib.sha256(data).hexdigest())

@@ -193,7 +193,7 @@ ROUTES = [
     ("PUT", f"{MODEL}/settings", settings),
     ("GET", f"{MODEL}/auth-check/write", auth_check),
     ("POST", f"{MODEL}/preupload/([^/]+)", preupload),
-    ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", lfs_batch),
+    ("POST", rf"(?:/spaces)?/{REPO}\.git/info/lfs/objects/batch", lfs_batch),
     ("PUT", r"/upload/(\w+)(?:/(\d+))?", put_object),
     ("POST", r"/upload/(\w+)", complete_object),
     ("POST", f"{MODEL}/commit/([^/]+)", commit),

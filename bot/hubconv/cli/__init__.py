@@ -7,10 +7,19 @@ import sys
 
 from hubconv.cli.commands import app
 
-__all__ = ["main"]
+__all__ = ["main", "prepare_process"]
 
 
 def main() -> None:
+    prepare_process()
+    try:
+        app(prog_name="hubconv")
+    finally:
+        gc.freeze()
+
+
+def prepare_process() -> None:
+    """For a process that does nothing but run hubconv."""
     # A scheduler's SIGTERM cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A console that cannot show a name must not fail the job.
@@ -22,7 +31,3 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # Imports and plans make many objects and no garbage. Collecting among them is a fifth of the start-up.
     gc.set_threshold(200_000)
-    try:
-        app(prog_name="hubconv")
-    finally:
-        gc.freeze()

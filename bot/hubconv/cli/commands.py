@@ -1,11 +1,14 @@
 """The commands and their options."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import hubconv
-from hubconv.cli.terminal import emit, session
+from hubconv.cli.terminal import emit, say, session
+from hubconv_core.errors import missing_extra
 from hubconv_core.targets import LOADERS, TARGETS
 
 app = typer.Typer(
@@ -173,3 +176,45 @@ def verify(
         result = hubconv.verify(output, against, progress=progress)
     emit(result, verification_report(result), as_json=as_json, is_answer=result.ok)
     raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def batch(
+    jobs: Annotated[str, typer.Argument(help="A YAML file with `defaults:` and a list of `jobs:`.")],
+    matrix: Annotated[
+        bool, typer.Option("--matrix", help="Print a GitHub Actions matrix; run nothing.")
+    ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on this Ray cluster.")
+    ] = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run many conversions. One failure does not stop the rest, and a rerun skips what is done."""
+    with session(verbose) as progress:
+        from hubconv.batch import jobs_file, running
+        from hubconv.cli.reports import batch_report
+
+        if matrix and ray:
+            raise hubconv.UsageError("--matrix and --ray are two ways to spread jobs. Give only one.")
+        listed = jobs_file.read_jobs(jobs, dry_run=dry_run)
+        if matrix:
+            print(jobs_file.as_matrix(listed))
+            return
+        result = running.run_batch(listed, ray, progress, lambda line: say([line]))
+    emit(result, batch_report(result), as_json=as_json, is_answer=not as_json)
+    raise typer.Exit(1 if any(job.error for job in result.jobs) else 0)
+
+
+@app.command()
+def serve(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 7860,
+    verbose: Verbose = False,
+) -> None:
+    """Open the web page on this machine, at http://127.0.0.1:PORT."""
+    with session(verbose):
+        if not find_spec("gradio"):
+            raise missing_extra("space", "The web page")
+        # By name, since the Space depends on this package and not the other way round.
+        import_module("hubconv_space.server").serve("127.0.0.1", port)

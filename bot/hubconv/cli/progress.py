@@ -43,6 +43,9 @@ class PlainLines:
 
     def __call__(self, state: Progress) -> None:
         now = time.monotonic()
+        if state.done < self._printed.get(state.stage, (0, 0))[1]:
+            # The next job of a batch.
+            del self._started[state.stage], self._printed[state.stage]
         started = self._started.setdefault(state.stage, now)
         printed_at, printed_done = self._printed.get(state.stage, (-_SECONDS_BETWEEN_LINES, -1))
         finished = state.done == state.total != printed_done

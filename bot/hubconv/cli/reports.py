@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from hubconv.results import Inspection, OutputResult, Result, TensorGroup, Verification
+from hubconv.results import BatchResult, Inspection, OutputResult, Result, TensorGroup, Verification
 from hubconv_core.errors import some_of
 from hubconv_core.receipt import SourceRecord
 from hubconv_core.units import format_size
@@ -95,3 +95,14 @@ def verification_report(result: Verification) -> Iterator[str]:
     else:
         yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors decode."
         yield "Values were not compared: the source was local. Give it with --against."
+
+
+def batch_report(result: BatchResult) -> Iterator[str]:
+    rows = [("Job", "Source", "Target", "Status", "Size", "Result")]
+    for number, job in enumerate(result.jobs, 1):
+        rows += [(str(number), job.source, ", ".join(job.to), "failed", "", job.error)] if job.error else []
+        rows += [
+            (str(number), job.source, o.target, o.status, format_size(o.weight_bytes), str(o.url or o.path))
+            for o in job.outputs
+        ]
+    return columns(rows, "")

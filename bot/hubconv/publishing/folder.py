@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from hubconv.card.usage import Location
 from hubconv.failures import explaining_os_errors
 from hubconv.publishing.publication import Publication, plan_publications
 from hubconv.publishing.rights import Account
@@ -17,7 +18,7 @@ from hubconv.verification import open_output
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError
 from hubconv_core.receipt import OutputRecord
-from hubconv_core.source.tree import Tree
+from hubconv_core.source.tree import Tree, join
 from hubconv_core.verification import Verifier
 
 
@@ -107,6 +108,10 @@ def with_outcome(result: OutputResult, index: int, publications: Sequence[Public
     }
     if result.path is None:
         record = outcome.record
-        changes |= {"files": record.files, "error": record.error, "source_bytes": record.source_bytes}
+        files = [
+            file.model_copy(update={"path": join(publication.folder, file.path)}) for file in record.files
+        ]
+        changes |= {"files": files, "error": record.error, "source_bytes": record.source_bytes}
         changes["weight_bytes"] = record.weight_bytes
+    result = result._published_as(outcome.record, Location(publication.repo, publication.folder))
     return result.model_copy(update={**changes, "notes": [*result.notes, *outcome.notes]})

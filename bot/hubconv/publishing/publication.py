@@ -32,7 +32,7 @@ _HEAD_MOVED = (409, 412)
 
 @dataclass(frozen=True)
 class Outcome:
-    """An output as the Hub holds it. Its paths are relative to the repo."""
+    """An output as the Hub holds it. Its paths are relative to the publication's folder."""
 
     record: OutputRecord
     url: str
@@ -199,7 +199,7 @@ class Publication:
             notes += update_description(self._hub, self.repo, contents.pr_number, description)
         url = self._url(result.pr_num or contents.pr_number)
         for index, record in zip(records, placed, strict=True):
-            self.outcomes[index] = Outcome(self._from_top(record), url, True, notes)
+            self.outcomes[index] = Outcome(record, url, True, notes)
 
     def _look(self, records: Mapping[int, OutputRecord], *, is_new: bool = False) -> Contents:
         """Notes which outputs are there already, and returns what the next commit would build on."""
@@ -234,16 +234,10 @@ class Publication:
     ) -> None:
         for index in self.pending:
             if found := contents.find(records[index], by_inputs=by_inputs):
-                self.outcomes[index] = Outcome(
-                    self._from_top(found), self._url(contents.pr_number), is_new, notes
-                )
+                self.outcomes[index] = Outcome(found, self._url(contents.pr_number), is_new, notes)
 
     def _placed(self, records: Mapping[int, OutputRecord]) -> list[OutputRecord]:
         return [self._placements[index].apply(record) for index, record in records.items()]
-
-    def _from_top(self, record: OutputRecord) -> OutputRecord:
-        files = [file.model_copy(update={"path": join(self.folder, file.path)}) for file in record.files]
-        return record.model_copy(update={"files": files})
 
     def _title(self, records: Sequence[OutputRecord]) -> str:
         place = f" in {self.folder}/" if self.folder else ""

@@ -15,6 +15,7 @@ from hubconv_core.tensor import Checkpoint, Tensor
 
 MAX_INDEX_BYTES = 64_000_000
 MAX_TENSORS = 1_000_000
+MAX_SHARDS = 10_000
 STANDARD_STEMS = ("model", "diffusion_pytorch_model")
 
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.|$)")
@@ -61,6 +62,8 @@ class WeightSet:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
+        if len(self._shards) > MAX_SHARDS:
+            raise HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards. Save the model in larger ones.")
         if missing := [path for path in self._shards if path not in self.tree.files]:
             raise HubconvError(
                 f"{self.label} needs {some_of(missing)}, which the source lacks. Download every shard."
@@ -116,7 +119,7 @@ class WeightSet:
         start, width = min(int(numbers[1]), 1), len(numbers[1])
         return [
             join(folder, f"{first[: numbers.start(1)]}{number:0{width}}{first[numbers.end(1) :]}")
-            for number in range(start, start + max(int(numbers[2]), 1))
+            for number in range(start, start + min(max(int(numbers[2]), 1), MAX_SHARDS + 1))
         ]
 
 

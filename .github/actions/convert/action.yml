@@ -1,0 +1,107 @@
+name: hubconv
+description: Convert a Hugging Face model to another weight format, and publish it
+
+inputs:
+  source:
+    description: A repo ID, a Hub URL or a path in the workspace
+  to:
+    description: Targets, separated by commas or on lines of their own
+  for:
+    description: The loader. The default follows from the source.
+  output:
+    description: A folder or file to write. Leave it out when publishing, to save disk space.
+  revision:
+    description: A branch, tag or commit of the source
+  file:
+    description: The weights file to take from the source
+  component:
+    description: The folder to take from the source
+  family:
+    description: A family's name, or the path of a family file
+  keep:
+    description: Globs of tensors to leave as they are, one on each line
+  exclude:
+    description: Globs of tensors to leave out, one on each line
+  max-shard-size:
+    description: The largest shard, such as 2GB
+  push:
+    description: true to publish to a repo of yours
+  pr:
+    description: true to open a pull request
+  repo:
+    description: The repo to publish to
+  private:
+    description: true to make the repo private
+  public:
+    description: true to make the repo public, even if the source is private or gated
+  gated:
+    description: true to make the repo gated
+  dry-run:
+    description: true to report the plan and convert nothing
+  overwrite:
+    description: true to replace files that are in the way
+  threads:
+    description: The number of workers
+  job:
+    description: One entry of `hubconv batch --matrix`, as JSON. Other inputs override it.
+  token:
+    description: A Hub token, from a secret. Without it, HF_TOKEN or OIDC is used.
+
+outputs:
+  url:
+    description: The repo or pull request of the first target
+    value: ${{ steps.convert.outputs.url }}
+  path:
+    description: The local folder of the first target
+    value: ${{ steps.convert.outputs.path }}
+  size:
+    description: The bytes of all converted weights
+    value: ${{ steps.convert.outputs.size }}
+  changed:
+    description: false if there was nothing to do
+    value: ${{ steps.convert.outputs.changed }}
+  json:
+    description: What `hubconv convert --json` prints
+    value: ${{ steps.convert.outputs.json }}
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
+      with:
+        python-version: "3.11"
+        update-environment: false
+    - name: Install hubconv
+      shell: bash
+      run: bash "$GITHUB_ACTION_PATH/install.sh"
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+    - name: Convert
+      id: convert
+      shell: bash
+      # -I keeps the workspace, which may hold a stranger's model code, off the import path.
+      run: exec "$RUNNER_TEMP/hubconv/bin/python" -I -m hubconv.cli.action
+      env:
+        INPUT_SOURCE: ${{ inputs.source }}
+        INPUT_TO: ${{ inputs.to }}
+        INPUT_FOR: ${{ inputs.for }}
+        INPUT_OUTPUT: ${{ inputs.output }}
+        INPUT_REVISION: ${{ inputs.revision }}
+        INPUT_FILE: ${{ inputs.file }}
+        INPUT_COMPONENT: ${{ inputs.component }}
+        INPUT_FAMILY: ${{ inputs.family }}
+        INPUT_KEEP: ${{ inputs.keep }}
+        INPUT_EXCLUDE: ${{ inputs.exclude }}
+        INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}
+        INPUT_PUSH: ${{ inputs.push }}
+        INPUT_PR: ${{ inputs.pr }}
+        INPUT_REPO: ${{ inputs.repo }}
+        INPUT_PRIVATE: ${{ inputs.private }}
+        INPUT_PUBLIC: ${{ inputs.public }}
+        INPUT_GATED: ${{ inputs.gated }}
+        INPUT_DRY_RUN: ${{ inputs.dry-run }}
+        INPUT_OVERWRITE: ${{ inputs.overwrite }}
+        INPUT_THREADS: ${{ inputs.threads }}
+        INPUT_JOB: ${{ inputs.job }}
+        INPUT_TOKEN: ${{ inputs.token }}

@@ -1,0 +1,1 @@
+"""Many conversions from one jobs file."""

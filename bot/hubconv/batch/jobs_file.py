@@ -1,0 +1,125 @@
+"""The jobs file: `defaults:` and a list of `jobs:`. See docs/batch.md."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hubconv.failures import explaining_os_errors
+from hubconv.hub.address import is_url
+from hubconv.request import Request, long_option
+from hubconv.sources import hub_address
+from hubconv_core.errors import HubconvError, UsageError, some_of
+from hubconv_core.families import family
+
+MAX_FILE_BYTES = 256_000
+MAX_JOBS = 1000
+MAX_MATRIX_JOBS = 256
+_MAX_PROBLEMS = 20
+
+
+class _Loader(yaml.BaseLoader):
+    """Every value stays a string, so that `revision: 1.10` is not 1.1. Keys are read as long options."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        mapping: dict[str, object] = {}
+        for key_node, value_node in node.value:
+            key = long_option(self.construct_scalar(key_node))
+            if key in mapping:
+                raise yaml.MarkedYAMLError(problem=f"{key} is given twice", problem_mark=key_node.start_mark)
+            is_null = value_node.value in ("", "null", "~") and not value_node.style
+            mapping[key] = None if is_null else self.construct_object(value_node, deep)
+        return mapping
+
+
+def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
+    """Every job, or one error that lists the problems of all."""
+    document = _parse(Path(path).expanduser())
+    if not isinstance(document, dict) or not isinstance(document.get("jobs"), list) or not document["jobs"]:
+        raise UsageError(
+            f"{path} has no list of jobs. It needs `jobs:`, and under it entries like `- source: org/model`."
+        )
+    if unknown := document.keys() - {"version", "defaults", "jobs"}:
+        raise UsageError(f"{path} has unknown sections: {some_of(sorted(unknown))}. Use defaults and jobs.")
+    if document.get("version", "1") != "1":
+        raise UsageError(f"{path} is not in format version 1. Upgrade hubconv.")
+    defaults = document.get("defaults") or {}
+    if not isinstance(defaults, dict):
+        raise UsageError(f"In {path}, `defaults:` must hold options, such as `to: fp8`.")
+    if len(document["jobs"]) > MAX_JOBS:
+        raise UsageError(f"{path} has over {MAX_JOBS:,} jobs. Split it.")
+    requests: list[Request] = []
+    problems = []
+    for number, entry in enumerate(document["jobs"], 1):
+        try:
+            options = {"source": entry} if isinstance(entry, str) else entry
+            if not isinstance(options, dict):
+                raise UsageError("It must be a source, or options such as `source: org/model`.")
+            request = Request.from_long_options(
+                {**defaults, **options, **({"dry-run": True} if dry_run else {})}
+            )
+            _check(request, requests)
+            requests.append(request)
+        except HubconvError as error:
+            problems.append(f"  Job {number}: {error}")
+    if problems:
+        raise UsageError(
+            "\n".join([f"{path} has mistakes, so no job was started:", *problems[:_MAX_PROBLEMS]])
+        )
+    return requests
+
+
+def _parse(path: Path) -> object:
+    with explaining_os_errors(), path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Split it.")
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(
+            f"{path} is not valid YAML at line {line}: {error.problem}. Indent with spaces, and quote globs."
+        ) from None
+    except (yaml.YAMLError, RecursionError):
+        raise UsageError(
+            f"{path} is not YAML text in UTF-8, or it nests too deeply. Save it as UTF-8."
+        ) from None
+
+
+def _check(request: Request, earlier: Sequence[Request]) -> None:
+    if request.family:
+        family.load(request.family)
+    is_path = not is_url(request.source) and Path(request.source).expanduser().exists()
+    if not is_path and not any(reads_output_of(request, other) for other in earlier):
+        hub_address(request.source)
+    if request.overwrite and request.output and any(_output(other) == _output(request) for other in earlier):
+        raise UsageError(
+            f"It could overwrite an earlier job's result in {request.output}. Choose another output."
+        )
+
+
+def _output(request: Request) -> Path | None:
+    return request.output and Path(os.path.abspath(request.output.expanduser()))
+
+
+def reads_output_of(request: Request, other: Request) -> bool:
+    output = _output(other)
+    return bool(output and Path(os.path.abspath(Path(request.source).expanduser())).is_relative_to(output))
+
+
+def touch_same_files(request: Request, other: Request) -> bool:
+    """Whether the two jobs must not run at once."""
+    if request.output or other.output:
+        return _output(request) == _output(other) or reads_output_of(request, other)
+    same_name = Path(request.source).name.lower() == Path(other.source).name.lower()
+    return same_name and not request.publishes and bool(set(request.to) & set(other.to))
+
+
+def as_matrix(requests: Sequence[Request]) -> str:
+    if len(requests) > MAX_MATRIX_JOBS:
+        raise UsageError(f"GitHub runs at most {MAX_MATRIX_JOBS} jobs in a matrix. Split the jobs file.")
+    return json.dumps({"include": [request.as_long_options() for request in requests]})

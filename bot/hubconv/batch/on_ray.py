@@ -1,0 +1,74 @@
+"""Jobs as Ray tasks. A job is safe to repeat, so one whose worker dies is simply run again."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import ray
+
+from hubconv.batch.jobs_file import touch_same_files
+from hubconv.batch.running import Announce, failed, run_job
+from hubconv.request import Request
+from hubconv.results import JobResult
+from hubconv.sources import Access
+from hubconv_core.errors import HubconvError
+
+RETRIES = 3
+# The token must go to the same Hub as the caller's would.
+_FORWARDED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT")
+
+
+def run_on_ray(requests: Sequence[Request], address: str, announce: Announce) -> list[JobResult]:
+    settings = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
+    # An argument, since Ray's dashboard and logs show a task's environment.
+    token = Access().hub.token or False
+    try:
+        ray.init(
+            address, runtime_env={"env_vars": settings}, log_to_driver=False, logging_level=logging.ERROR
+        )
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise HubconvError(
+            f"Cannot reach a Ray cluster at {address} ({str(error)[:200]}). Check the address, or start one "
+            "with `ray start --head`."
+        ) from error
+    try:
+        task = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run_in)
+        results: dict[int, JobResult] = {}
+        running: dict[ray.ObjectRef[JobResult], int] = {}
+        waits_for = {
+            index: {earlier for earlier in range(index) if touch_same_files(request, requests[earlier])}
+            for index, request in enumerate(requests)
+        }
+        while len(results) < len(requests):
+            for index in [index for index, earlier in waits_for.items() if earlier <= results.keys()]:
+                del waits_for[index]
+                running[task.remote(os.getcwd(), requests[index], token)] = index
+            (finished,), _ = ray.wait(list(running))
+            index = running.pop(finished)
+            results[index] = _result(finished, requests[index])
+            announce(f"{len(results)} of {len(requests)} jobs have ended: {requests[index].source}")
+        return [results[index] for index in range(len(requests))]
+    finally:
+        ray.shutdown()
+
+
+def _result(task: "ray.ObjectRef[JobResult]", request: Request) -> JobResult:
+    try:
+        return ray.get(task)
+    except ray.exceptions.RayError as error:
+        return failed(
+            request,
+            f"Ray could not finish it ({type(error).__name__}). Check that every node has this version of "
+            "hubconv, and enough memory.",
+        )
+
+
+def _run_in(folder: str, request: Request, token: str | bool) -> JobResult:
+    if Path(folder).is_dir():
+        os.chdir(folder)
+    elif request.output or not request.publishes:
+        return failed(
+            request, f"The worker's node has no {folder}. Run from a shared disk, or set push and no output."
+        )
+    return run_job(request, token)

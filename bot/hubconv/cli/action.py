@@ -1,0 +1,89 @@
+"""The GitHub Action's program: inputs from the environment, outputs and a summary to GitHub's files."""
+
+import json
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+
+from hubconv.card import markdown
+from hubconv.card.render import percent
+from hubconv.cli import prepare_process
+from hubconv.cli.progress import PlainLines
+from hubconv.cli.reports import conversion_report
+from hubconv.cli.terminal import say
+from hubconv.conversion import convert
+from hubconv.request import Request
+from hubconv.results import Result
+from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.units import format_size
+
+_LISTS = ("to", "keep", "exclude")
+
+
+def main() -> int:
+    prepare_process()
+    try:
+        token = os.environ.get("INPUT_TOKEN", "").strip() or None
+        result = convert(**dict(_request()), skip_done=True, token=token, progress=PlainLines())
+    except KeyboardInterrupt:
+        return 130
+    except HubconvError as error:
+        _append("GITHUB_STEP_SUMMARY", f"## hubconv failed\n\n{markdown.text(' '.join(str(error).split()))}")
+        print("::error::" + markdown.printable(" ".join(str(error).split())).replace("%", "%25"))
+        return 2 if isinstance(error, UsageError) else 1
+    # The report holds a stranger's file names, which the runner must not take for commands.
+    pause = secrets.token_hex(16)
+    say([f"::stop-commands::{pause}", *conversion_report(result), f"::{pause}::"], sys.stdout)
+    _append("GITHUB_STEP_SUMMARY", "\n\n".join(_summary(result)))
+    first = result.outputs[0]
+    outputs = {
+        "url": first.url or "",
+        "path": first.path or "",
+        "size": sum(output.weight_bytes for output in result.outputs),
+        "changed": json.dumps(any(output.status in ("converted", "published") for output in result.outputs)),
+        "json": json.dumps(result.model_dump(mode="json")),
+    }
+    _append(
+        "GITHUB_OUTPUT",
+        "\n".join(f"{name}={markdown.printable(str(value))}" for name, value in outputs.items()),
+    )
+    return 0
+
+
+def _request() -> Request:
+    try:
+        options = dict(json.loads(os.environ.get("INPUT_JOB", "").strip() or "{}"))
+    except (ValueError, TypeError):
+        raise UsageError("The job input is not a JSON object. Pass it toJSON(matrix).") from None
+    for name in Request.long_options():
+        if value := os.environ.get(f"INPUT_{name.upper().replace('-', '_')}", "").strip():
+            options[name] = [line for line in value.splitlines() if line.strip()] if name in _LISTS else value
+    return Request.from_long_options(options)
+
+
+def _summary(result: Result) -> Iterator[str]:
+    yield f"## {markdown.text(result.source.name)}"
+    rows = [
+        (
+            markdown.code(output.target),
+            output.loader,
+            format_size(output.source_bytes),
+            format_size(output.weight_bytes),
+            percent(output.error.relative) if output.error else "",
+            f"[{output.status}]({output.url})" if output.url else output.status,
+        )
+        for output in result.outputs
+    ]
+    yield markdown.table(("Format", "Loader", "Before", "After", "Weight error", "Result"), rows)
+    for note in dict.fromkeys(note for output in result.outputs for note in output.notes):
+        yield f"> Note: {markdown.text(note)}"
+
+
+def _append(variable: str, text: str) -> None:
+    with open(os.environ[variable], "a", encoding="utf-8") as file:
+        file.write(text + "\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,3 @@
+from hubconv_space.server import serve
+
+serve()

@@ -1,0 +1,79 @@
+"""What this server takes on."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from hubconv import HubconvError, Result, UsageError
+from hubconv.request import Request
+from hubconv_core.errors import some_of
+from hubconv_core.source.side_files import is_pickle
+from hubconv_core.units import format_size, parse_size
+
+
+class RunItYourself(HubconvError):
+    """A job that this server refuses and the command line would do."""
+
+    def __init__(self, reason: str, request: Request) -> None:
+        super().__init__(f"{reason} This command does the same on your own machine:")
+        self.command = request.as_command()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults fit a CPU Basic Space: two jobs and the stored downloads share its 50 GB."""
+
+    source_bytes: int = 200 * 10**9
+    disk_bytes: int = 15 * 10**9
+    running_jobs: int = 2
+    waiting_jobs: int = 8
+    job_seconds: float = 6 * 3600
+    download_seconds: float = 3600
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        settings = {
+            "source_bytes": ("HUBCONV_MAX_SOURCE_SIZE", parse_size),
+            "disk_bytes": ("HUBCONV_MAX_DISK", parse_size),
+            "running_jobs": ("HUBCONV_RUNNING_JOBS", _count),
+            "waiting_jobs": ("HUBCONV_WAITING_JOBS", _count),
+        }
+        return cls(
+            **{
+                field: parse(os.environ[name])
+                for field, (name, parse) in settings.items()
+                if name in os.environ
+            }
+        )
+
+    def check(self, request: Request, plan: Result) -> None:
+        files = [file for output in plan.outputs if output.status == "planned" for file in output.files]
+        if pickles := [file.path for file in files if is_pickle(file.path)]:
+            reason = (
+                f"The result would include pickles ({some_of(pickles)}), which this server does not handle."
+            )
+            raise RunItYourself(reason, request)
+        if not request.publishes and plan.source.restricted:
+            raise HubconvError(
+                f"{plan.source.name} is private or gated, and anyone with a download's link could fetch it. "
+                "Choose a new repo, which will be private."
+            )
+        if plan.fetch_bytes > self.source_bytes:
+            size, limit = format_size(plan.fetch_bytes), format_size(self.source_bytes)
+            raise RunItYourself(
+                f"This model is too big: {size} to read, and the limit here is {limit}.", request
+            )
+        sizes = [file.bytes for file in files]
+        # A download is zipped file by file, so the largest is on disk twice.
+        disk = plan.scratch_bytes + (0 if request.publishes else sum(sizes) + max(sizes))
+        if disk > self.disk_bytes:
+            size, limit = format_size(disk), format_size(self.disk_bytes)
+            raise RunItYourself(
+                f"This job is too big: {size} of disk, and the limit here is {limit}.", request
+            )
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= 100:
+        raise UsageError(f"{text!r} is not a number of jobs. Give one from 1 to 100.")
+    return int(text)

@@ -1,0 +1,157 @@
+"""The page's HTML. Every string from a repo or a visitor passes through `_text`."""
+
+import html
+import re
+import time
+from collections.abc import Iterable
+from urllib.parse import quote
+
+from markdown_it import MarkdownIt
+
+from hubconv import Cancelled, HubconvError, Inspection, OutputResult, Progress
+from hubconv.card.markdown import printable
+from hubconv.card.render import percent
+from hubconv_core.targets import TARGETS
+from hubconv_core.units import format_size
+from hubconv_space.jobs import Job
+from hubconv_space.limits import RunItYourself
+
+HEADER = "<h1>hubconv</h1><p>Convert a Hub model to the format that your loader wants.</p>"
+_MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("image")
+
+
+def _text(value: str) -> str:
+    return _inert(html.escape(printable(value)))
+
+
+def _inert(markup: str) -> str:
+    """Gradio runs HTML through a template engine."""
+    return markup.translate({ord(character): f"&#{ord(character)};" for character in "{}$`"})
+
+
+def _panel(content: str, kind: str = "") -> str:
+    return f'<div class="panel {kind}" role="{"alert" if kind == "error" else "status"}">{content}</div>'
+
+
+def _list(items: Iterable[str]) -> str:
+    return "".join(("<ul>", *(f"<li>{item}</li>" for item in items), "</ul>"))
+
+
+def notice(sentence: str) -> str:
+    return _panel(f"<p>{_text(sentence)}</p>", "quiet")
+
+
+def failure(error: HubconvError) -> str:
+    if isinstance(error, Cancelled):
+        return notice("Cancelled. The work has stopped, and its files are gone.")
+    command = f"<pre>{_text(error.command)}</pre>" if isinstance(error, RunItYourself) else ""
+    sentence = str(error).replace(" (`hf auth login` or HF_TOKEN)", "")
+    return _panel(f"<p>{_text(' '.join(sentence.split()))}</p>{command}", "error")
+
+
+def model_summary(inspection: Inspection) -> str:
+    source = inspection.source
+    badge = ' <span class="badge">private or gated</span>' if source.restricted else ""
+    heading = f"<h3>{_text(source.name)}{badge}</h3>"
+    if inspection.candidates:
+        return _panel(f"{heading}<p>This repo holds several models. Choose one below.</p>")
+    main = [part for part in inspection.parts if part.role == "model"]
+    parameters = sum(part.parameters for part in main)
+    size = sum(part.bytes for part in inspection.parts)
+    facts = {
+        "Model": main[0].family,
+        "Parameters": f"{parameters / 1e9:.1f} B" if parameters >= 1e9 else f"{parameters / 1e6:,.1f} M",
+        "Weights": f"{format_size(size)}, {next(iter(main[0].dtypes), '')}",
+        "Commit": str(source.commit)[:8],
+    }
+    listed = "".join(f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
+    refusals = [
+        f"<b>{target.target}</b>: {_text(target.refusal)}" for target in inspection.targets if target.refusal
+    ]
+    unfit = (
+        f"<details><summary>Formats that do not fit ({len(refusals)})</summary>{_list(refusals)}</details>"
+    )
+    return _panel(f"{heading}<dl>{listed}</dl>{unfit if refusals else ''}")
+
+
+def target_choices(inspection: Inspection) -> list[tuple[str, str]]:
+    return [
+        (
+            f"{target.target} · {format_size(target.bytes)} · {_loader_name(target.loader)}",
+            target.target,
+        )
+        for target in inspection.targets
+        if target.bytes is not None
+    ]
+
+
+def _loader_name(loader: str | None) -> str:
+    return {"comfyui": "ComfyUI", "native": "its own code"}.get(str(loader), str(loader))
+
+
+def target_guide() -> str:
+    rows = (f"<b>{target.name}</b>: {_text(target.summary)}" for target in TARGETS.values())
+    return f'<details class="guide"><summary>What the formats are</summary>{_list(rows)}</details>'
+
+
+def running(job: Job, place_in_line: int) -> str:
+    if place_in_line:
+        return notice(f"Waiting: you are number {place_in_line} in the queue. Keep this page open.")
+    if not job.progress:
+        return notice("Starting…")
+    # While shards are still being written, an upload's speed says nothing about the time left.
+    first = next((state.stage for state, _ in job.progress.values() if state.done < state.total), None)
+    bars = "".join(
+        _bar(state, (time.monotonic() - began) * (state.stage == first))
+        for state, began in job.progress.values()
+    )
+    return _panel(f'{bars}<p class="hint">Keep this page open: closing it cancels the job.</p>')
+
+
+def _bar(state: Progress, seconds: float) -> str:
+    figures = f"{format_size(state.done)} of {format_size(state.total)}"
+    if 0 < state.done < state.total and seconds > 1:
+        left = (state.total - state.done) * seconds / state.done
+        figures += f" · {format_size(state.done / seconds)}/s · "
+        figures += f"{left / 60:.0f} min left" if left > 90 else f"{left:.0f} s left"
+    return (
+        f'<div class="stage"><b>{_text(state.stage.capitalize())}</b><span>{figures}</span></div>'
+        f'<progress max="{max(state.total, 1)}" value="{state.done}"></progress>'
+    )
+
+
+def download_route(job: Job) -> str:
+    return f"/gradio_api/file={quote(str(job.download))}"
+
+
+def finished(job: Job, keep_seconds: float) -> str:
+    outputs = job.result.outputs if job.result else []
+    panels = [_outcome(output, card) for output, card in zip(outputs, job.cards, strict=True)]
+    if job.download:
+        link = f'<a class="go" href="{download_route(job)}" download>Download {_text(job.download.name)}</a>'
+        panels.insert(
+            0,
+            _panel(
+                f'{link}<p class="hint">It stays here for up to {keep_seconds / 60:.0f} minutes.</p>', "done"
+            ),
+        )
+    return "".join(panels)
+
+
+def _outcome(output: OutputResult, card: dict[str, str]) -> str:
+    sizes = f"{format_size(output.source_bytes)} → {format_size(output.weight_bytes)}"
+    error = f", weight error {percent(output.error.relative)}" if output.error else ""
+    parts = [f"<h3>{_text(output.target)}: {_text(output.status)}</h3><p>{sizes}{error}</p>"]
+    if output.url:
+        label = output.url.split("/", 3)[-1]
+        parts.append(
+            f'<a class="go" href="{_text(output.url)}" target="_blank" rel="noopener">Open {_text(label)}</a>'
+        )
+    parts += [f'<p class="hint">{_text(note)}</p>' for note in output.notes]
+    if card["picture"]:
+        # Inline: Gradio serves its cached files to anyone, and the source may be private.
+        parts.append(f'<img alt="Relative error by layer" src="data:image/png;base64,{card["picture"]}">')
+    body = card["text"].partition("\n---\n")[2]
+    rendered = _inert(_MARKDOWN.render(re.sub(r"\n!\[.*\n\Z", "", body)))
+    parts.append(f'<details open><summary>Model card</summary><div class="card">{rendered}</div></details>')
+    return _panel("".join(parts), "done")

@@ -1,0 +1,116 @@
+"""The Action's own steps, run as GitHub's runner would run them, and the linters on all workflows."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hubconv.request import Request
+from tests.hub import ALICE
+from tests.support.files import cli, contents, write
+from tests.support.programs import ROOT, program
+
+FOLDER = ROOT / ".github/actions/convert"
+ACTION = yaml.safe_load((FOLDER / "action.yml").read_text())
+INSTALL, CONVERT = (step for step in ACTION["runs"]["steps"] if "run" in step)
+
+
+def run_step(step, context, environment):
+    assert "${{" not in step["run"]
+    own = {
+        name: context.get(re.fullmatch(r"\${{ (.*) }}", value)[1], "") for name, value in step["env"].items()
+    }
+    command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
+    return subprocess.run(
+        command, env={**environment, **own, "GITHUB_ACTION_PATH": str(FOLDER)}, capture_output=True, text=True
+    )
+
+
+@pytest.fixture(scope="module")
+def runner_temp(real_environment, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runner")
+    context = {"steps.python.outputs.python-path": sys.executable}
+    result = run_step(INSTALL, context, {**real_environment, "RUNNER_TEMP": str(folder)})
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+@pytest.fixture
+def action(runner_temp):
+    def run(**inputs):
+        files = {name: str(write(name, "").absolute()) for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
+        context = {f"inputs.{name}": value for name, value in inputs.items()}
+        result = run_step(CONVERT, context, {**os.environ, **files, "RUNNER_TEMP": str(runner_temp)})
+        result.outputs = dict(line.split("=", 1) for line in Path("GITHUB_OUTPUT").read_text().splitlines())
+        result.summary = Path("GITHUB_STEP_SUMMARY").read_text()
+        assert ALICE not in result.stdout + result.stderr + result.summary
+        return result
+
+    return run
+
+
+def test_it_installs_without_torch(runner_temp):
+    installed = {path.name for path in runner_temp.glob("hubconv/lib/*/site-packages/*")}
+    assert "numba" in installed
+    assert not installed & {"torch", "gradio", "ray"}
+
+
+def test_every_option_is_an_input():
+    assert ACTION["inputs"].keys() == {*Request.long_options(), "job", "token"}
+
+
+def test_a_schedule_converts_only_when_the_source_has_a_new_commit(hub, upstream, action):
+    write("numpy.py", "raise SystemExit('The workspace was imported.')")
+    inputs = {"source": "lab/model", "to": "FP8", "push": "true", "pr": "false", "token": ALICE}
+    first, second = action(**inputs), action(**inputs)
+    upstream.update({"notes.txt": b"new"})
+    assert [run.outputs.get("changed") for run in (first, second, action(**inputs))] == [
+        "true",
+        "false",
+        "true",
+    ]
+    assert first.outputs.keys() == ACTION["outputs"].keys()
+    assert first.outputs["url"] == second.outputs["url"] == f"{hub.url}/alice/model-FP8"
+    assert int(first.outputs["size"]) == len(hub.repos["alice/model-FP8"].files["model.safetensors"])
+    assert f"[published]({first.outputs['url']})" in first.summary
+
+
+def test_shell_characters_stay_text(upstream, action):
+    hostile = "$(touch hit) `touch hit`; ' \" | & > * \\ --help"
+    done = action(source="lab/model", to="fp16", output=hostile, keep="*.0.*\r\n\r\n*.1.*\n")
+    assert done.outputs["path"] == str(Path(hostile).absolute())
+    assert json.loads(contents(hostile)["hubconv.json"])["outputs"][0]["options"]["keep"] == [
+        "*.0.*",
+        "*.1.*",
+    ]
+    failed = action(source=f"{hostile}\n::set-output name=url::x\n<b>", to="fp8")
+    assert (failed.returncode, failed.outputs) == (1, {})
+    assert [line[:9] for line in failed.stdout.splitlines()] == ["::error::"]
+    assert "<b>" not in failed.summary
+    assert not Path("hit").exists()
+    assert action(to="fp8").returncode == 2
+
+
+def test_it_runs_each_entry_of_a_batch_matrix(hub, upstream, action):
+    write(
+        "jobs.yaml",
+        "defaults: {source: lab/model, push: yes}\n"
+        "jobs: [{to: fp8}, {to: fp16, private: true, max-shard-size: 9kB}]",
+    )
+    for entry in json.loads(cli("batch", "jobs.yaml", "--matrix").stdout)["include"]:
+        assert action(job=json.dumps(entry, indent=2), token=ALICE).returncode == 0
+    assert [hub.repos[f"alice/model-{to}"].private for to in ("FP8", "FP16")] == [False, True]
+    assert "model.safetensors.index.json" in hub.repos["alice/model-FP16"].files
+
+
+@pytest.mark.parametrize(
+    "linter", [["actionlint"], ["zizmor", "--offline", ".github"]], ids=lambda words: words[0]
+)
+def test_workflows_pass(linter):
+    result = subprocess.run([program(linter[0]), *linter[1:]], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,167 @@
+"""Jobs files, run here and on a real Ray cluster."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from hubconv import UsageError
+from hubconv.batch.jobs_file import read_jobs
+from tests.hub import ALICE
+from tests.support.files import cli, contents, llama_folder, write
+from tests.support.programs import ROOT, free_port, wait_until
+
+JOBS = """\
+defaults:
+  source: lab/model
+  to: fp8
+
+jobs:
+  - output: out/é
+    keep: "*.0.*"
+  - source: lab/typo
+  - {source: source, to: [fp32], output: out/wide, max-shard-size: 20kB}
+  - {source: out/wide, to: fp16, output: out/chained}
+  - push: true
+"""
+
+
+def batch(*options):
+    result = cli("batch", "jobs.yaml", "--json", *options, env={**os.environ, "HF_TOKEN": ALICE})
+    assert result.stdout, result.stderr
+    result.jobs = json.loads(result.stdout)["jobs"]
+    result.statuses = [job["outputs"][0]["status"] if job["outputs"] else "failed" for job in result.jobs]
+    return result
+
+
+def test_a_failure_does_not_stop_the_rest_and_a_rerun_skips_what_is_done(hub, upstream):
+    write("jobs.yaml", JOBS)
+    first = batch()
+    assert (first.returncode, first.statuses) == (
+        1,
+        ["converted", "failed", "converted", "converted", "published"],
+    )
+    assert "lab/typo was not found" in first.stderr.splitlines()[-4]
+    hub.add("lab/typo", Path("source"))
+    second = batch()
+    assert (second.returncode, second.statuses) == (0, ["up to date", "converted", *["up to date"] * 3])
+    llama_folder("source", layers=4, seed=8)
+    assert "already exists" in batch().jobs[2]["error"]
+
+
+def test_all_jobs_are_checked_before_the_first_starts(hub, upstream):
+    write(
+        "jobs.yaml",
+        JOBS + "  - to: fp7\n  - {ouput: x}\n  - ./nowhere\n  - {push: maybe}\n  - {family: none}\n",
+    )
+    result = cli("batch", "jobs.yaml")
+    assert (result.returncode, hub.calls) == (2, [])
+    for expected in ("Job 6: There is no target", "Did you mean output?", "Job 8", "Job 9", "Job 10"):
+        assert expected in result.stderr
+    write("jobs.yaml", JOBS)
+    assert "needs a token" in cli("batch", "jobs.yaml").stderr
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_means_the_same(encoding):
+    llama_folder("source")
+    saved = (
+        JOBS.replace("\n", "\r\n\r\n")
+        .replace("to: fp8", "To: FP8 ")
+        .replace("max-shard-size", "max_shard_size")
+    )
+    assert read_jobs(write("saved.yaml", saved.encode(encoding))) == read_jobs(write("jobs.yaml", JOBS))
+
+
+def test_values_stay_as_typed_and_null_undoes_a_default():
+    text = "defaults: {to: fp8, push: yes}\njobs:\n- {source: a/b, revision: 1.10, push: null}"
+    (job,) = read_jobs(write("jobs.yaml", text))
+    assert (job.revision, job.push) == ("1.10", False)
+    assert len(read_jobs(ROOT / "docs/jobs.yaml")) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no list of jobs"),
+        ("- a/b", "no list of jobs"),
+        ("jobs: [a/b]\ndefault: {to: fp8}", "unknown sections: default"),
+        ("jobs: [a/b]\nversion: 2", "Upgrade"),
+        ("jobs:\n- source: a/b\n  to: fp8\n  To: fp16", "line 4: to is given twice"),
+        ("jobs:\n- source: a/b\n  keep: *.q", "line 3.*quote globs"),
+        ("jobs:\n\t- a/b", "line 2.*spaces"),
+        ("jobs: " + "[" * 3000, "nests too deeply"),
+        ("jobs: [" + "a/b," * 1001 + "]", "over 1,000 jobs"),
+        ("#" * 300_000, "over 256,000 bytes"),
+        (b"jobs: [\xe9]", "UTF-8"),
+        ("defaults: {to: fp8, output: o, overwrite: yes}\njobs: [a/b, a/c]", "overwrite an earlier job"),
+        ("jobs: [{source: a/b, to: &x [*x]}]", "not valid YAML"),
+    ],
+    ids=range(13),
+)
+def test_bad_jobs_files(text, message):
+    with pytest.raises(UsageError, match=message):
+        read_jobs(write("jobs.yaml", text))
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    # One node on loopback, which reports to nobody.
+    for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+        monkeypatch.setenv(name, "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    port = free_port()
+    # Not under tmp_path: Ray's socket paths must be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        options = f"--head --block --port={port} --num-cpus=2 --include-dashboard=false --temp-dir={folder}"
+        command = [
+            Path(sys.executable).with_name("ray"),
+            "start",
+            *options.split(),
+            "--object-store-memory=100000000",
+        ]
+        with subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            env={**os.environ, "PYTHONUNBUFFERED": "1"},
+        ) as head:
+            try:
+                assert any("runtime started" in line for line in head.stdout)
+                yield f"127.0.0.1:{port}", head.pid, Path(folder)
+            finally:
+                head.terminate()
+
+
+def busy_workers(session):
+    listing = subprocess.check_output(["ps", "-o", "pid=,args=", "-s", str(session)], text=True)
+    return [int(line.split()[0]) for line in listing.splitlines() if "ray::_run_in" in line]
+
+
+def test_ray_gives_the_same_hashes_also_when_workers_are_killed(hub, upstream, cluster):
+    address, session, logs = cluster
+    write("jobs.yaml", JOBS)
+    alone = batch()
+    expected, published = contents("out"), hub.repos.pop("alice/model-FP8").files
+    Path("out").rename("first")
+    killed = []
+
+    def kill_workers(_call):
+        killed.extend(wait_until(lambda: busy_workers(session)))
+        for pid in killed:
+            os.kill(pid, signal.SIGKILL)
+
+    hub.fail("GET .*/tokenizer.json", kill_workers)
+    on_ray = batch("--ray", address)
+    assert killed
+    assert [job["error"] for job in on_ray.jobs] == [job["error"] for job in alone.jobs]
+    assert (contents("out"), hub.repos["alice/model-FP8"].files) == (expected, published)
+    assert not [name for name, data in contents(logs).items() if ALICE.encode() in data]
