@@ -1,4 +1,4 @@
-"""Times whole processes against their peers and prints Markdown. Needs Linux, torch and 10 GB of disk."""
+"""Times whole processes against their peers and prints Markdown. Needs Linux, torch and 12 GB of disk."""
 
 import argparse
 import os
@@ -9,10 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from benchmarks.models import ltx_shapes, write_bf16
 
 HUBCONV = [sys.executable, "-m", "hubconv"]
-PEER = "Load all, cast, save, reload"
+PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
 Command = list[str | Path]
 
 
@@ -40,21 +43,25 @@ def compare(commands: dict[str, Command], output_folder: Path, rounds: int) -> d
     }
 
 
+def print_table(title: str, results: dict[str, tuple[float, float]]) -> None:
+    """The first row is the peer."""
+    peer_seconds, _ = next(iter(results.values()))
+    print(f"| {title} | Seconds | Speed against the first | Peak memory |\n|---|---|---|---|")
+    for name, (seconds, megabytes) in results.items():
+        print(f"| {name} | {seconds:.1f} | {peer_seconds / seconds:.1f}x | {megabytes:,.0f} MB |")
+
+
 def speed(folder: Path, rounds: int) -> None:
     source, out = write_bf16(folder / "dit.safetensors", ltx_shapes(4096, 8)), folder / "out"
     commands: dict[str, Command] = {
-        PEER: [sys.executable, Path(__file__).with_name("load_all_peer.py"), source, out / "x.safetensors"],
+        "Load all, cast, save, reload": [*PEERS, "fp8", source, out / "x.safetensors"],
         "`cp`": ["cp", "--reflink=never", source, out],
         **{
             f"`--to {to}`": [*HUBCONV, "convert", source, "--to", to, "-o", out]
             for to in ("fp8", "fp8-plain")
         },
     }
-    results = compare(commands, out, rounds)
-    print(f"| {source.stat().st_size / 1e9:.1f} GB bf16 DiT | Seconds | Against the peer | Peak memory |")
-    print("|---|---|---|---|")
-    for name, (seconds, megabytes) in results.items():
-        print(f"| {name} | {seconds:.1f} | {results[PEER][0] / seconds:.1f}x | {megabytes:,.0f} MB |")
+    print_table(f"{source.stat().st_size / 1e9:.1f} GB bf16 DiT", compare(commands, out, rounds))
     source.unlink()
 
 
@@ -73,6 +80,44 @@ def memory(folder: Path, _rounds: int) -> None:
         source.unlink()
 
 
+def merge(folder: Path, rounds: int) -> None:
+    shapes = ltx_shapes(4096, 8)
+    half = {
+        name.replace(".diffusion_model", ""): shape
+        for name, shape in list(shapes.items())[: len(shapes) // 2]
+    }
+    base, tuned, out = (
+        write_bf16(folder / "base.safetensors", shapes),
+        write_bf16(folder / "tuned.safetensors", half),
+        folder / "out",
+    )
+    commands: dict[str, Command] = {
+        "`cp` of the base": ["cp", "--reflink=never", base, out],
+        "`--to comfy --onto`": [*HUBCONV, "convert", tuned, "--to", "comfy", "--onto", base, "-o", out],
+    }
+    sizes = [f"{path.stat().st_size / 1e9:.1f} GB" for path in (tuned, base)]
+    print_table(" onto ".join(sizes), compare(commands, out, rounds))
+    base.unlink()
+    tuned.unlink()
+
+
+def png(folder: Path, rounds: int) -> None:
+    source, out = folder / "model.safetensors", folder / "out"
+    generator = np.random.default_rng(0)
+    save_file(
+        {f"blocks.{n}.weight": generator.normal(0, 0.02, (1000, 1000)).astype(np.float32) for n in range(38)},
+        source,
+    )
+    commands: dict[str, Command] = {
+        "Load all, save with Pillow, read back": [*PEERS, "png", source, out / "model.png"],
+        "`--to png`": [*HUBCONV, "convert", source, "--to", "png", "-o", out],
+    }
+    print_table("38M fp32 parameters", compare(commands, out, rounds))
+    for name, command in commands.items():
+        measure(command, out)
+        print(f"\n{name}: {(out / 'model.png').stat().st_size / 1e6:.1f} MB")
+
+
 def startup(folder: Path, rounds: int) -> None:
     commands: dict[str, Command] = {
         "`python -c pass`": [sys.executable, "-c", "pass"],
@@ -84,7 +129,7 @@ def startup(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, memory, startup)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, memory, merge, png, startup)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=3)

@@ -11,16 +11,9 @@ import torch
 
 import hubconv
 from hubconv import HubconvError, UsageError
-from tests.support.files import blocks, contents, llama_folder, ltx2, randn, save, save_shards, write
+from tests.support.files import blocks, llama_folder, ltx2, randn, refused, save, save_shards, write
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n"
-
-
-def refused(message, source="source", to="fp8", kind=HubconvError, **options):
-    before = contents("."), sorted(Path().rglob("*"))
-    with pytest.raises(kind, match=message):
-        hubconv.convert(source, to, **{"output": "out", **options})
-    assert (contents("."), sorted(Path().rglob("*"))) == before
 
 
 def raw_file(header, data=b""):
@@ -120,15 +113,15 @@ def test_bad_files_beside_the_weights(name, content, message):
 
 @pytest.mark.parametrize("target", ["fp8", "fp8-plain", "bf16"])
 def test_a_source_that_is_already_quantized(target):
-    hubconv.convert(save("ltx.safetensors", ltx2()), "fp8", output="small.safetensors")
+    hubconv.convert(save("ltx.safetensors", ltx2()), "fp8-plain", output="small.safetensors")
     refused("already quantized .*full-precision original", "small.safetensors", target)
 
 
 def test_sources_with_nothing_to_convert():
     refused("does not exist", "./nowhere")
     refused("does not exist", "models/typo.safetensors")
-    write("source/pytorch_model.bin", "x")
-    refused("only as PyTorch pickles")
+    write("source/photo.png", "x")
+    refused("has no weights")
     refused("no Linear layer.*convolution", save("cnn.safetensors", {"conv.weight": randn(32, 32, 3, 3)}))
     refused("no Linear layer.*adapter", save("lora.safetensors", {"blocks.0.lora_A.weight": randn(32, 64)}))
     refused("Most matrices.*experts.w", save("moe.safetensors", {**blocks(), "experts.w": randn(8, 64, 64)}))

@@ -8,7 +8,6 @@ import comfy_kitchen
 import pytest
 import torch
 from diffusers import DiffusionPipeline
-from diffusers.models.attention import FeedForward
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
@@ -16,7 +15,14 @@ from torch import nn
 import hubconv
 from hubconv_core.families.family import NOT_UNDERSTOOD, built_in
 from tests.support import files
-from tests.support.diffusers_models import BUILDERS, build, flux_pipeline, output_of, picture_from
+from tests.support.diffusers_models import (
+    BUILDERS,
+    build,
+    flux_pipeline,
+    joyai_transformer,
+    output_of,
+    picture_from,
+)
 from tests.support.files import contents, fp8_share_of_linears, load_all, relative_error, same_bytes, save
 
 
@@ -90,33 +96,10 @@ def test_comfy_kitchen_decodes_the_comfyui_form(target, largest, prefix):
 
 
 def test_comfyui_is_refused_names_that_it_would_remap_without_their_scales():
-    build("flux")[0].save_pretrained("source")
-    for family in (None, "flux"):
+    build("sdxl")[0].save_pretrained("source")
+    for family in (None, "sdxl"):
         with pytest.raises(hubconv.HubconvError, match="This source works --for diffusers with --to fp8"):
             hubconv.convert("source", "fp8", loader="comfyui", family=family)
-
-
-def joyai_transformer(width=64):
-    def block():
-        layers = {}
-        for stream in ("img", "txt"):
-            layers[f"{stream}_mod"] = nn.ParameterDict({"modulate_table": torch.randn(1, 6, width)})
-            layers[f"{stream}_attn_qkv"] = nn.Linear(width, 3 * width)
-            layers[f"{stream}_attn_q_norm"], layers[f"{stream}_attn_k_norm"] = nn.RMSNorm(16), nn.RMSNorm(16)
-            layers[f"{stream}_attn_proj"], layers[f"{stream}_mlp"] = (
-                nn.Linear(width, width),
-                FeedForward(width),
-            )
-        return nn.ModuleDict(layers)
-
-    return nn.ModuleDict(
-        {
-            "img_in": nn.Conv3d(16, width, (1, 2, 2)),
-            "condition_embedder": nn.ModuleDict({"time_proj": nn.Linear(width, 6 * width)}),
-            "double_blocks": nn.ModuleList([block(), block()]),
-            "proj_out": nn.Linear(width, 64),
-        }
-    )
 
 
 def test_a_joyai_layout_loads_strictly_under_the_name_that_its_loader_wants():

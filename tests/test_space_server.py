@@ -103,6 +103,8 @@ def test_sources_are_hub_repos_only(hub, space, upstream):
             word in refusal(convert(space, str(source), BOB))
             for word in ("not a Hub model", "not found", "not the Hugging")
         )
+    for field in ({"onto": str(local)}, {"lora": [f"{local}:0.5"]}):
+        assert "not a Hub model" in refusal(convert(space, token=BOB, **field))
     assert "is not in lab/model" in refusal(convert(space, token=BOB, file=str(local / "model.safetensors")))
     assert "no component" in refusal(convert(space, token=BOB, component="../../models/local"))
     assert "not the Hugging Face Hub" in refusal(convert(space, token=BOB, repo=f"{hub.cdn}/bob/x"))

@@ -22,6 +22,8 @@ def convert(
     file: str | None = None,
     component: str | None = None,
     family: str | os.PathLike[str] | None = None,
+    onto: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     keep: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     max_shard_size: str | int | None = None,

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 from hubconv.failures import explaining_os_errors
 from hubconv.request import Selection
@@ -9,7 +10,6 @@ from hubconv.results import Inspection, PartSummary, TargetSummary, TensorSummar
 from hubconv.sources import Access, Source, open_source
 from hubconv_core.errors import HubconvError
 from hubconv_core.plan import Recipe
-from hubconv_core.planner import loaders_for, plan_output
 from hubconv_core.source.model import Part, sign_of_quantization
 from hubconv_core.source.selection import AmbiguousSource
 from hubconv_core.targets import TARGETS, Target
@@ -23,6 +23,8 @@ def inspect(
     file: str | None = None,
     component: str | None = None,
     family: str | os.PathLike[str] | None = None,
+    onto: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     tensors: bool = False,
     hub_only: bool = False,
     token: str | bool | None = None,
@@ -42,7 +44,7 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
     return Inspection(
         source=source.record,
         parts=[_part_summary(part, tensors) for part in model.parts],
-        loaders=loaders_for(model),
+        loaders=source.planner.loaders(),
         targets=[_target_summary(source, target) for target in TARGETS.values()],
     )
 
@@ -58,12 +60,12 @@ def _part_summary(part: Part, list_tensors: bool) -> PartSummary:
         path=weights.label,
         role="model" if part.primary else "companion",
         family=part.match.family.title,
-        files=len(weights.paths - {weights.index}),
+        files=len(weights.files),
         bytes=weights.size,
         parameters=dtypes.total(),
         tensor_count=len(tensors),
         dtypes=dict(dtypes.most_common()),
-        quantized=sign_of_quantization(weights),
+        quantized=sign_of_quantization(part.checkpoint, part.config),
         metadata=dict(weights.checkpoint.metadata),
         tensors=list(listed) if list_tensors else None,
     )
@@ -71,8 +73,13 @@ def _part_summary(part: Part, list_tensors: bool) -> PartSummary:
 
 def _target_summary(source: Source, target: Target) -> TargetSummary:
     try:
-        output = plan_output(source.model, target, source.choice.loader, Recipe())
+        output = source.planner.plan(target, source.choice.loader, Recipe())
     except HubconvError as refusal:
         return TargetSummary(target=target.name, refusal=str(refusal))
     size = sum(file.size for file in output.files if file.part)
-    return TargetSummary(target=target.name, loader=output.loader, bytes=size)
+    return TargetSummary(
+        target=target.name,
+        loader=output.loader,
+        bytes=size,
+        estimated=any(file.estimate for file in output.files),
+    )

@@ -9,6 +9,7 @@ from hubconv.planning import Bundle, Planned, job_result, output_path, output_re
 from hubconv.request import Request
 from hubconv.results import OnProgress, Result, reporter
 from hubconv.sources import Access, Source
+from hubconv.staging import Staging
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.sink import Written
 from hubconv_core.plan import PlannedFile
@@ -34,7 +35,7 @@ class LocalConversion:
             else:
                 self._pending[bundle] = folder
         self._schedule = Schedule([file for bundle in self._pending for file in bundle.files])
-        self._fetch_bytes = source.bytes_fetched + self._schedule.fetch.size
+        self._fetch_bytes = source.bytes_fetched + self._schedule.fetch_size
 
     def run(
         self, access: Access, progress: OnProgress | None, before_work: Callable[[], None] = lambda: None
@@ -48,12 +49,15 @@ class LocalConversion:
                 bundle: folder.check(bundle.records, self._source) for bundle, folder in pending.items()
             }
             if pending:
-                size = sum(file.size for file in schedule.files) + schedule.fetch.scratch_size
+                size = sum(file.size for file in schedule.files) + schedule.scratch_size
                 check_disk(next(iter(pending.values())).folder, size, "choose another --output")
             before_work()
             if not pending:
                 return self.result()
-            store, report = _StagingStore(pending), reporter("converting", progress, access.cancel)
+            store = StagingStore(
+                {file: folder.staging for bundle, folder in pending.items() for file in bundle.files}
+            )
+            report = reporter("converting", progress, access.cancel)
             written = run(
                 schedule, store, watch=lambda done: report(done, schedule.size), threads=self._request.threads
             )
@@ -73,15 +77,13 @@ class LocalConversion:
             output_result(member.output, record, self.folders[member], self._statuses[member])
             for member, record in self.records.items()
         ]
-        return job_result(self._source, outputs, self._fetch_bytes, self._schedule.fetch.scratch_size)
+        return job_result(self._source, outputs, self._fetch_bytes, self._schedule.scratch_size)
 
 
-class _StagingStore:
-    def __init__(self, folders: Mapping[Bundle, LocalFolder]) -> None:
-        self.scratch = next(iter(folders.values())).staging.folder
-        self._paths = {
-            file: folder.staging.new_file() for bundle, folder in folders.items() for file in bundle.files
-        }
+class StagingStore:
+    def __init__(self, stagings: Mapping[PlannedFile, Staging]) -> None:
+        self.scratch = next(iter(stagings.values())).folder
+        self._paths = {file: staging.new_file() for file, staging in stagings.items()}
 
     def place(self, file: PlannedFile) -> Path:
         return self._paths[file]

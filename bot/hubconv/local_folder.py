@@ -74,7 +74,11 @@ class LocalFolder:
         ):
             return None
         # A local source has no commit to compare, so it goes by time, as in make.
-        statuses = [] if source.snapshot else [path.stat() for path in _source_files(source)]
+        statuses = (
+            []
+            if all(each.snapshot for each in source.with_others)
+            else [path.stat() for path in _source_files(source)]
+        )
         changed = max((max(status.st_mtime_ns, status.st_ctime_ns) for status in statuses), default=0)
         return found if changed <= self.receipt_path.stat().st_mtime_ns else None
 
@@ -136,6 +140,7 @@ def _source_files(source: Source) -> set[Path]:
     model = source.model
     names = {path for part in model.parts for path in part.weights.paths} | {CARD_NAME}
     blobs = [*model.side_files.values(), *(source.tree.files.get(name) for name in names)]
+    blobs += [blob for other in source.with_others[1:] for blob in other.tree.files.values()]
     paths = [blob.path for blob in blobs if isinstance(blob, LocalBlob)]
     return {*map(_entry, paths), *(path.resolve() for path in paths)}
 

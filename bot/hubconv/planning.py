@@ -11,7 +11,6 @@ from hubconv.results import OutputResult, Result, TensorGroup
 from hubconv.sources import Source
 from hubconv_core.families.family import built_in
 from hubconv_core.plan import Item, Output, PlannedFile, Recipe
-from hubconv_core.planner import plan_output
 from hubconv_core.receipt import OptionsRecord, OutputRecord, planned_record
 from hubconv_core.targets import TARGETS
 
@@ -54,16 +53,11 @@ def plan_bundles(request: Request, source: Source) -> list[Bundle]:
     )
     planned = []
     for name in request.to:
-        output = plan_output(source.model, TARGETS[name], request.loader, recipe)
-        output = replace(output, notes=[*source.notes, *output.notes])
-        planned.append(
-            Planned(
-                output,
-                planned_record(
-                    output, source.record, options, source.snapshot.hashes if source.snapshot else {}
-                ),
-            )
+        output = source.planner.plan(TARGETS[name], request.loader, recipe)
+        output = replace(
+            output, notes=[*(note for each in source.with_others for note in each.notes), *output.notes]
         )
+        planned.append(Planned(output, planned_record(output, source.origin, options)))
     if all(entry.output.shares_folder for entry in planned):
         return [Bundle(planned)]
     return [Bundle([entry]) for entry in planned]
@@ -89,6 +83,8 @@ def job_result(source: Source, outputs: list[OutputResult], fetch_bytes: int, sc
     left_out = dict(source.model.left_out)
     return Result(
         source=source.record,
+        base=source.origin.base,
+        loras=source.origin.loras,
         outputs=outputs,
         left_out=left_out,
         fetch_bytes=fetch_bytes,
@@ -119,7 +115,7 @@ def _groups(grouped: Iterable[tuple[str, list[Item]]]) -> list[TensorGroup]:
         TensorGroup(
             label=label,
             tensors=len(items),
-            source_bytes=sum(item.tensor.extent.size for item in items),
+            source_bytes=sum(item.tensor.size for item in items),
             examples=list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", item.tensor.name) for item in items))[:12],
         )
         for label, items in grouped

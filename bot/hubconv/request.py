@@ -26,10 +26,24 @@ from hubconv_core.targets import TARGETS, find_loader, find_target
 from hubconv_core.units import parse_size
 
 MAX_GLOBS = 1000
+MAX_LORAS = 32
+_FILE_SUFFIXES = (".safetensors", ".png", ".gguf")
 
 
 def long_option(key: str) -> str:
     return key.strip().lower().removeprefix("--").replace("_", "-")
+
+
+def split_lora(text: str) -> tuple[str, float]:
+    """`SOURCE[:STRENGTH]`. The source may hold colons of its own."""
+    source, colon, strength = text.strip().rpartition(":")
+    if not colon or not re.fullmatch(r"[-+\d.,e\s]*|\s*[-+]?(nan|inf)", strength, re.IGNORECASE):
+        source, strength = text, "1"
+    if not source.strip() or not re.fullmatch(r"[-+]?(\d{1,6}\.?\d*|\.\d+)([eE]-\d)?", strength.strip()):
+        raise UsageError(
+            "--lora takes a source and perhaps a strength, with a decimal point, as in org/style:0.8."
+        )
+    return source.strip(), float(strength)
 
 
 def _stripped(value: object) -> object:
@@ -38,7 +52,12 @@ def _stripped(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else () if value is None else value
+    values = [value] if isinstance(value, str | os.PathLike) else () if value is None else value
+    return (
+        [os.fspath(v) if isinstance(v, os.PathLike) else v for v in values]
+        if isinstance(values, list | tuple)
+        else values
+    )
 
 
 def _repo_path(path: str | None) -> str | None:
@@ -112,6 +131,21 @@ class Selection(Options):
     component: RepoPath = None
     loader: Text = None
     family: Text = None
+    onto: Text = None
+    lora: Annotated[Texts, Field(max_length=MAX_LORAS)] = ()
+
+    @property
+    def inputs(self) -> list[str]:
+        return [
+            self.source,
+            *([self.onto] if self.onto else []),
+            *(split_lora(lora)[0] for lora in self.lora),
+        ]
+
+    @field_validator("lora")
+    @classmethod
+    def _readable_strengths(cls, loras: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(lora.strip() for lora in loras if split_lora(lora))
 
     @field_validator("loader")
     @classmethod
@@ -172,7 +206,7 @@ class Request(Selection, Publishing):
     @property
     def file_name(self) -> str | None:
         """The name of the one weights file, if that is all the output."""
-        return self.output.name if self.output and self.output.suffix.lower() == ".safetensors" else None
+        return self.output.name if self.output and self.output.suffix.lower() in _FILE_SUFFIXES else None
 
     @field_validator("to")
     @classmethod
@@ -194,10 +228,9 @@ class Request(Selection, Publishing):
 
     @model_validator(mode="after")
     def _output_fits(self) -> Self:
-        if self.output and self.output.suffix.lower() in (".gguf", ".png"):
-            raise UsageError(
-                f"{self.to[0]} writes safetensors. End --output in .safetensors, or give a folder."
-            )
+        suffix = ".png" if self.to[0] == "png" else ".safetensors"
+        if self.file_name and not self.file_name.lower().endswith(suffix):
+            raise UsageError(f"For {self.to[0]}, --output must end in {suffix}, or be a folder.")
         if self.file_name and len(self.to) > 1:
             raise UsageError("Several targets do not fit in one file. Give a folder to --output.")
         if self.file_name and (is_hidden(self.file_name) or not is_safe_path(self.file_name)):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from hubconv.card.render import render_documents
 from hubconv.card.usage import Location
 from hubconv_core.engine.workers import check_cancel
-from hubconv_core.receipt import ErrorRecord, FileRecord, OutputRecord, Record, SourceRecord
+from hubconv_core.receipt import ErrorRecord, FileRecord, LoraRecord, OutputRecord, Record, SourceRecord
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ class OutputResult(Record):
 
 class Result(Record):
     source: SourceRecord
+    base: SourceRecord | None = None
+    loras: list[LoraRecord] = []
     outputs: list[OutputResult]
     # Source files that no output takes, with the reason.
     left_out: dict[str, str] = {}
@@ -134,6 +136,7 @@ class TargetSummary(Record):
     target: str
     loader: str | None = None
     bytes: int | None = None
+    estimated: bool = False
     refusal: str | None = None
 
 

@@ -8,15 +8,20 @@ from typing import TYPE_CHECKING
 
 from hubconv.card.inherited import Inherited, inherited_fields
 from hubconv.hub.address import Address, is_url, parse_address
-from hubconv.request import Selection
+from hubconv.request import Selection, split_lora
 from hubconv_core.blob import LocalBlob
-from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.families import family
-from hubconv_core.receipt import SourceRecord
+from hubconv_core.formats.png import manifest_path
+from hubconv_core.lora.adapter import read_adapter
+from hubconv_core.planner import Planner
+from hubconv_core.receipt import LoraRecord, Origin, SourceRecord
 from hubconv_core.source.model import Model
-from hubconv_core.source.selection import Choice, select_model
+from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
 from hubconv_core.source.tree import Tree, local_tree
-from hubconv_core.source.weight_sets import STANDARD_STEMS, set_name
+from hubconv_core.source.weight_sets import STANDARD_STEMS, set_of
+from hubconv_core.transforms.chain import Inputs
+from hubconv_core.units import format_size
 
 if TYPE_CHECKING:
     from hubconv.hub.client import Hub
@@ -48,6 +53,39 @@ class Source:
     # The folder that was named, if it is local.
     folder: Path | None = None
     snapshot: "Snapshot | None" = None
+    base: "Source | None" = None
+    # Each with its strength.
+    loras: "tuple[tuple[Source, float], ...]" = ()
+
+    @property
+    def with_others(self) -> "list[Source]":
+        return [self, *([self.base] if self.base else []), *(lora for lora, _ in self.loras)]
+
+    @property
+    def origin(self) -> Origin:
+        loras = [LoraRecord(source=lora.record, strength=strength) for lora, strength in self.loras]
+        hashes = self.snapshot.hashes if self.snapshot else {}
+        return Origin(self.record, self.base.record if self.base else None, loras, hashes)
+
+    @cached_property
+    def planner(self) -> Planner:
+        model = self.model
+        try:
+            base = self.base.model if self.base else None
+            sets = [select_adapter(lora.tree, lora.name, lora.choice) for lora, _ in self.loras]
+        except AmbiguousSource as ambiguity:
+            listed = [
+                f"{option.partition(' ')[2]} ({format_size(size)})"
+                for option, size in ambiguity.candidates.items()
+            ]
+            raise HubconvError(
+                f"{ambiguity.source} holds several sets of weights: {some_of(listed, 10)}. Give one by its "
+                "path or URL, as in hf://org/model/file.safetensors."
+            ) from None
+        adapters = [
+            read_adapter(w, lora.name, strength) for w, (lora, strength) in zip(sets, self.loras, strict=True)
+        ]
+        return Planner(Inputs(model, base, adapters))
 
     @cached_property
     def record(self) -> SourceRecord:
@@ -81,14 +119,31 @@ class Source:
 
     @property
     def bytes_fetched(self) -> int:
-        return sum(getattr(blob, "bytes_read", 0) for blob in self.tree.files.values())
+        return sum(
+            getattr(blob, "bytes_read", 0)
+            for source in self.with_others
+            for blob in source.tree.files.values()
+        )
 
 
 def open_source(selection: Selection, access: Access) -> Source:
+    """The model, with its merge base and LoRAs."""
+    source = _open_one(selection, access)
+    base = (
+        _open_one(Selection.of(source=selection.onto, loader="comfyui"), access) if selection.onto else None
+    )
+    loras = [
+        (_open_one(Selection.of(source=text), access), share)
+        for text, share in map(split_lora, selection.lora)
+    ]
+    return replace(source, base=base, loras=tuple(loras))
+
+
+def _open_one(selection: Selection, access: Access) -> Source:
     if access.hub_only and selection.family and selection.family.lower() not in family.built_in():
         raise UsageError(f"The family must be one of: {', '.join(family.built_in())}.")
     chosen_family = family.load(selection.family) if selection.family else None
-    choice = Choice(selection.file, selection.component, selection.loader, chosen_family)
+    choice = Choice(selection.file, selection.component, selection.loader, chosen_family, not access.hub_only)
     text = selection.source
     if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).exists():
         if selection.revision:
@@ -105,7 +160,7 @@ def open_source(selection: Selection, access: Access) -> Source:
 def hub_address(text: str, *, hub_only: bool = False) -> Address:
     """For a source that is not a local path."""
     address = parse_address(text)
-    if address and (is_url(text) or not set_name(text)):
+    if address and (is_url(text) or not set_of(text)):
         return address
     if hub_only:
         raise UsageError("That is not a Hub model. Give a repo ID such as org/model, or its URL.")
@@ -120,16 +175,19 @@ def _open_local(path: Path, choice: Choice) -> Source:
         raise UsageError(f"{path.name} is a file, so --file and --component do not apply. Leave them out.")
     if not path.is_file():
         raise HubconvError(f"{path} is not a regular file. Save the weights to disk first.")
-    own_set = set_name(path.name)
+    own_set = set_of(path.name)
     if path.name in ("config.json", "model_index.json"):
         return _open_local(path.parent, choice)
     choice = replace(choice, file=path.name)
-    if own_set and own_set.partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
+    if own_set and own_set[0].partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
         return Source(_folder_name(path.parent), local_tree(path.parent, recursive=False), choice)
-    # The neighbours of a loose file, in Downloads say, are no part of it.
-    shards = [p for p in path.parent.iterdir() if own_set and set_name(p.name) == own_set and p.is_file()]
-    files = {file.name: LocalBlob(file.name, file) for file in sorted({path, *shards})}
-    return Source(own_set or path.stem, Tree(files), choice)
+    describing = [manifest_path(path.name), *["adapter_config.json"] * path.name.startswith("adapter_model")]
+    # The other neighbours of a loose file, in Downloads say, are no part of it.
+    shards = [
+        p for p in path.parent.iterdir() if (own_set and set_of(p.name) == own_set) or p.name in describing
+    ]
+    files = {file.name: LocalBlob(file.name, file) for file in sorted({path, *shards}) if file.is_file()}
+    return Source(own_set[0] if own_set else path.stem, Tree(files), choice)
 
 
 def _folder_name(folder: Path) -> str:

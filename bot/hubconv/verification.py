@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hubconv.failures import explaining_os_errors
@@ -12,9 +13,11 @@ from hubconv.results import OnProgress, Verification, reporter
 from hubconv.sources import Access, open_source
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError
+from hubconv_core.families.family import built_in
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, read_receipt
 from hubconv_core.source.model import Model
 from hubconv_core.source.tree import Tree
+from hubconv_core.targets import find_target
 from hubconv_core.verification import Verifier
 
 MAX_PROBLEMS = 100
@@ -24,20 +27,23 @@ def verify(
     output: str | os.PathLike[str],
     against: str | os.PathLike[str] | None = None,
     *,
+    onto: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     token: str | bool | None = None,
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> Verification:
     """Check an output's hashes, and every tensor against the source.
 
-    The source is `against`, or else the Hub commit in the receipt. Damage is reported in the result;
+    The source is `against`, or else the Hub commit in the receipt, and likewise for `onto` and `lora`.
+    Damage is reported in the result;
     `HubconvError` means that the check could not be made.
     """
     access = Access(token, cancel)
     watch = reporter("verifying", progress, cancel)
     with explaining_os_errors():
         tree, records = open_output(os.fspath(output), access)
-        sources = [_source_model(record, against, access) for record in records]
+        sources = [_expected(record, against, onto, lora, access) for record in records]
         verifier = Verifier(tree, watch)
         verifier.check_files(records, tensors_follow=True)
         for record, source in zip(records, sources, strict=True):
@@ -91,20 +97,35 @@ def _nonempty(records: list[OutputRecord], name: str) -> list[OutputRecord]:
     return records
 
 
-def _source_model(
-    record: OutputRecord, against: str | os.PathLike[str] | None, access: Access
+def _expected(
+    record: OutputRecord, against: object, onto: object, lora: object, access: Access
 ) -> Model | None:
+    """The source as the target saw it, or None if an input was local and is not given."""
     origin = record.source
-    if against is None and not origin.repo:
+    location = against or (origin.repo and f"hf://{origin.repo}@{origin.commit}")
+    onto = onto or (record.base and record.base.pinned)
+    if (
+        not location
+        or (record.base and not onto)
+        or (not lora and not all(each.source.repo for each in record.loras))
+    ):
         return None
-    # `hf://`, so that a stranger's receipt cannot name a local path.
-    location = os.fspath(against) if against else f"hf://{origin.repo}@{origin.commit}"
-    source = open_source(Selection.of(source=location, loader=record.loader), access)
-    if not source.choice.file and not source.choice.component:
-        names = {name.lower() for name in source.tree.files}
-        file = origin.file if origin.file and origin.file.lower() in names else None
-        has_folder = origin.component and any(
-            name.startswith(f"{origin.component.lower()}/") for name in names
+    lora = lora or [f"{each.source.pinned}:{each.strength:f}" for each in record.loras]
+    family = record.options.family if record.options.family in built_in() else None
+    selection = Selection.of(source=location, loader=record.loader, family=family, onto=onto, lora=lora)
+    source = open_source(selection, access)
+    if len(source.loras) == len(record.loras):
+        # The strengths are the receipt's, whether or not they were typed again.
+        source = replace(
+            source,
+            loras=tuple(
+                (given, each.strength) for (given, _), each in zip(source.loras, record.loras, strict=True)
+            ),
         )
-        source = source.choosing(file, origin.component if has_folder else None)
-    return source.model
+    if not source.choice.file and not source.choice.component:
+        has_folder = any(name.startswith(f"{origin.component}/") for name in source.tree.files)
+        source = source.choosing(
+            origin.file if origin.file in source.tree.files else None,
+            origin.component if has_folder else None,
+        )
+    return source.planner.model_for(find_target(record.target), record.loader)

@@ -14,6 +14,8 @@ from hubconv_core.errors import HubconvError
 
 class Blob(ABC):
     remote = False
+    # What reading it costs, if it is decoded from another blob.
+    unplanned_fetch = unplanned_scratch = 0
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name
@@ -27,6 +29,18 @@ class Blob(ABC):
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def check_after_reading(self) -> None:  # noqa: B027
+        """Raise if what was read turns out not to be trustworthy."""
+
+
+class MemoryBlob(Blob):
+    def __init__(self, name: str, content: memoryview) -> None:
+        super().__init__(name, len(content))
+        self._content = content
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self._content[offset : offset + len(buffer)]
 
 
 class LocalBlob(Blob):
@@ -46,7 +60,7 @@ class LocalBlob(Blob):
                     raise self._changed()
                 buffer = buffer[count:]
 
-    def check_unchanged(self) -> None:
+    def check_after_reading(self) -> None:
         status = self.path.stat()
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             raise self._changed()
@@ -66,9 +80,6 @@ class Extent:
     @property
     def end(self) -> int:
         return self.offset + self.size
-
-
-Reader = Callable[[Extent], Bytes]
 
 
 def read_directly(extent: Extent) -> Bytes:

@@ -31,7 +31,11 @@ _FP8_VALUES = {
     "F8_E4M3": _e4m3_values(),
     "F8_E5M2": (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float32),
 }
-DECODABLE = FULL_PRECISION | _FP8_VALUES.keys()
+NUMPY_INTEGERS = {
+    "BOOL": "?",
+    **{name: f"<{name[0].lower()}{BITS[name] // 8}" for name in BITS if name[0] in "IU"},
+}
+DECODABLE = FULL_PRECISION | _FP8_VALUES.keys() | NUMPY_INTEGERS.keys()
 
 
 def to_float32(raw: Bytes, dtype: str) -> Floats:
@@ -44,4 +48,4 @@ def to_float32(raw: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
-        return raw.view(f"<f{BITS[dtype] // 8}").astype(np.float32, copy=False)
+        return raw.view(NUMPY_INTEGERS.get(dtype, f"<f{BITS[dtype] // 8}")).astype(np.float32, copy=False)

@@ -9,12 +9,12 @@ import numpy as np
 
 from hubconv_core.dtypes import BITS, Bytes, Floats
 from hubconv_core.errors import HubconvError
-from hubconv_core.tensor import Spec
+from hubconv_core.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    tensor: Spec
+    tensor: Tensor
     elements: range
     raw: Bytes
     # The whole tensor's largest magnitude, for encoders that ask for it.
@@ -53,10 +53,14 @@ class Encoder(ABC):
 
 
 class Copy(Encoder):
+    """Stores a tensor in its own dtype, which for a computed one is its only rounding."""
+
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return (tensor,)
 
     def encode(self, chunk: Chunk) -> Encoded:
+        if chunk.tensor.read_dtype != chunk.tensor.dtype:
+            return Cast(chunk.tensor.dtype, "Convert to bf16 or fp32.").encode(chunk)
         return (chunk.raw,), None
 
 
@@ -66,6 +70,7 @@ COPY = Copy()
 @dataclass(frozen=True)
 class Cast(Encoder):
     dtype: str
+    remedy: str = "Use --to bf16 or fp32, or leave that tensor as it is with --keep."
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return (Spec(tensor.name, self.dtype, tensor.shape),)
@@ -74,16 +79,15 @@ class Cast(Encoder):
         from hubconv_core.kernels.cast import cast
         from hubconv_core.kernels.scalars import elements
 
-        values = elements(chunk.raw, chunk.tensor.dtype)
+        values = elements(chunk.raw, chunk.tensor.read_dtype)
         result = np.empty(values.size * BITS[self.dtype] // 8, np.uint8)
         noise, signal, overflowed = cast(values, elements(result, self.dtype))
-        if chunk.tensor.dtype == "F64":
+        if chunk.tensor.read_dtype == "F64":
             overflowed += int(np.sum(np.isfinite(chunk.raw.view("<f8")) & np.isinf(values.view("<f4"))))
         if overflowed:
-            remedy = "Use --to bf16, or leave" if self.dtype == "F16" else "Leave"
             raise HubconvError(
                 f"Tensor {chunk.tensor.name} has values too large for {self.dtype}, and they would overflow "
-                f"to infinity. {remedy} that tensor as it is with --keep."
+                f"to infinity. {self.remedy}"
             )
         return (result,), Deviation(noise, signal)
 
@@ -154,7 +158,7 @@ class RowScaledFp8(Encoder):
         from hubconv_core.kernels.fp8 import row_peaks
         from hubconv_core.kernels.scalars import elements
 
-        rows = elements(chunk.raw, chunk.tensor.dtype).reshape(-1, chunk.tensor.shape[1])
+        rows = elements(chunk.raw, chunk.tensor.read_dtype).reshape(-1, chunk.tensor.shape[1])
         # The loader casts scales to the model's dtype. Rounding up to bf16 first makes that exact.
         bits = (_scales(row_peaks(rows), E4M3).view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
         codes, deviation = _encode_fp8(chunk, E4M3, bits.view(np.float32))
@@ -173,7 +177,7 @@ def _encode_fp8(chunk: Chunk, fp8: Fp8Type, scales: Floats) -> tuple[Bytes, Devi
     from hubconv_core.kernels.fp8 import encode
     from hubconv_core.kernels.scalars import elements
 
-    values = elements(chunk.raw, chunk.tensor.dtype).reshape(scales.size, -1)
+    values = elements(chunk.raw, chunk.tensor.read_dtype).reshape(scales.size, -1)
     codes = np.empty(values.shape, np.uint8)
     deviation = Deviation(*encode(values, scales, codes, fp8.mantissa_bits, fp8.largest))
     if not math.isfinite(deviation.signal):

@@ -1,11 +1,13 @@
 """The plan: every file to write, to the byte, and the reason for each tensor's type."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from hubconv_core.blob import Blob
+from hubconv_core.dtypes import Bytes
 from hubconv_core.encoders import COPY, Encoder
 from hubconv_core.tensor import Spec, Tensor
 
@@ -39,6 +41,20 @@ class Item:
         return sum(spec.size for spec in self.specs)
 
 
+class Assembler(ABC):
+    """Turns encoded chunks, in order, into a file's bytes."""
+
+    @abstractmethod
+    def due(self, item: Item, pieces: Sequence[Bytes]) -> list[Bytes]:
+        """What comes next in the file, now that these pieces have arrived."""
+
+    @abstractmethod
+    def ending(self) -> bytes: ...
+
+    def by_products(self) -> Mapping[str, bytes]:
+        return {}
+
+
 @dataclass(frozen=True, eq=False)
 class PlannedFile:
     """`head`, then the bytes of each spec in `layout`, which `items` produce."""
@@ -50,6 +66,11 @@ class PlannedFile:
     # For a weights file: the label of the source's weights that it comes from, and its types in words.
     part: str | None = None
     format: str = ""
+    # For a file that is not a plain layout, and whose size can only be estimated.
+    assembler: Callable[[], Assembler] | None = None
+    estimate: int | None = None
+    # Its content is known only once that other file is written.
+    by_product: "tuple[PlannedFile, str] | None" = None
 
     @classmethod
     def copy_of(cls, blob: Blob, path: str, part: str | None = None, format: str = "") -> "PlannedFile":
@@ -58,7 +79,7 @@ class PlannedFile:
 
     @cached_property
     def size(self) -> int:
-        return len(self.head) + sum(spec.size for spec in self.layout)
+        return self.estimate or len(self.head) + sum(spec.size for spec in self.layout)
 
 
 @dataclass(frozen=True, eq=False)

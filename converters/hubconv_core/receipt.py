@@ -5,7 +5,9 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -52,6 +54,17 @@ class SourceRecord(Record):
     # The fields of the source's card that carry over.
     card: dict[str, str | list[str]] = {}
 
+    @property
+    def pinned(self) -> str | None:
+        """An address for exactly these weights. It is `hf://`, so that a receipt cannot name a local path."""
+        inner = quote(self.file or self.component or "")
+        return f"hf://{self.repo}@{self.commit}/{inner}".rstrip("/") if self.repo else None
+
+
+class LoraRecord(Record):
+    source: SourceRecord
+    strength: float
+
 
 class OptionsRecord(Record):
     keep: list[str] = []
@@ -66,6 +79,8 @@ class FileRecord(Record):
     bytes: int
     sha256: str | None
     format: str = ""
+    # True only in a plan, for a size that headers cannot tell.
+    estimated: bool = False
     # For a weights file: the source's weights that it comes from.
     part: str | None = None
 
@@ -88,6 +103,8 @@ class OutputRecord(Record):
     loader: str
     description: str
     source: SourceRecord
+    base: SourceRecord | None = None
+    loras: list[LoraRecord] = []
     options: OptionsRecord
     # The folder that a loader is pointed at, if not the receipt's own.
     folder: RelativePath = ""
@@ -101,7 +118,14 @@ class OutputRecord(Record):
     @property
     def identity(self) -> tuple[str | None, ...]:
         """Equal for an output and its update from a newer commit or with other options."""
-        return self.target, self.loader, self.source.name.lower(), self.source.file, self.source.component
+        named = (
+            text for source in self.sources for text in (source.name.lower(), source.file, source.component)
+        )
+        return self.target, self.loader, *named
+
+    @property
+    def sources(self) -> list[SourceRecord]:
+        return [self.source, *([self.base] if self.base else []), *(lora.source for lora in self.loras)]
 
     @property
     def weight_files(self) -> list[FileRecord]:
@@ -133,34 +157,58 @@ def read_receipt(blob: Blob) -> Receipt:
         ) from error
 
 
-def planned_record(
-    output: Output, source: SourceRecord, options: OptionsRecord, hashes: Mapping[str, str]
-) -> OutputRecord:
-    """The record as far as headers tell. `hashes` are the Hub's own, by source path."""
-    blobs = {item.tensor.extent.blob.name: item.tensor.extent.blob.size for item in output.items}
+@dataclass(frozen=True)
+class Origin:
+    """A job's inputs, as the receipt names them."""
+
+    source: SourceRecord
+    base: SourceRecord | None
+    loras: list[LoraRecord]
+    # The Hub's own hashes of the source's files, by path.
+    hashes: Mapping[str, str]
+
+
+def planned_record(output: Output, origin: Origin, options: OptionsRecord) -> OutputRecord:
+    """The record as far as headers tell: no hashes and no error."""
+    source = origin.source
+    blobs = {item.tensor.extent.blob for item in output.items}
+    others = [(origin.base, 1.0)] if origin.base else []
+    others += [(lora.source, lora.strength) for lora in origin.loras]
     recipe = {
         "target": output.target,
         "loader": output.loader,
         "options": options.model_dump(exclude_defaults=True, exclude={"family"}),
         "weights": sorted(file.path for file in output.files if file.part),
         "selection": [source.name, source.file, source.component],
+        "others": [[other.name, other.commit, other.file, other.component, share] for other, share in others],
     }
-    key = _digest([recipe, source.commit or blobs])
-    configs = [hashlib.sha256(file.head).hexdigest() for file in output.files]
+    key = _digest([recipe, source.commit or sorted((blob.name, blob.size) for blob in blobs)])
+    heads = [hashlib.sha256(file.head).hexdigest() for file in output.files]
+    used = {blob.name: origin.hashes.get(blob.name) for blob in blobs}
+    all_pinned = origin.hashes and all(other.commit for other, _ in others)
     return OutputRecord(
         key=key,
         recipe=key,
-        inputs=_digest([recipe, configs, {name: hashes.get(name) for name in blobs}]) if hashes else None,
+        inputs=_digest([recipe, heads, used]) if all_pinned else None,
         target=output.target,
         loader=output.loader,
         description=output.description,
         source=source,
+        base=origin.base,
+        loras=origin.loras,
         options=options,
         shares_folder=output.shares_folder,
         source_bytes=output.source_size,
         files=[
-            FileRecord(path=file.path, bytes=file.size, sha256=None, format=file.format, part=file.part)
-            for file in output.files
+            FileRecord(
+                path=f.path,
+                bytes=f.size,
+                sha256=None,
+                format=f.format,
+                estimated=bool(f.estimate),
+                part=f.part,
+            )
+            for f in output.files
         ],
         hints=dict(output.hints),
         notes=list(output.notes),
@@ -171,10 +219,14 @@ def finished_record(
     planned: OutputRecord, output: Output, written: Mapping[PlannedFile, Written]
 ) -> OutputRecord:
     results = [written[file] for file in output.files]
-    hashes = {result.file.path: result.sha256 for result in results}
-    files = [file.model_copy(update={"sha256": hashes.get(file.path)}) for file in planned.files]
-    # A local source has no commit. Its content shows in the result's hashes, at no second read.
-    key = planned.key if planned.source.commit else _digest([planned.key, [file.sha256 for file in files]])
+    facts = {
+        result.file.path: {"bytes": result.size, "sha256": result.sha256, "estimated": False}
+        for result in results
+    }
+    files = [file.model_copy(update=facts.get(file.path)) for file in planned.files]
+    # A local input has no commit. Its content shows in the result's hashes, at no second read.
+    all_pinned = all(source.commit for source in planned.sources)
+    key = planned.key if all_pinned else _digest([planned.key, [file.sha256 for file in files]])
     error = _error_record(results)
     notes = [*planned.notes, *(_error_notes(error) if error else ())]
     return planned.model_copy(update={"key": key, "files": files, "error": error, "notes": notes})

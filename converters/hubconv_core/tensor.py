@@ -1,11 +1,13 @@
 """Tensors and checkpoints: descriptions that hold no data."""
 
 import math
-from collections.abc import Iterator, Mapping
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hubconv_core.blob import Blob, Extent, Reader
-from hubconv_core.dtypes import BITS, Bytes
+from hubconv_core.blob import Blob, Extent, read_directly
+from hubconv_core.dtypes import BITS, Bytes, Floats, to_float32
 
 # Smaller chunks spend their time handing over the GIL; larger ones fall out of the cache.
 CHUNK_ELEMENTS = 1 << 20
@@ -30,14 +32,38 @@ class Spec:
         return self.count * BITS[self.dtype] // 8
 
 
+class Computed(ABC):
+    """Values made from other tensors as they are read. It must read exactly what it declares."""
+
+    # The type of the bytes that `read` returns.
+    dtype: str
+    # Small inputs, such as scales, that it takes through `Reader.whole`.
+    wholes: Sequence["Tensor"] = ()
+
+    @abstractmethod
+    def inputs(self, elements: range) -> Iterable[tuple["Tensor", range]]:
+        """The runs of other tensors that it streams to make these elements."""
+
+    @abstractmethod
+    def read(self, reader: "Reader", elements: range) -> Bytes: ...
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor(Spec):
+    """`dtype` is what it is stored as when kept. It may be read in a wider type, so as to round only once."""
+
+    # Its bytes; for a computed tensor, those of its first input.
     extent: Extent
+    computed: Computed | None = None
 
     @classmethod
-    def of_file(cls, blob: Blob) -> "Tensor":
+    def of_file(cls, blob: Blob, name: str | None = None) -> "Tensor":
         """A whole file as one run of bytes, so that copying it is like any other step."""
-        return cls(blob.name, "U8", (blob.size,), Extent(blob, 0, blob.size))
+        return cls(name or blob.name, "U8", (blob.size,), Extent(blob, 0, blob.size))
+
+    @property
+    def read_dtype(self) -> str:
+        return self.computed.dtype if self.computed else self.dtype
 
     @property
     def position(self) -> tuple[str, int, str]:
@@ -52,20 +78,62 @@ class Tensor(Spec):
         for start in range(0, max(count, 1), step):
             yield range(start, min(start + step, count))
 
-    def read(self, reader: Reader, elements: range) -> Bytes:
-        return reader(self.extent_of(elements))
+    def read(self, reader: "Reader", elements: range) -> Bytes:
+        return (
+            self.computed.read(reader, elements) if self.computed else reader.fetch(self.extent_of(elements))
+        )
+
+    def values(self, reader: "Reader", elements: range) -> Floats:
+        return to_float32(self.read(reader, elements), self.read_dtype)
 
     def extent_of(self, elements: range) -> Extent:
         bits = BITS[self.dtype]
         offset = self.extent.offset + elements.start * bits // 8
         return Extent(self.extent.blob, offset, len(elements) * bits // 8)
 
+    def planned_reads(self, passes: int = 1) -> list[Extent]:
+        """Every extent that one `Reader` asks for, to go through the tensor that many times."""
+        if not self.computed:
+            return [self.extent] * passes
+        wholes: dict[Tensor, None] = {}
+        streamed = list(self._trace(range(self.count), wholes))
+        # A reader's wholes stream their own inputs once each, and may need further wholes.
+        once, traced = [], set()
+        while pending := [tensor for tensor in wholes if tensor not in traced]:
+            traced.update(pending)
+            once += [extent for tensor in pending for extent in tensor._trace(range(tensor.count), wholes)]
+        return once + streamed * passes
+
+    def _trace(self, elements: range, wholes: dict["Tensor", None]) -> Iterator[Extent]:
+        if not self.computed:
+            yield self.extent_of(elements)
+            return
+        wholes.update(dict.fromkeys(self.computed.wholes))
+        for tensor, run in self.computed.inputs(elements):
+            yield from tensor._trace(run, wholes)
+
+
+class Reader:
+    """Serves one tensor's chunks, and holds the small inputs that they share for as long as it lives."""
+
+    __slots__ = ("_lock", "_wholes", "fetch")
+
+    def __init__(self, fetch: Callable[[Extent], Bytes] = read_directly) -> None:
+        self.fetch = fetch
+        self._wholes: dict[Tensor, Bytes] = {}
+        self._lock = threading.RLock()
+
+    def whole(self, tensor: Tensor) -> Bytes:
+        with self._lock:
+            if tensor not in self._wholes:
+                self._wholes[tensor] = tensor.read(self, range(tensor.count))
+            return self._wholes[tensor]
+
+    def whole_values(self, tensor: Tensor) -> Floats:
+        return to_float32(self.whole(tensor), tensor.read_dtype)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str]
-
-    @property
-    def size(self) -> int:
-        return sum(tensor.extent.size for tensor in self.tensors.values())

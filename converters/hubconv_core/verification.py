@@ -8,19 +8,20 @@ from functools import partial
 
 import numpy as np
 
-from hubconv_core.blob import Blob, Reader, read_directly, sha256_of
-from hubconv_core.dtypes import DECODABLE, FULL_PRECISION, to_float32
+from hubconv_core.blob import Blob, sha256_of
+from hubconv_core.dtypes import BITS, FULL_PRECISION, Floats, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import safetensors
+from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.globs import Globs
 from hubconv_core.receipt import FileRecord, OutputRecord
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_name
-from hubconv_core.tensor import Checkpoint, Tensor
-from hubconv_core.transforms.dequantize import Stored, pair_with_scales
+from hubconv_core.tensor import Checkpoint, Reader, Tensor
+from hubconv_core.transforms.dequantize import Scaled, dequantize
 from hubconv_core.transforms.experts import split_experts
 
 # Half a step, relative to the value; half the smallest step; the value that larger ones are clamped to.
@@ -72,33 +73,35 @@ class Verifier:
         by_part: dict[str, list[FileRecord]] = defaultdict(list)
         for file in output.weight_files:
             by_part[str(file.part)].append(file)
-        pairs: list[tuple[Stored, Tensor | None]] = []
+        pairs: list[tuple[Tensor, Tensor | None]] = []
         for label, files in by_part.items():
             part = _source_part(source, label, len(by_part)) if source else None
             try:
-                checkpoint = self._read(files)
-                if output.target == "safetensors" or (part and sign_of_quantization(part.weights)):
-                    # Only copied: any scales are the source's own, and tensors like any other.
-                    stored = {name: Stored(tensor) for name, tensor in checkpoint.tensors.items()}
-                else:
-                    stored = pair_with_scales(checkpoint)
+                stored = self._read(files)
+                # Scales that were only copied from the source are tensors like any other.
+                if not (part and sign_of_quantization(part.checkpoint, part.config)):
+                    stored = dequantize(stored, {}) or stored
             except HubconvError as error:
                 self.problems.append(str(error))
                 continue
-            if part is None:
-                pairs += [(entry, None) for entry in stored.values()]
-            else:
-                pairs += self._pair(stored, part, output)
-        pairs.sort(key=lambda pair: (pair[1] or pair[0].tensor).position)
-        self.tensors += len(pairs)
-        fetcher = Prefetcher(FetchPlan([original.extent for _, original in pairs if original]), None)
-        try:
-            tasks = (
-                partial(self._check_values, entry, original, elements, fetcher.read)
-                for entry, original in pairs
-                for elements in entry.tensor.chunks()
+            pairs += (
+                self._pair(stored.tensors, part, output)
+                if part
+                else [(t, None) for t in stored.tensors.values()]
             )
-            self._run(tasks, fetcher.close)
+        pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
+        self.tensors += len(pairs)
+        reads = [extent for _, original in pairs if original for extent in original.planned_reads()]
+        fetcher = Prefetcher(FetchPlan(reads), None)
+
+        def tasks() -> Iterator[Task]:
+            for tensor, original in pairs:
+                readers = Reader(), Reader(fetcher.read)
+                for elements in tensor.chunks():
+                    yield partial(self._check_values, tensor, original, elements, *readers)
+
+        try:
+            self._run(tasks(), fetcher.close)
         finally:
             fetcher.close()
 
@@ -122,16 +125,17 @@ class Verifier:
         tensors: dict[str, Tensor] = {}
         for file in files:
             if blob := self._tree.files.get(file.path):
-                tensors.update(safetensors.read(blob).tensors)
+                is_png = file.format.startswith("PNG")
+                tensors.update((png_reading.read(blob, None) if is_png else safetensors.read(blob)).tensors)
         return Checkpoint(tensors, {})
 
     def _pair(
-        self, stored: Mapping[str, Stored], part: Part, output: OutputRecord
-    ) -> Iterator[tuple[Stored, Tensor]]:
+        self, stored: Mapping[str, Tensor], part: Part, output: OutputRecord
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         excluded = Globs(output.options.exclude)
         expert_names = output.hints.get("expert_names", "").split(",")
         expected: dict[str, Tensor] = {}
-        for name, tensor in part.weights.checkpoint.tensors.items():
+        for name, tensor in part.checkpoint.tensors.items():
             if name in stored:
                 expected[name] = tensor
             elif not excluded.match(name, part.match.prefix):
@@ -146,7 +150,7 @@ class Verifier:
         for name, original in expected.items():
             if name not in stored:
                 continue
-            tensor = stored[name].tensor
+            tensor = stored[name]
             convertible = original.dtype in FULL_PRECISION and tensor.dtype in _ROUNDING
             if tensor.shape == original.shape and (convertible or tensor.dtype == original.dtype):
                 yield stored[name], original
@@ -156,35 +160,41 @@ class Verifier:
                     f"but {original.dtype} {list(original.shape)} in the source."
                 )
 
-    def _check_values(self, stored: Stored, original: Tensor | None, elements: range, read: Reader) -> None:
-        tensor = stored.tensor
-        if original is None:
-            quantized = tensor.dtype in DECODABLE - FULL_PRECISION
-            sound = not quantized or bool(np.isfinite(stored.values(elements)).all())
-        elif original.dtype == tensor.dtype:
-            sound = np.array_equal(original.read(read, elements), tensor.read(read_directly, elements))
-        else:
-            sound = _is_rounding_of(stored, original, elements, read)
-        self._advance(tensor.extent_of(elements).size)
+    def _check_values(
+        self, tensor: Tensor, original: Tensor | None, elements: range, output: Reader, source: Reader
+    ) -> None:
+        is_scaled = isinstance(tensor.computed, Scaled)
+        expected = original.read(source, elements) if original else None
+        fault = "differs from the source by more than rounding" if original else "is not finite"
+        try:
+            if original is None or expected is None:
+                quantized = is_scaled or tensor.dtype in _ROUNDING.keys() - FULL_PRECISION
+                sound = not quantized or bool(np.isfinite(tensor.values(output, elements)).all())
+            elif original.read_dtype == tensor.dtype and not is_scaled:
+                sound = np.array_equal(expected, tensor.read(output, elements))
+            else:
+                sound = _is_rounding_of(tensor, to_float32(expected, original.read_dtype), elements, output)
+        except HubconvError:
+            sound, fault = False, "cannot be decoded"
+        self._advance(len(elements) * (8 if is_scaled else BITS[tensor.dtype]) // 8)
         with self._lock:
             if not sound and tensor.name not in self._damaged:
                 self._damaged.add(tensor.name)
-                fault = "differs from the source by more than rounding" if original else "is not finite"
                 self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
 
 
-def _is_rounding_of(stored: Stored, original: Tensor, elements: range, read: Reader) -> bool:
-    relative, floor, largest = _ROUNDING[stored.tensor.dtype]
-    expected = to_float32(original.read(read, elements), original.dtype)
-    found = to_float32(stored.tensor.read(read_directly, elements), stored.tensor.dtype)
+def _is_rounding_of(tensor: Tensor, expected: Floats, elements: range, output: Reader) -> bool:
+    scaled = tensor.computed if isinstance(tensor.computed, Scaled) else None
+    codes = scaled.codes if scaled else tensor
+    relative, floor, largest = _ROUNDING[codes.dtype]
+    found = codes.values(output, elements)
     with np.errstate(all="ignore"):
-        if (scales := stored.scales(elements)) is not None:
-            # Scaled values are never clamped, so a scale that is too small shows as an error.
-            expected = (expected.reshape(scales.size, -1) / scales).reshape(-1)
-        elif largest < math.inf:
-            expected = np.clip(expected, -largest, largest)
+        # Scaled values are never clamped, so a scale that is too small shows as an error.
+        expected = (
+            expected / scaled.scales(output, elements) if scaled else np.clip(expected, -largest, largest)
+        )
         close = np.abs(found - expected) <= np.maximum(np.abs(expected) * (relative * 1.0001), floor)
-        if scales is not None:
+        if scaled:
             return bool(close.all() and np.isfinite(expected).all())
         return bool(close.all() or (close | (found == expected) | np.isnan(found) & np.isnan(expected)).all())
 

@@ -45,6 +45,8 @@ def add_endpoints(queue: JobQueue) -> None:
         file: str = "",
         loader: str = "",
         keep: list[str] | None = None,
+        onto: str = "",
+        lora: list[str] | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Convert a Hub model. `destination` is push, pr or download. The last value is the result."""
         with _as_gradio_errors():
@@ -56,7 +58,7 @@ def add_endpoints(queue: JobQueue) -> None:
                 "loader": loader,
                 "keep": keep,
             }
-            wanted = build_request(str(destination), repo, str(visibility), **options)
+            wanted = build_request(str(destination), repo, str(visibility), onto=onto, lora=lora, **options)
             for job in follow_job(queue, Visitor.of(request, oauth), wanted):
                 if job.result and job.ended.is_set():
                     download = job.download and gr.FileData(path=str(job.download)).model_dump()

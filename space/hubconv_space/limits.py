@@ -53,9 +53,11 @@ class Limits:
                 f"The result would include pickles ({some_of(pickles)}), which this server does not handle."
             )
             raise RunItYourself(reason, request)
-        if not request.publishes and plan.source.restricted:
+        sources = [plan.source, *([plan.base] if plan.base else []), *(lora.source for lora in plan.loras)]
+        restricted = [source.name for source in sources if source.restricted]
+        if restricted and not request.publishes:
             raise HubconvError(
-                f"{plan.source.name} is private or gated, and anyone with a download's link could fetch it. "
+                f"{restricted[0]} is private or gated, and anyone with a download's link could fetch it. "
                 "Choose a new repo, which will be private."
             )
         if plan.fetch_bytes > self.source_bytes:

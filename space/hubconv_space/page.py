@@ -65,6 +65,10 @@ class Page:
         self.candidate = gr.Radio(label="Which model?", visible=False, elem_id="candidates")
         self.to = gr.CheckboxGroup(list(TARGETS), label="Formats", visible=False, elem_id="formats")
         with gr.Accordion("Advanced options", open=False):
+            self.onto = gr.Textbox(label="Merge base", placeholder="org/base, or a file's URL", max_lines=1)
+            self.lora = gr.Textbox(
+                label="LoRAs to bake in", placeholder="org/style:0.8, one on each line", lines=2
+            )
             self.component = gr.Textbox(label="Component", placeholder="transformer", max_lines=1)
             self.file = gr.Textbox(label="Weights file", placeholder="model.safetensors", max_lines=1)
             self.loader = gr.Dropdown([("Follows the source", ""), *LOADERS], value="", label="Loader")
@@ -83,7 +87,15 @@ class Page:
             self.stop = gr.Button("Cancel", variant="stop", visible=False, scale=1)
 
     def _wire(self) -> None:
-        selection: set[Any] = {self.source, self.component, self.file, self.loader, self.token}
+        selection: set[Any] = {
+            self.source,
+            self.component,
+            self.file,
+            self.loader,
+            self.onto,
+            self.lora,
+            self.token,
+        }
         shown = [self.summary, self.candidate, self.to, self.start]
         changes = [field.change for field in selection]
         gr.on(
@@ -109,7 +121,11 @@ class Page:
         self.stop.click(self.cancel, queue=False, **_PRIVATE)
 
     def _selection(self, values: Values) -> dict[str, Any]:
-        return {name: values[getattr(self, name)] or "" for name in ("source", "component", "file", "loader")}
+        texts = {
+            name: values[getattr(self, name)] or ""
+            for name in ("source", "component", "file", "loader", "onto")
+        }
+        return {**texts, "lora": _lines(values[self.lora])}
 
     async def _look_up(self, values: Values, request: gr.Request, oauth: gr.OAuthToken | None) -> Any:
         visitor, options = Visitor.of(request, oauth, values[self.token]), self._selection(values)
@@ -161,7 +177,7 @@ class Page:
                 values[self.visibility],
                 **self._selection(values),
                 to=values[self.to],
-                keep=[line for line in (values[self.keep] or "").splitlines() if line.strip()],
+                keep=_lines(values[self.keep]),
             )
             for job in follow_job(self._queue, Visitor.of(request, oauth, values[self.token]), wanted):
                 if job.result and job.ended.is_set():
@@ -174,6 +190,10 @@ class Page:
 
     def cancel(self, request: gr.Request) -> None:
         self._queue.cancel_session(request.session_hash)
+
+
+def _lines(text: str | None) -> list[str]:
+    return [line for line in (text or "").splitlines() if line.strip()]
 
 
 def _labelled(options: dict[str, str]) -> list[tuple[str, str]]:

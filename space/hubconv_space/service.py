@@ -59,13 +59,15 @@ def follow_job(queue: JobQueue, visitor: Visitor, request: Request) -> Iterator[
         **dict(request.model_copy(update={"dry_run": True})), hub_only=True, token=visitor.token
     )
     queue.limits.check(request, plan)
-    # The commit that was checked against the limits is the one that is converted.
+    # The commits that were checked against the limits are the ones that are converted.
     source = plan.source
     pinned = {
         "source": f"hf://{source.repo}",
         "revision": source.commit,
         "file": source.file,
         "component": source.component,
+        "onto": plan.base and plan.base.pinned,
+        "lora": tuple(f"{lora.source.pinned}:{lora.strength:f}" for lora in plan.loras),
     }
     job = Job(visitor.identity(), visitor.session, request.model_copy(update=pinned), visitor.token)
     queue.submit(job)

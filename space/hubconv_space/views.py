@@ -77,7 +77,8 @@ def model_summary(inspection: Inspection) -> str:
 def target_choices(inspection: Inspection) -> list[tuple[str, str]]:
     return [
         (
-            f"{target.target} · {format_size(target.bytes)} · {_loader_name(target.loader)}",
+            f"{target.target} · {'~' * target.estimated}{format_size(target.bytes)} · "
+            f"{_loader_name(target.loader)}",
             target.target,
         )
         for target in inspection.targets
@@ -152,6 +153,6 @@ def _outcome(output: OutputResult, card: dict[str, str]) -> str:
         # Inline: Gradio serves its cached files to anyone, and the source may be private.
         parts.append(f'<img alt="Relative error by layer" src="data:image/png;base64,{card["picture"]}">')
     body = card["text"].partition("\n---\n")[2]
-    rendered = _inert(_MARKDOWN.render(re.sub(r"\n!\[.*\n\Z", "", body)))
+    rendered = _inert(_MARKDOWN.render(re.sub(r"(?m)^!\[.*$", "", body)))
     parts.append(f'<details open><summary>Model card</summary><div class="card">{rendered}</div></details>')
     return _panel("".join(parts), "done")

@@ -2,6 +2,8 @@
 
 import diffusers as d
 import torch
+from diffusers.models.attention import FeedForward
+from torch import nn
 
 
 def _flux():
@@ -216,3 +218,26 @@ def picture_from(pipeline):
         name: torch.randn(shape, generator=generator).to(pipeline.dtype) for name, shape in prompt.items()
     }
     return pipeline(**prompt, height=8, width=8, num_inference_steps=2, output_type="pt").images
+
+
+def joyai_transformer(width=64):
+    def block():
+        layers = {}
+        for stream in ("img", "txt"):
+            layers[f"{stream}_mod"] = nn.ParameterDict({"modulate_table": torch.randn(1, 6, width)})
+            layers[f"{stream}_attn_qkv"] = nn.Linear(width, 3 * width)
+            layers[f"{stream}_attn_q_norm"], layers[f"{stream}_attn_k_norm"] = nn.RMSNorm(16), nn.RMSNorm(16)
+            layers[f"{stream}_attn_proj"], layers[f"{stream}_mlp"] = (
+                nn.Linear(width, width),
+                FeedForward(width),
+            )
+        return nn.ModuleDict(layers)
+
+    return nn.ModuleDict(
+        {
+            "img_in": nn.Conv3d(16, width, (1, 2, 2)),
+            "condition_embedder": nn.ModuleDict({"time_proj": nn.Linear(width, 6 * width)}),
+            "double_blocks": nn.ModuleList([block(), block()]),
+            "proj_out": nn.Linear(width, 64),
+        }
+    )

@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+import hubconv
 
 
 def randn(*shape, dtype=torch.bfloat16, seed=0):
@@ -107,3 +110,17 @@ def snippets(card):
 def cli(*arguments, **options):
     command = [sys.executable, "-m", "hubconv", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def refused(message, source="source", to="fp8", kind=hubconv.HubconvError, **options):
+    """The conversion fails with that message, and leaves the working folder as it was."""
+    before = contents("."), sorted(Path().rglob("*"))
+    with pytest.raises(kind, match=message):
+        hubconv.convert(source, to, **{"output": "out", **options})
+    assert (contents("."), sorted(Path().rglob("*"))) == before
+
+
+def assert_same_tensors(found, expected):
+    assert found.keys() == expected.keys(), found.keys() ^ expected.keys()
+    different = [name for name in expected if not same_bytes(found[name], expected[name].contiguous())]
+    assert not different, different

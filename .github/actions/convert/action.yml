@@ -18,6 +18,10 @@ inputs:
     description: The folder to take from the source
   family:
     description: A family's name, or the path of a family file
+  onto:
+    description: The base to merge a fine-tune onto
+  lora:
+    description: LoRAs to bake in, as SOURCE[:STRENGTH], one on each line
   keep:
     description: Globs of tensors to leave as they are, one on each line
   exclude:
@@ -91,6 +95,8 @@ runs:
         INPUT_FILE: ${{ inputs.file }}
         INPUT_COMPONENT: ${{ inputs.component }}
         INPUT_FAMILY: ${{ inputs.family }}
+        INPUT_ONTO: ${{ inputs.onto }}
+        INPUT_LORA: ${{ inputs.lora }}
         INPUT_KEEP: ${{ inputs.keep }}
         INPUT_EXCLUDE: ${{ inputs.exclude }}
         INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}

@@ -93,9 +93,10 @@ def _parse(path: Path) -> object:
 def _check(request: Request, earlier: Sequence[Request]) -> None:
     if request.family:
         family.load(request.family)
-    is_path = not is_url(request.source) and Path(request.source).expanduser().exists()
-    if not is_path and not any(reads_output_of(request, other) for other in earlier):
-        hub_address(request.source)
+    for text in request.inputs:
+        is_path = not is_url(text) and Path(text).expanduser().exists()
+        if not is_path and not any(_is_in_output(text, other) for other in earlier):
+            hub_address(text)
     if request.overwrite and request.output and any(_output(other) == _output(request) for other in earlier):
         raise UsageError(
             f"It could overwrite an earlier job's result in {request.output}. Choose another output."
@@ -106,15 +107,17 @@ def _output(request: Request) -> Path | None:
     return request.output and Path(os.path.abspath(request.output.expanduser()))
 
 
-def reads_output_of(request: Request, other: Request) -> bool:
+def _is_in_output(text: str, other: Request) -> bool:
     output = _output(other)
-    return bool(output and Path(os.path.abspath(Path(request.source).expanduser())).is_relative_to(output))
+    return bool(output and Path(os.path.abspath(Path(text).expanduser())).is_relative_to(output))
 
 
 def touch_same_files(request: Request, other: Request) -> bool:
     """Whether the two jobs must not run at once."""
     if request.output or other.output:
-        return _output(request) == _output(other) or reads_output_of(request, other)
+        return _output(request) == _output(other) or any(
+            _is_in_output(text, other) for text in request.inputs
+        )
     same_name = Path(request.source).name.lower() == Path(other.source).name.lower()
     return same_name and not request.publishes and bool(set(request.to) & set(other.to))
 

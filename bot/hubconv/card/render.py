@@ -9,7 +9,7 @@ import yaml
 
 from hubconv.card import markdown, usage
 from hubconv.card.picture import error_picture
-from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt
+from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.targets import TARGETS
 from hubconv_core.units import format_size
 
@@ -107,6 +107,8 @@ def _output_sections(record: OutputRecord, location: usage.Location) -> Iterator
     which = record.source.component or record.source.file
     yield "## " + markdown.text(f"{record.target} for {record.loader}" + (f": {which}" if which else ""))
     yield markdown.text(f"{record.description[:1].upper()}{record.description[1:]}.")
+    if record.sources[1:]:
+        yield "\n".join(_other_inputs(record))
     for note in record.notes:
         yield f"> Note: {markdown.text(note)}"
     yield usage.loading(record, location)
@@ -118,11 +120,20 @@ def _output_sections(record: OutputRecord, location: usage.Location) -> Iterator
 
 
 def _credits(records: Sequence[OutputRecord]) -> str:
-    return ", ".join(dict.fromkeys(map(_credit, records)))
+    return ", ".join(dict.fromkeys(_credit(record.source) for record in records))
 
 
-def _credit(record: OutputRecord) -> str:
-    source = record.source
+def _other_inputs(record: OutputRecord) -> Iterator[str]:
+    roles = [("Merged onto", record.base)] if record.base else []
+    for role, source in [
+        *roles,
+        *((f"LoRA at strength {lora.strength:g}:", lora.source) for lora in record.loras),
+    ]:
+        licence = source.card.get("license_name") or source.card.get("license")
+        yield f"- {role} {_credit(source)}" + (f", licensed {markdown.text(str(licence))}" if licence else "")
+
+
+def _credit(source: SourceRecord) -> str:
     if not source.repo or not re.fullmatch(r"[\w./-]+@\w+", f"{source.repo}@{source.commit}"):
         return markdown.code(source.name)
     url = f"https://huggingface.co/{source.repo}/tree/{source.commit}"
@@ -130,7 +141,8 @@ def _credit(record: OutputRecord) -> str:
 
 
 def _inherited(record: OutputRecord) -> dict[str, object]:
-    source = record.source
+    # A fine-tune that states no licence is bound by its base's.
+    source = record.base if record.base and "license" not in record.source.card else record.source
     link = str(source.card.get("license_link", "://"))
     if (
         source.repo
@@ -154,10 +166,14 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         tags += [*([inherited] if isinstance(inherited, str) else inherited), record.target]
         tags += ["compressed-tensors"] * (record.loader == "transformers" and record.target == "fp8")
         tags += ["comfyui"] * (record.loader == "comfyui")
-    if bases := list(dict.fromkeys(record.source.repo for record in records if record.source.repo)):
+    if bases := list(
+        dict.fromkeys(source.repo for record in records for source in record.sources if source.repo)
+    ):
         metadata["base_model"] = bases[0] if len(bases) == 1 else bases
         # The Hub has no relation for a copy, and would otherwise call it a fine-tune.
-        metadata["base_model_relation"] = "quantized"
+        metadata["base_model_relation"] = (
+            "merge" if any(record.sources[1:] for record in records) else "quantized"
+        )
     metadata["library_name"] = _LIBRARIES.get(records[0].loader, "safetensors")
     quantized = any(record.target in TARGETS and TARGETS[record.target].quantizes for record in records)
     metadata["tags"] = list(dict.fromkeys([*tags, *["quantized"] * quantized, "hubconv"]))

@@ -5,9 +5,11 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from hubconv.card import markdown
-from hubconv_core.receipt import OutputRecord
+from hubconv_core.formats.png import THUMBNAIL_NAME, manifest_path
+from hubconv_core.receipt import OutputRecord, SourceRecord
 from hubconv_core.source.tree import join
 
 _CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9_]{0,99}")
@@ -32,6 +34,8 @@ def command(record: OutputRecord) -> str:
         "--file": [file],
         "--component": [source.component],
         "--family": [options.family],
+        "--onto": [record.base and _location(record.base)],
+        "--lora": [f"{_location(lora.source)}:{lora.strength:g}" for lora in record.loras],
         "--keep": options.keep,
         "--exclude": options.exclude,
         "--max-shard-size": [options.max_shard_size],
@@ -41,10 +45,18 @@ def command(record: OutputRecord) -> str:
     return shlex.join(map(markdown.printable, words))
 
 
+def _location(source: SourceRecord) -> str:
+    return source.pinned or f"path/to/{source.file or source.name}"
+
+
 def loading(record: OutputRecord, location: Location) -> str:
     """Markdown with a snippet that runs as written: against the repo, or else in the output folder."""
     writers = {"transformers": _transformers, "diffusers": _diffusers, "comfyui": _comfyui}
-    return writers.get(record.loader, _native)(record, location)
+    return (
+        _png(record, location)
+        if record.target == "png"
+        else writers.get(record.loader, _native)(record, location)
+    )
 
 
 def _model_id(location: Location) -> str:
@@ -123,15 +135,45 @@ def _diffusers(record: OutputRecord, location: Location) -> str:
 
 def _comfyui(record: OutputRecord, location: Location) -> str:
     paths = [join(location.folder, file.path) for file in record.weight_files]
-    folder = "ComfyUI/models/diffusion_models"
+    is_text_encoder = "text_encoder" in record.hints
+    folder = f"ComfyUI/models/{'text_encoders' if is_text_encoder else 'diffusion_models'}"
     words = (
         ["hf", "download", location.repo, *paths, "--local-dir"] if location.repo else ["cp", "--", *paths]
     )
     advice = (
-        "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that "
-        "also holds the VAE can go in `models/checkpoints` instead."
+        "Load it with the **Load CLIP** node."
+        if is_text_encoder
+        else (
+            "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file "
+            "that also holds the VAE can go in `models/checkpoints` instead."
+        )
     )
     return f"{markdown.block('sh', shlex.join(map(markdown.printable, [*words, folder])))}\n\n{advice}"
+
+
+def _png(record: OutputRecord, location: Location) -> str:
+    picture = join(location.folder, record.weight_files[0].path)
+    paths = [_literal(path) for path in (picture, manifest_path(picture))]
+    if location.repo:
+        paths = [f"hf_hub_download({_literal(location.repo)}, {path})" for path in paths]
+    lines = [
+        "import json",
+        "import numpy as np",
+        *["from huggingface_hub import hf_hub_download"] * bool(location.repo),
+        "from PIL import Image",
+        "",
+        "Image.MAX_IMAGE_PIXELS = None",
+        f"pixels = np.asarray(Image.open({paths[0]})).reshape(-1, 3).astype(np.uint16)",
+        "values = (pixels[:, 0] << 8 | pixels[:, 1]).view(np.float16)",
+        "state_dict = {}",
+        f'for entry in json.load(open({paths[1]}))["params"]:',
+        '    state_dict[entry["name"]] = values[: entry["numel"]].reshape(entry["shape"])',
+        '    values = values[entry["numel"] :]',
+    ]
+    thumbnails = [file.path for file in record.files if file.path.endswith(THUMBNAIL_NAME)]
+    shown = [f"![Every few pixels of the weights]({quote(path)})" for path in thumbnails]
+    advice = "Resizing or recompressing the picture destroys it. `hubconv convert` takes it as a source."
+    return "\n\n".join([*shown, advice, markdown.block("python", "\n".join(lines))])
 
 
 def _native(record: OutputRecord, location: Location) -> str:

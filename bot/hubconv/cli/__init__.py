@@ -5,9 +5,12 @@ import os
 import signal
 import sys
 
+from hubconv.cli import scripts
 from hubconv.cli.commands import app
 
 __all__ = ["main", "prepare_process"]
+
+app.add_typer(scripts.app, name="script")
 
 
 def main() -> None:
@@ -24,7 +27,7 @@ def prepare_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A console that cannot show a name must not fail the job.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # No matrix is multiplied here, and OpenBLAS's idle threads spin on the cores that we need.
+    # Our workers fill the cores already, and OpenBLAS's idle threads would spin on them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The Hub client's own bars and retry warnings would garble ours, and they show signed URLs.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

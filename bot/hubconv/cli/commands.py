@@ -35,6 +35,12 @@ Component = Annotated[str | None, typer.Option(metavar="NAME", help="The folder 
 Family = Annotated[
     str | None, typer.Option(metavar="NAME|FILE", help="Use these layer rules; skip detection.")
 ]
+Onto = Annotated[
+    str | None, typer.Option(metavar="BASE", help="Fill in what a fine-tune lacks from this base.")
+]
+Lora = Annotated[
+    list[str] | None, typer.Option(metavar="SOURCE[:STRENGTH]", help="Bake in a LoRA. Repeat it for several.")
+]
 Pr = Annotated[bool, typer.Option("--pr", help="Open a pull request on the source, or on --repo.")]
 Repo = Annotated[
     str | None, typer.Option(metavar="ID", help="The repo to publish to. Default: YOU/NAME-TARGET.")
@@ -80,13 +86,15 @@ def convert(
             "--output",
             "-o",
             metavar="PATH",
-            help="A folder, or one .safetensors file. Default: ./NAME-TARGET.",
+            help="A folder, or one weights file. Default: ./NAME-TARGET.",
         ),
     ] = None,
     revision: Revision = None,
     file: File = None,
     component: Component = None,
     family: Family = None,
+    onto: Onto = None,
+    lora: Lora = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors as they are.")
     ] = None,
@@ -147,6 +155,8 @@ def inspect(
     file: File = None,
     component: Component = None,
     family: Family = None,
+    onto: Onto = None,
+    lora: Lora = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -166,6 +176,12 @@ def verify(
     against: Annotated[
         str | None, typer.Option(metavar="SOURCE", help="Default: the Hub commit in the receipt.")
     ] = None,
+    onto: Annotated[
+        str | None, typer.Option(metavar="BASE", help="The merge's base, if it was local.")
+    ] = None,
+    lora: Annotated[
+        list[str] | None, typer.Option(metavar="SOURCE", help="Each LoRA, if any was local.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -173,7 +189,7 @@ def verify(
     with session(verbose) as progress:
         from hubconv.cli.reports import verification_report
 
-        result = hubconv.verify(output, against, progress=progress)
+        result = hubconv.verify(output, against, onto=onto, lora=lora or (), progress=progress)
     emit(result, verification_report(result), as_json=as_json, is_answer=result.ok)
     raise typer.Exit(0 if result.ok else 1)
 

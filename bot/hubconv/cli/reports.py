@@ -58,7 +58,11 @@ def _plan_lines(output: OutputResult) -> Iterator[str]:
         + [row(f"Keep: {group.label}", group) for group in output.kept]
     )
     yield from columns(
-        [(file.path, f"{file.bytes:,} bytes", file.format) for file in output.files if file.part]
+        [
+            (file.path, f"{file.bytes:,} bytes" + " (estimate)" * file.estimated, file.format)
+            for file in output.files
+            if file.part
+        ]
     )
     if others := [file.path for file in output.files if not file.part]:
         yield f"  With: {some_of(others, 8)}"
@@ -82,7 +86,10 @@ def inspection_report(result: Inspection) -> Iterator[str]:
     yield f"Loaders: {', '.join(result.loaders)}"
     yield "Targets:"
     yield from columns(
-        [(t.target, t.loader or "-", t.refusal or format_size(t.bytes or 0)) for t in result.targets]
+        [
+            (t.target, t.loader or "-", t.refusal or "about " * t.estimated + format_size(t.bytes or 0))
+            for t in result.targets
+        ]
     )
 
 
@@ -94,7 +101,7 @@ def verification_report(result: Verification) -> Iterator[str]:
         yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors match the source."
     else:
         yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors decode."
-        yield "Values were not compared: the source was local. Give it with --against."
+        yield "Values were not compared: an input was local. Give it with --against, --onto or --lora."
 
 
 def batch_report(result: BatchResult) -> Iterator[str]:

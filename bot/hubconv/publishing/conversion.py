@@ -20,7 +20,7 @@ def convert_and_publish(
     request: Request, source: Source, bundles: Sequence[Bundle], access: Access, progress: OnProgress | None
 ) -> Result:
     account = Account(access.hub)
-    if source.snapshot and source.snapshot.offline:
+    if any(each.snapshot and each.snapshot.offline for each in source.with_others):
         raise HubconvError("The Hub could not be reached, so nothing can be published. Check the network.")
     if request.output:
         result, publications = _through_disk(request, source, bundles, account, access, progress)
@@ -30,7 +30,7 @@ def convert_and_publish(
         stream = Stream(members, publications)
         outputs = [output_result(member.output, member.record, None, "planned") for member in members]
         result = job_result(
-            source, outputs, source.bytes_fetched + stream.schedule.fetch.size, stream.scratch_bytes
+            source, outputs, source.bytes_fetched + stream.schedule.fetch_size, stream.scratch_bytes
         )
         if not request.dry_run:
             stream.publish(access, progress, request.threads)

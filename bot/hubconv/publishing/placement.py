@@ -36,7 +36,7 @@ class Placement:
     def paths(self, record: OutputRecord) -> dict[str, str]:
         """Each file to publish: its path in the output, and its path below the receipt."""
         quantizes = record.target in TARGETS and TARGETS[record.target].quantizes
-        converted = record.hints.get("folders") if self.beside_original and quantizes else None
+        converted = record.hints.get("changed_folders") if self.beside_original and quantizes else None
         variant = self.variant(record)
         wanted = tuple(f"{folder}/" for folder in converted.split(",")) if converted else ""
         return {
@@ -86,5 +86,6 @@ def variant_folder(record: OutputRecord) -> str:
     source = record.source
     file = source.file and (set_name(source.file) or source.file)
     loader = record.loader if record.loader not in ("transformers", "diffusers") else None
-    words = filter(None, (record.target, loader, source.component or file))
+    others = [other.name.rpartition("/")[2] for other in record.sources[1:]]
+    words = filter(None, (record.target, loader, source.component or file, *others))
     return re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words)).strip(".")

@@ -271,7 +271,7 @@ def plan_publications(
         if repo is None:
             raise HubconvError("The source is local, so --pr has no repo to go to. Name one with --repo.")
         repo = repo if "/" in repo else f"{account.name}/{repo}"
-        if options.push and repo.lower() == (source.repo or "").lower():
+        if options.push and repo.lower() in [(each.repo or "").lower() for each in record.sources]:
             raise HubconvError(
                 f"{repo} is the source itself. Use --pr to add to it, or choose another --repo."
             )

@@ -103,9 +103,10 @@ def choose_visibility(
 ) -> str:
     """What the repo must be. Only a new or empty one is ever changed to fit."""
     restricted = [
-        record.source.name
+        source.name
         for record in records
-        if record.source.restricted and (record.source.repo or "").lower() != repo.lower()
+        for source in record.sources
+        if source.restricted and (source.repo or "").lower() != repo.lower()
     ]
     wanted = options.visibility or ("private" if restricted else None)
     if snapshot is None:

@@ -43,7 +43,7 @@ class Stream:
         largest = [max(file.size for file in member.output.files) for member in self._members.values()]
         small = sum(file.size for file in self._places if not file.part and file.size <= _MAX_INLINE_BYTES)
         at_once = min(sum(largest) + max(largest, default=0) + small, sum(file.size for file in self._places))
-        return at_once + self.schedule.fetch.scratch_size
+        return at_once + self.schedule.scratch_size
 
     def publish(self, access: Access, progress: OnProgress | None, threads: int | None) -> None:
         if not self._members:

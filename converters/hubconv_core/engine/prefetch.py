@@ -93,7 +93,7 @@ def _most_held(uses: Sequence[tuple[_Block, int]]) -> int:
 
 
 class Prefetcher:
-    """Carries a `FetchPlan` out, once. `read` is a `Reader` for exactly the planned reads."""
+    """Carries a `FetchPlan` out, once. `read` serves exactly the planned reads."""
 
     def __init__(self, plan: FetchPlan, scratch: Path | None) -> None:
         self._plan = plan

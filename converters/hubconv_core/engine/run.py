@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from hubconv_core.blob import Extent, LocalBlob
+from hubconv_core.blob import Extent
+from hubconv_core.dtypes import BITS
 from hubconv_core.encoders import Chunk
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.sink import Sink, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
 from hubconv_core.errors import Cancelled
 from hubconv_core.plan import Item, PlannedFile
-from hubconv_core.tensor import Tensor
+from hubconv_core.tensor import Reader, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +42,12 @@ class Schedule:
         self.steps = sorted(steps.values(), key=lambda step: step.tensor.position)
         reads: list[Extent] = []
         for step in self.steps:
-            reads += [step.tensor.extent] * (1 + step.needs_peak)
+            reads += step.tensor.planned_reads(1 + step.needs_peak)
         self.fetch = FetchPlan(reads)
-        self.size = sum(step.tensor.extent.size for step in self.steps)
+        self.size = sum(step.tensor.size for step in self.steps)
+        self.blobs = list(dict.fromkeys(extent.blob for extent in reads))
+        self.fetch_size = self.fetch.size + sum(blob.unplanned_fetch for blob in self.blobs)
+        self.scratch_size = self.fetch.scratch_size + sum(blob.unplanned_scratch for blob in self.blobs)
 
 
 def run(
@@ -57,15 +61,18 @@ def run(
     job = _Run(schedule, store)
     try:
         for sink in job.sinks.values():
-            if not sink.file.items:
+            if not sink.file.items and not sink.file.by_product:
                 sink.open()
                 sink.finish()
         run_tasks(job.tasks(), threads or default_threads(), lambda: watch(job.done), job.abort)
+        for blob in schedule.blobs:
+            blob.check_after_reading()
+        for file, sink in job.sinks.items():
+            if file.by_product and (origin := job.sinks[file.by_product[0]].written):
+                sink.open()
+                sink.finish(origin.by_products[file.by_product[1]])
     finally:
         job.close()
-    for blob in {step.tensor.extent.blob for step in schedule.steps}:
-        if isinstance(blob, LocalBlob):
-            blob.check_unchanged()
     return {file: sink.written for file, sink in job.sinks.items() if sink.written}
 
 
@@ -98,16 +105,17 @@ class _Run:
                     closing.clear()
                     self.sinks[file].open()
                 items_left[file] -= 1
+            reader = Reader(self._source.read)
             peak = _Peak(sum(1 for _ in step.tensor.chunks()) if step.needs_peak else 0)
             if step.needs_peak:
                 for elements in step.tensor.chunks():
-                    yield partial(self._scan, step.tensor, elements, peak)
+                    yield partial(self._scan, step.tensor, reader, elements, peak)
             for elements in step.tensor.chunks():
                 tickets = []
                 for file, _ in step.uses:
                     tickets.append(issued[file])
                     issued[file] += 1
-                yield partial(self._encode, step, elements, peak, tickets)
+                yield partial(self._encode, step, reader, elements, peak, tickets)
             closing.extend(self.sinks[file] for file, _ in step.uses if not items_left[file])
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -116,24 +124,26 @@ class _Run:
             if self._aborted:
                 raise Cancelled
 
-    def _scan(self, tensor: Tensor, elements: range, peak: _Peak) -> None:
+    def _scan(self, tensor: Tensor, reader: Reader, elements: range, peak: _Peak) -> None:
         from hubconv_core.kernels.peak import peak as largest_magnitude
         from hubconv_core.kernels.scalars import elements as typed
 
-        value = largest_magnitude(typed(tensor.read(self._source.read, elements), tensor.dtype))
+        value = largest_magnitude(typed(tensor.read(reader, elements), tensor.read_dtype))
         with self._changed:
             peak.value = max(peak.value, value)
             peak.chunks_left -= 1
             self._changed.notify_all()
 
-    def _encode(self, step: _Step, elements: range, peak: _Peak, tickets: Sequence[int]) -> None:
-        raw = step.tensor.read(self._source.read, elements)
+    def _encode(
+        self, step: _Step, reader: Reader, elements: range, peak: _Peak, tickets: Sequence[int]
+    ) -> None:
+        raw = step.tensor.read(reader, elements)
         self._wait_until(lambda: not peak.chunks_left)
         chunk = Chunk(step.tensor, elements, raw, peak.value)
         for (file, item), ticket in zip(step.uses, tickets, strict=True):
             self.sinks[file].put(ticket, item, item.encoder.encode(chunk), elements.stop == step.tensor.count)
         with self._changed:
-            self.done += raw.size
+            self.done += len(elements) * BITS[step.tensor.dtype] // 8
             self._changed.notify_all()
 
     def abort(self) -> None:

@@ -40,6 +40,10 @@ class Family(BaseModel):
     keep: dict[str, tuple[str, ...]] = {}
     renamed_on_load: tuple[str, ...] = ()
     never_cast: tuple[str, ...] = ()
+    renames: dict[str, str | tuple[str, ...]] = {}
+    other_names_stay: bool = False
+    swapped_halves: tuple[str, ...] = ()
+    comfyui_config: tuple[str, ...] = ()
 
     @property
     def digest(self) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 from hubconv_core.families.family import Family, built_in
 
 _COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
-_OTHER_PREFIXES = ("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod.")
+_OTHER_PREFIXES: tuple[str, ...] = ("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod.")
+_OTHER_PREFIXES += ("module.model.", "_orig_mod.model.", "model._orig_mod.", "module._orig_mod.")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Match:
     loaders: frozenset[str] = frozenset()
     # The family is a fallback: nothing identified the model.
     guessed: bool = False
+    # The names are ComfyUI's, under a trainer's prefix that it does not look for.
+    wrapped_comfyui: bool = False
 
     @property
     def is_denoiser(self) -> bool:
@@ -54,6 +57,6 @@ def _by_signature(family: Family, names: Container[str]) -> Match | None:
         }
         if loaders:
             if prefix in _OTHER_PREFIXES:
-                loaders = {"native"}
+                return Match(family, prefix, frozenset(["native"]), wrapped_comfyui="comfyui" in loaders)
             return Match(family, prefix, frozenset(loaders))
     return None

@@ -38,9 +38,9 @@ def inlined(function: Function) -> Function:
 
 def elements(raw: Bytes, dtype: str) -> Elements:
     """Numba has no 16-bit floats, so the array type tells `load`: uint16 is bf16, int16 is fp16."""
-    if dtype == "F64":
-        return to_float32(raw, dtype).view(np.uint32)
-    return raw.view({"BF16": np.uint16, "F16": np.int16, "F32": np.uint32}[dtype])
+    if dtype in ("BF16", "F16"):
+        return raw.view(np.uint16 if dtype == "BF16" else np.int16)
+    return to_float32(raw, dtype).view(np.uint32)
 
 
 def _as_float(_context: Any, _bits: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import NARROW_FLOATS
 from hubconv_core.families.recognition import Match, is_transformers
 from hubconv_core.source.weight_sets import WeightSet
+from hubconv_core.tensor import Checkpoint
 
 _QUANTIZER_TENSORS = frozenset(
     ("comfy_quant", "scaled_fp8", "weight_scale", "weight_scale_inv", "weight_packed", "qweight", "SCB")
@@ -21,11 +23,15 @@ class Part:
     match: Match
     # A denoiser or the model itself, as opposed to a VAE or text encoder beside it.
     primary: bool
+    # At first those of `weights`. Transforms replace them.
+    checkpoint: Checkpoint
+    config: Mapping[str, Any]
+    was_quantized: bool = False
 
     @property
     def library(self) -> str | None:
         """The library whose `from_pretrained` reads this part."""
-        config = self.weights.config
+        config = self.config
         if is_transformers(config):
             return "transformers"
         original_names = self.match.is_denoiser and "diffusers" not in self.match.loaders
@@ -48,10 +54,10 @@ class Model:
         return [part for part in self.parts if part.primary]
 
 
-def sign_of_quantization(weights: WeightSet) -> str | None:
-    if weights.config.get("quantization_config") or weights.config.get("quantization"):
+def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str | None:
+    if config.get("quantization_config") or config.get("quantization"):
         return "config.json has a quantization_config"
-    for tensor in weights.checkpoint.tensors.values():
+    for tensor in checkpoint.tensors.values():
         if tensor.dtype in NARROW_FLOATS:
             return f"{tensor.name} is {tensor.dtype}"
         if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:

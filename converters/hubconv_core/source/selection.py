@@ -13,13 +13,14 @@ from hubconv_core.formats import json_file
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
 from hubconv_core.source.tree import Tree, join
-from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name
+from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name, set_of
 from hubconv_core.units import format_size
 
 # Telling loose files apart takes a header read for each.
 MAX_CANDIDATES = 64
 _DENOISER_FOLDER = re.compile(r"(\w+_)?(transformer|unet|dit|prior)(_\d+)?|(high|low)_noise_model", re.I)
 _NOISE_LEVEL = re.compile(r"(high|low)(?=[-_]?noise)", re.IGNORECASE)
+_FORMATS = "safetensors, PyTorch pickles and PNGs of weights"
 _VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
 
 
@@ -29,6 +30,7 @@ class Choice:
     component: str | None = None
     loader: str | None = None
     family: Family | None = None
+    allows_pickles: bool = True
 
     def spelled_as_in(self, tree: Tree) -> "Choice":
         """With the file or component in the source's own letter case, or an error if it has none such."""
@@ -36,7 +38,7 @@ class Choice:
             return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
         if not self.component:
             return self
-        folders = {posixpath.dirname(path) for path in tree.files if set_name(path) or is_pickle(path)}
+        folders = {posixpath.dirname(path) for path in tree.files if set_of(path)}
         folders = {
             parent.as_posix() for folder in folders for parent in PurePosixPath(folder, "_").parents[:-1]
         }
@@ -52,7 +54,7 @@ class AmbiguousSource(HubconvError):
         more = [f"  and {len(lines) - 30} more"] if len(lines) > 30 else []
         heading = f"{name} holds several models. Choose one with --file or --component:"
         super().__init__("\n".join([heading, *lines[:30], *more]))
-        self.candidates = candidates
+        self.source, self.candidates = name, candidates
 
 
 def select_model(tree: Tree, name: str, choice: Choice) -> Model:
@@ -69,24 +71,20 @@ def _without_earlier_outputs(tree: Tree, choice: Choice) -> Tree:
     return Tree(files, tree.withheld) if any(map(set_name, files)) else tree
 
 
+def select_adapter(tree: Tree, name: str, choice: Choice) -> WeightSet:
+    return _Selection(tree, name, choice.spelled_as_in(tree)).adapter()
+
+
 class _Selection:
     def __init__(self, tree: Tree, name: str, choice: Choice) -> None:
         self.tree, self.name, self.choice = tree, name, choice
-        self.sets = find_weight_sets(tree)
+        self.sets = [w for w in find_weight_sets(tree) if choice.allows_pickles or w.format != "pickle"]
 
     def model(self) -> Model:
         if self.choice.file:
             return self._from_file(self.choice.file)
         base = self.choice.component or ""
-        prefix = f"{base}/" if base else ""
-        self.sets = [
-            weights
-            for weights in self.sets
-            if weights.label.startswith(prefix)
-            and not in_duplicate_folder(weights.label.removeprefix(prefix))
-        ]
-        if not self.sets:
-            raise self._no_weights(prefix)
+        prefix = self._narrow_to(base)
         if join(base, "model_index.json") in self.tree.files:
             return self._from_pipeline(base)
         standard = self._standard_sets()
@@ -97,17 +95,53 @@ class _Selection:
             return self._assemble([main], layers, base, base)
         return self._from_loose_files(base)
 
+    def adapter(self) -> WeightSet:
+        if self.choice.file:
+            return self._set_of_file(self.choice.file)
+        base = self.choice.component or ""
+        self._narrow_to(base)
+        sets = [weights for weights in self.sets if weights.folder == base] or self.sets
+        if len(sets) > 1:
+            raise AmbiguousSource(self.name, _options(sets))
+        return sets[0]
+
+    def _narrow_to(self, base: str) -> str:
+        """Keeps the sets below that folder, in the best format that it has. Returns its prefix."""
+        prefix = f"{base}/" if base else ""
+        sets = [
+            weights
+            for weights in self.sets
+            if weights.label.startswith(prefix)
+            and not in_duplicate_folder(weights.label.removeprefix(prefix))
+        ]
+        safe = [weights for weights in sets if weights.format == "safetensors"]
+        covered = {weights.folder for weights in safe if weights.stem in STANDARD_STEMS}
+        pickles = [weights for weights in sets if weights.format == "pickle" and is_pickle(weights.label)]
+        # A repo is full of pictures. Those with a manifest, or the standard name, are weights.
+        pictures = [w for w in sets if w.format == "png" and (len(w.paths) > 1 or w.name == "model")]
+        only_form = [w for w in pickles if w.stem in STANDARD_STEMS and w.folder not in covered and w.config]
+        self.sets = safe + only_form if safe else pictures or pickles
+        if not self.sets:
+            raise self._no_weights(prefix)
+        return prefix
+
     def _from_file(self, path: str) -> Model:
-        weights = next((w for w in self.sets if path == w.index or path in w.files), None)
-        weights = weights or next((w for w in self.sets if w.index and path in w.paths), None)
-        if not weights:
-            problem = "is not a safetensors file" if path in self.tree.files else f"is not in {self.name}"
-            labels = some_of((w.label for w in self.sets), 10)
-            remedy = f"Choose among: {labels}." if labels else "hubconv reads safetensors weights."
-            raise HubconvError(f"{path} {problem}. {remedy}")
+        weights = self._set_of_file(path)
         if weights.config:
             return self._assemble([weights], [], weights.folder, weights.folder)
         return self._assemble([weights], [], "", None)
+
+    def _set_of_file(self, path: str) -> WeightSet:
+        weights = next((w for w in self.sets if path == w.index or path in w.files), None)
+        weights = weights or next((w for w in self.sets if w.index and path in w.paths), None)
+        if weights:
+            return weights
+        if path in self.tree.files and is_pickle(path):
+            raise self._no_weights(path)
+        problem = "is not a weights file" if path in self.tree.files else f"is not in {self.name}"
+        labels = some_of((w.label for w in self.sets if w.format != "png"), 10)
+        remedy = f"Choose among: {labels}." if labels else f"hubconv reads {_FORMATS}."
+        raise HubconvError(f"{path} {problem}. {remedy}")
 
     def _from_pipeline(self, base: str) -> Model:
         index = json_file.read_object(self.tree.files[join(base, "model_index.json")])
@@ -135,9 +169,7 @@ class _Selection:
             if singles and self.choice.loader in ("comfyui", "native"):
                 return self._assemble(singles, [], base, None)
         if not denoisers:
-            raise HubconvError(
-                f"{self.name} has no denoiser with safetensors weights. Name a part with --component."
-            )
+            raise HubconvError(f"{self.name} has no denoiser with weights. Name a part with --component.")
         companions = [weights for weights in components if weights not in denoisers]
         return self._assemble(denoisers, companions, base, base, is_pipeline=True)
 
@@ -152,6 +184,7 @@ class _Selection:
             weights
             for weights in sets
             if weights not in chosen
+            and (weights.format == "safetensors" or weights.config)
             and not self._is_denoiser(weights)
             and (weights.folder not in folders or weights.folder == base)
         ]
@@ -178,7 +211,9 @@ class _Selection:
         if len(sets) > MAX_CANDIDATES:
             raise AmbiguousSource(self.name, _options(sets))
         denoisers = [weights for weights in sets if self._is_denoiser(weights)]
-        return [weights for weights in denoisers if not sign_of_quantization(weights)] or denoisers[:1]
+        return [
+            weights for weights in denoisers if not sign_of_quantization(weights.checkpoint, weights.config)
+        ] or denoisers[:1]
 
     def _assemble(
         self,
@@ -196,6 +231,8 @@ class _Selection:
                 weights.folder.removeprefix(base).lstrip("/"),
                 _match(weights, self.choice.family if weights in primary else None),
                 weights in primary,
+                weights.checkpoint,
+                weights.config,
             )
             for weights in (*primary, *companions)
         )
@@ -214,10 +251,12 @@ class _Selection:
         pickles = [path for path in self.tree.files if path.startswith(prefix) and is_pickle(path)]
         if pickles:
             return HubconvError(
-                f"{self.name} has weights only as PyTorch pickles ({some_of(pickles)}), which hubconv does "
-                "not read. Save the model as safetensors first."
+                f"{self.name} has these weights only as PyTorch pickles ({some_of(pickles)}), which this "
+                "server refuses. Convert them with hubconv on your own machine."
             )
-        return HubconvError(f"{self.name} has no safetensors weights. Check that it is the model's folder.")
+        return HubconvError(
+            f"{self.name} has no weights. Check that it is the model's folder; hubconv reads {_FORMATS}."
+        )
 
 
 def _match(weights: WeightSet, family: Family | None = None) -> Match:

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from hubconv_core.blob import Blob
 from hubconv_core.source.tree import Tree
@@ -23,14 +23,18 @@ _TRAINING = re.compile(
     r"|\w+_results\.json|events\.out\.tfevents.*)$"
 )
 _CARD = re.compile(
-    r"(^|/)readme(\.\w+)?$|(^|[/.])hubconv\.json$|\.(png|jpe?g|gif|webp|mp4|webm|mov|wav|mp3|pdf)$",
+    r"(^|/)readme(\.\w+)?$|(^|[/.])hubconv\.json$|_png\.json$|\.(png|jpe?g|gif|webp|mp4|webm|mov|wav|mp3|pdf)$",
     re.IGNORECASE,
 )
 _LICENCE = re.compile(r"[^/]*(licen[cs]e|copying|notice|use[-_]?policy)[^/]*", re.IGNORECASE)
 
 
 def is_licence(path: str) -> bool:
-    return bool(_LICENCE.fullmatch(path)) and not set_name(path)
+    return bool(_LICENCE.fullmatch(path)) and not set_name(path) and not is_pickle(path)
+
+
+def licences_of(files: Mapping[str, Blob]) -> dict[str, Blob]:
+    return {path: blob for path, blob in files.items() if is_licence(path)}
 
 
 def is_pickle(path: str) -> bool:
@@ -67,7 +71,4 @@ def sort_side_files(
             left_out[path] = "other weights, or the same in another form"
         else:
             carried[relative] = tree.files[path]
-    for path, blob in tree.files.items():
-        if is_licence(path):
-            carried.setdefault(path, blob)
-    return carried, left_out
+    return licences_of(tree.files) | carried, left_out

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import json_file, safetensors
+from hubconv_core.formats import json_file, safetensors, torch_pickle
+from hubconv_core.formats.png import manifest_path
+from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.source.tree import Tree, is_safe_path, join
 from hubconv_core.tensor import Checkpoint, Tensor
 
@@ -21,6 +24,8 @@ STANDARD_STEMS = ("model", "diffusion_pytorch_model")
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.|$)")
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
 _WEIGHTS = re.compile(r"(.+)\.safetensors", re.IGNORECASE)
+_PICKLE_EXTENSION = re.compile(r"\.(bin|pt|pth|ckpt)(?=(\.index(\.\w+)?\.json)?$)", re.IGNORECASE)
+_TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,7 @@ class WeightSet:
     name: str
     files: tuple[str, ...]
     index: str | None
+    format: str
 
     @property
     def stem(self) -> str:
@@ -52,7 +58,8 @@ class WeightSet:
 
     @cached_property
     def paths(self) -> frozenset[str]:
-        return frozenset((*self._shards, self.label))
+        manifest = {manifest_path(self.label)} & self.tree.files.keys() if self.format == "png" else ()
+        return frozenset((*self._shards, self.label, *manifest))
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -72,7 +79,7 @@ class WeightSet:
         metadata: dict[str, str] = {}
         pool = ThreadPoolExecutor(16 if self.tree.files[self.label].remote else 1)
         try:
-            for shard in pool.map(safetensors.read, (self.tree.files[path] for path in self._shards)):
+            for shard in pool.map(self._read, (self.tree.files[path] for path in self._shards)):
                 metadata = {**shard.metadata, **metadata}
                 self._add_shard(tensors, shard)
         finally:
@@ -81,7 +88,20 @@ class WeightSet:
             raise HubconvError(
                 f"{self.label} lists {some_of(absent)}, which no shard holds. Download the model again."
             )
+        if (
+            self.format == "pickle"
+            and "model_type" in self.config
+            and self.config.get("tie_word_embeddings", True)
+        ):
+            # transformers ties them again. Any other loader gets a copy under each name.
+            originals = {tensor.extent for name, tensor in tensors.items() if name not in _TIED_COPIES}
+            tensors = {n: t for n, t in tensors.items() if n not in _TIED_COPIES or t.extent not in originals}
         return Checkpoint(tensors, metadata)
+
+    def _read(self, blob: Blob) -> Checkpoint:
+        if self.format == "png":
+            return png_reading.read(blob, self.tree.files.get(manifest_path(blob.name)))
+        return torch_pickle.read(blob) if self.format == "pickle" else safetensors.read(blob)
 
     def _add_shard(self, tensors: dict[str, Tensor], shard: Checkpoint) -> None:
         for name, tensor in shard.tensors.items():
@@ -114,7 +134,7 @@ class WeightSet:
         if self.index:
             return sorted(set(self._weight_map.values()))
         folder, first = posixpath.split(self.files[0])
-        if not (numbers := _SHARD.search(first)):
+        if self.format == "png" or not (numbers := _SHARD.search(first)):
             return list(self.files)
         start, width = min(int(numbers[1]), 1), len(numbers[1])
         return [
@@ -135,19 +155,31 @@ def set_name(path: str) -> str | None:
     return join(folder, _SHARD.sub("", name).removesuffix(".safetensors"))
 
 
+def set_of(path: str) -> tuple[str, str] | None:
+    """The name and format of the set that a file belongs to, in any format that we read."""
+    if name := set_name(path):
+        return name, "safetensors"
+    if path.lower().endswith(".png"):
+        return path[:-4], "png"
+    name = set_name(_PICKLE_EXTENSION.sub(".safetensors", path))
+    return (re.sub(r"(^|/)pytorch_model(?=\.|$)", r"\1model", name), "pickle") if name else None
+
+
 def find_weight_sets(tree: Tree) -> list[WeightSet]:
-    groups: dict[str, list[str]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path in tree.files:
-        if name := set_name(path):
-            groups[name].append(path)
+        if key := set_of(path):
+            groups[key].append(path)
     sets = []
-    for key, paths in groups.items():
-        folder, name = posixpath.split(key)
-        index = next((path for path in paths if _INDEX.fullmatch(path)), None)
-        shards = tuple(p for p in paths if p != index and _SHARD.search(posixpath.basename(p)))
+    for (name, format), paths in groups.items():
+        folder, name = posixpath.split(name)
+        index = next((path for path in paths if path.lower().endswith(".json")), None)
+        shards = tuple(
+            p for p in paths if p != index and format != "png" and _SHARD.search(posixpath.basename(p))
+        )
         # The whole file comes first, as transformers prefers it to an index beside it.
         whole = [path for path in paths if path != index and path not in shards]
-        sets += [WeightSet(tree, folder, name, (path,), None) for path in whole]
+        sets += [WeightSet(tree, folder, name, (path,), None, format) for path in whole]
         if shards or (index and not whole):
-            sets.append(WeightSet(tree, folder, name, shards, index))
+            sets.append(WeightSet(tree, folder, name, shards, index, format))
     return sets

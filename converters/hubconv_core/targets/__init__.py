@@ -15,6 +15,8 @@ class Target:
     module: str
     loaders: tuple[str, ...] = LOADERS
     quantizes: bool = False
+    # It stores tensors as they are, so it takes a quantized source too.
+    copies: bool = False
 
 
 TARGETS = {
@@ -37,7 +39,15 @@ TARGETS = {
         Target("bf16", "16-bit brain float", "cast"),
         Target("fp16", "16-bit float; fails if a value would overflow", "cast"),
         Target("fp32", "32-bit float", "cast"),
-        Target("safetensors", "The same tensors, copied or resharded", "copy"),
+        Target("safetensors", "The same tensors, copied or resharded", "copy", copies=True),
+        Target(
+            "comfy",
+            "The same tensors in one file, under the names that ComfyUI detects",
+            "copy",
+            ("comfyui",),
+            copies=True,
+        ),
+        Target("png", "A picture with one fp16 value in each pixel", "png", ("native",)),
     )
 }
 

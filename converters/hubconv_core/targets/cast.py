@@ -22,7 +22,7 @@ def plan(job: Job) -> Output:
     cast = Cast(dtype)
 
     def encode(part: Part) -> Encoding:
-        if sign_of_quantization(part.weights):
+        if sign_of_quantization(part.checkpoint, part.config):
             return Encoding([Item(tensor, kept="already quantized") for tensor, _ in job.tensors(part)])
         never_cast = Globs(part.match.family.never_cast)
 
@@ -36,7 +36,7 @@ def plan(job: Job) -> Output:
             return Item(tensor, cast)
 
         items = [item(tensor, keep) for tensor, keep in job.tensors(part)]
-        config = part.weights.config
+        config = part.config
         if part.library != "transformers":
             return Encoding(items)
         if dtype == "F16" and config["model_type"].startswith(_OVERFLOW_IN_FP16):

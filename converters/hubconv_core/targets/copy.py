@@ -1,4 +1,4 @@
-"""`safetensors`: the same tensors, copied or resharded."""
+"""`safetensors` and `comfy`: the tensors that the transforms give, in their own dtypes."""
 
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
@@ -10,4 +10,4 @@ def plan(job: Job) -> Output:
     def encode(part: Part) -> Encoding:
         return Encoding([Item(tensor, kept="copied") for tensor, _ in job.tensors(part)])
 
-    return package(job, encode, "the source's tensors, unchanged", all_parts=True)
+    return package(job, encode, "every tensor in its own dtype", all_parts=True)

@@ -30,7 +30,7 @@ def plan(job: Job) -> Output:
         notes = ["The model was not recognised, so generic rules chose the layers."] * part.match.guessed
         if job.loader != "transformers":
             return Encoding(items, notes=notes)
-        config = {**part.weights.config, "quantization_config": quantization_config(items, part.match.family)}
+        config = {**part.config, "quantization_config": quantization_config(items, part.match.family)}
         return Encoding(items, config, notes + vllm_notes(items))
 
     return package(job, encode, f"Linear weights in {fp8.torch_name}, with {scaling}")

@@ -24,12 +24,12 @@ class Job:
     def tensors(self, part: Part) -> Iterator[tuple[Tensor, bool]]:
         """Each tensor that `--exclude` leaves, and whether `--keep` names it."""
         prefix = part.match.prefix
-        for name, tensor in part.weights.checkpoint.tensors.items():
+        for name, tensor in part.checkpoint.tensors.items():
             if not self._exclude.match(name, prefix):
                 yield tensor, self._keep.match(name, prefix)
 
     def check_globs(self, parts: list[Part]) -> None:
-        names = [(name, part.match.prefix) for part in parts for name in part.weights.checkpoint.tensors]
+        names = [(name, part.match.prefix) for part in parts for name in part.checkpoint.tensors]
         for option, patterns in (("--keep", self.recipe.keep), ("--exclude", self.recipe.exclude)):
             for pattern in patterns:
                 globs = Globs([pattern])

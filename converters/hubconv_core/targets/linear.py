@@ -36,7 +36,7 @@ def _check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:
     unknown = sorted((i.tensor for i in items if i.kept == NOT_UNDERSTOOD), key=lambda tensor: -tensor.size)
     unknown_size = sum(tensor.size for tensor in unknown)
     examples = some_of(f"{tensor.name} {list(tensor.shape)}" for tensor in unknown)
-    kind = part.weights.config.get("model_type")
+    kind = part.config.get("model_type")
     subject = f"{part.weights.label}" + (f" (model type {kind})" if isinstance(kind, str) else "")
     if unknown_size > converted:
         raise HubconvError(

@@ -47,44 +47,49 @@ def package(
             raise HubconvError(f"No tensor of {part.weights.label} is left. Check the source and --exclude.")
         files += _weight_files(job, part, encoding.items)
         notes += encoding.notes
-        if encoding.config is not None and not weights_only:
-            files.append(PlannedFile(join(part.folder, "config.json"), json_file.dump(encoding.config)))
+        config = encoding.config or part.config
+        if config and config != part.weights.config and not weights_only:
+            files.append(PlannedFile(join(part.folder, "config.json"), json_file.dump(config)))
     if job.recipe.file_name and len(files) > 1:
         raise HubconvError(
             f"{job.model.name} has {len(parts)} denoisers, which do not fit in one file. "
             "Give a folder to --output, or choose one with --component."
         )
-    written = {file.path for file in files}
-    side_files = [
-        PlannedFile.copy_of(blob, path)
-        for path, blob in job.model.side_files.items()
-        if path not in written and not job.recipe.file_name and (is_licence(path) or not weights_only)
-    ]
+    beside = side_files(job, files, licences_only=weights_only)
     if job.recipe.exclude:
         notes.append("Tensors were excluded: a loader that expects them fails, or fills them at random.")
-    lone_file = len(parts) == 1 and not parts[0].folder and all(is_licence(f.path) for f in side_files)
+    lone_file = len(parts) == 1 and not parts[0].folder and all(is_licence(f.path) for f in beside)
     return Output(
         target=job.target.name,
         loader=job.loader,
         description=description,
-        files=files + side_files,
-        shares_folder=weights_only or (lone_file and job.loader == "native" and not parts[0].weights.config),
-        source_size=sum(_source_size(part) for part in parts),
+        files=files + beside,
+        shares_folder=weights_only or (lone_file and job.loader == "native" and not parts[0].config),
+        source_size=sum(source_size(part) for part in parts),
         hints=_hints(job),
         notes=list(dict.fromkeys([*job.model.notes, *notes])),
     )
 
 
-def _source_size(part: Part) -> int:
+def side_files(job: Job, files: Sequence[PlannedFile], *, licences_only: bool) -> list[PlannedFile]:
+    written = {file.path for file in files}
+    return [
+        PlannedFile.copy_of(blob, path)
+        for path, blob in job.model.side_files.items()
+        if path not in written and not job.recipe.file_name and (is_licence(path) or not licences_only)
+    ]
+
+
+def source_size(part: Part) -> int:
     weights = part.weights
     return sum(weights.tree.files[path].size for path in weights.paths if path != weights.index)
 
 
 def _copied(job: Job, part: Part) -> Iterator[PlannedFile]:
     weights = part.weights
-    if weights.variant:
-        # Under its variant name, `from_pretrained` would not find it.
-        items = [Item(tensor, kept="not a denoiser") for tensor in weights.checkpoint.tensors.values()]
+    # Under a variant name, `from_pretrained` would not find it.
+    if weights.variant or weights.format != "safetensors" or part.checkpoint is not weights.checkpoint:
+        items = [Item(tensor, kept="not a denoiser") for tensor in part.checkpoint.tensors.values()]
         yield from _weight_files(job, part, items)
         return
     types = describe_types(list(weights.checkpoint.tensors.values()))
@@ -102,7 +107,7 @@ def _weight_files(job: Job, part: Part, items: Sequence[Item]) -> Iterator[Plann
         path = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
         path = job.recipe.file_name or f"{path}.safetensors"
         layout = safetensors.arrange(spec for item in shard for spec in item.specs)
-        head = safetensors.header(layout, part.weights.checkpoint.metadata)
+        head = safetensors.header(layout, part.checkpoint.metadata)
         yield PlannedFile(
             path, head, shard, layout, part.weights.label, f"safetensors, {describe_types(layout)}"
         )
@@ -127,7 +132,7 @@ def _stem(job: Job, part: Part) -> str:
         words = filter(None, (job.model.name.rpartition("/")[2], posixpath.basename(weights.folder)))
         return re.sub(r"[^\w.-]+", "-", "_".join(words)).lstrip(".") + suffix
     # Code that reads a config.json, or a part beside the denoiser, expects the name that it had.
-    renamed = job.loader == "native" and part.primary and not weights.config
+    renamed = job.loader == "native" and part.primary and not part.config
     return join(part.folder, weights.stem + (suffix if renamed else ""))
 
 
@@ -139,7 +144,7 @@ def _shard_limit(job: Job, part: Part) -> int | None:
                 "This output is a single file, so --max-shard-size does not apply. Leave it out."
             )
         return None
-    if part.library or len(part.weights.paths) > 1:
+    if part.library or len(part.weights.files) > 1:
         return limit or DEFAULT_SHARD_SIZE
     return limit if part.primary else None
 
@@ -159,7 +164,7 @@ def _shards(items: Sequence[Item], limit: int | None) -> list[list[Item]]:
 
 def _hints(job: Job) -> dict[str, str]:
     parts = job.model.primary_parts
-    config = parts[0].weights.config
+    config = parts[0].config
     architectures = config.get("architectures")
     name = (
         architectures[0] if isinstance(architectures, list) and architectures else config.get("_class_name")
@@ -169,10 +174,16 @@ def _hints(job: Job) -> dict[str, str]:
         hints["class"] = name[:200]
     if job.model.is_pipeline:
         hints["pipeline"] = "yes"
+    changed = [
+        part for part in job.model.parts if part.primary or part.checkpoint is not part.weights.checkpoint
+    ]
     if all(part.folder for part in parts):
         hints["folders"] = ",".join(part.folder for part in parts)
+        hints["changed_folders"] = ",".join(part.folder for part in changed)
     if parts[0].match.family.fused_experts:
         hints["expert_names"] = ",".join(parts[0].match.family.expert_names)
+    if job.loader == "comfyui" and parts[0].library == "transformers":
+        hints["text_encoder"] = "yes"
     if "auto_map" in config:
         hints["custom_code"] = "yes"
     return hints

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.views import joined
 
 MAX_EXPERTS = 4096
 
@@ -20,6 +21,6 @@ def split_experts(fused: Tensor, gate_up_down: Sequence[str]) -> list[Tensor]:
     count = shape[0] * columns
     names = [f"{module}.{expert}.{name}.weight" for expert in range(experts) for name in projections]
     return [
-        Tensor(name, fused.dtype, shape, fused.extent_of(range(number * count, (number + 1) * count)))
+        joined(name, shape, [(fused, range(number * count, (number + 1) * count))])
         for number, name in enumerate(names)
     ]

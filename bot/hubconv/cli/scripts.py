@@ -1,0 +1,53 @@
+"""Drop-in commands for three widely copied scripts: their flags and defaults, and only their files."""
+
+from typing import Annotated
+
+import typer
+
+from hubconv.cli.terminal import say, session
+
+app = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Stand-ins for well-known conversion scripts."
+)
+
+
+@app.command()
+def convert_to_fp8(
+    input: Annotated[str, typer.Option(help="The safetensors file to read.")],
+    output: Annotated[str, typer.Option(help="The file to write.")],
+) -> None:
+    """Cast every tensor with 2+ dimensions and 1024+ elements to unscaled fp8."""
+    _run("fp8-plain", input, [output])
+
+
+@app.command()
+def merge_dit_to_comfy(
+    dit_checkpoint: Annotated[str, typer.Option("--dit_checkpoint", help="The fine-tuned DiT.")],
+    output: Annotated[str, typer.Option(help="The file to write.")],
+    original_checkpoint: Annotated[
+        str | None, typer.Option("--original_checkpoint", help="The base to fill in the rest from.")
+    ] = None,
+) -> None:
+    """Rename a fine-tune for ComfyUI, and merge it onto its base."""
+    _run("comfy", dit_checkpoint, [output], base=original_checkpoint)
+
+
+@app.command()
+def weights_to_png(
+    weights: str = "model.safetensors",
+    png: str = "model.png",
+    manifest: str = "model_png.json",
+    config: str = "config.json",
+) -> None:
+    """Store a model's parameters as a picture, with a manifest."""
+    _run("png", weights, [png, manifest], config=config)
+
+
+def _run(
+    target: str, source: str, outputs: list[str], base: str | None = None, config: str | None = None
+) -> None:
+    with session(verbose=False) as progress:
+        from hubconv.bare_files import write_bare_files
+
+        lines = write_bare_files(target, source, outputs, base, config, progress)
+    say(lines)

@@ -1,0 +1,213 @@
+"""PyTorch pickles, opened only by `torch.load(weights_only=True)`, which runs none of their code."""
+
+import io
+import re
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from hubconv_core.blob import Blob, Extent, MemoryBlob
+from hubconv_core.dtypes import BITS, Bytes
+from hubconv_core.errors import HubconvError, missing_extra, some_of
+from hubconv_core.formats import lfs
+from hubconv_core.tensor import Checkpoint, Computed, Reader, Tensor
+from hubconv_core.units import format_size
+
+MAX_PICKLE_BYTES = 64_000_000
+# The format of torch before 1.6 cannot be mapped, and is held in memory.
+MAX_LEGACY_BYTES = 4_000_000_000
+_MAX_BROADCAST_ELEMENTS = 1 << 20
+_NESTS = ("state_dict", "model_state_dict", "model", "module")
+_DTYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+    "complex64": "C64",
+}
+
+
+def read(blob: Blob) -> Checkpoint:
+    """Only the pickle itself is read: tensors load on the meta device, and are then streamed by offset."""
+    start = blob.read(0, min(blob.size, 64))
+    lfs.refuse_pointer(blob.name, start)
+    if not find_spec("torch"):
+        raise missing_extra("torch", f"Reading {blob.name}")
+    is_zip = start.startswith(b"PK\x03\x04")
+    if not is_zip and blob.size > MAX_LEGACY_BYTES:
+        raise HubconvError(
+            f"{blob.name} is in torch's old format, which must fit in memory, and is over "
+            f"{format_size(MAX_LEGACY_BYTES)}. Load it and save it again with a current torch."
+        )
+    try:
+        records = _records(blob) if is_zip else None
+        state = _state_dict(_load(blob, "meta" if is_zip else "cpu"), blob.name)
+        tensors = [_tensor(name, value, blob, records) for name, value in state.items()]
+    except HubconvError:
+        raise
+    except Exception as error:
+        raise _unreadable(blob, error) from error
+    return Checkpoint({tensor.name: tensor for tensor in tensors}, {})
+
+
+def _load(blob: Blob, device: str) -> object:
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.load(_opened(blob), map_location=device, weights_only=True)
+
+
+def _unreadable(blob: Blob, error: Exception) -> HubconvError:
+    if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
+        return HubconvError(
+            f"{blob.name} would run code ({found[1][:100]}) if it were unpickled, so it was refused. If you "
+            "trust it, load it yourself and save its tensors as safetensors."
+        )
+    return HubconvError(
+        f"{blob.name} is truncated, damaged or not a pickle of plain tensors ({type(error).__name__}). "
+        "Download it again, or save its tensors as safetensors."
+    )
+
+
+def _records(blob: Blob) -> dict[int, int]:
+    """Where each record's data may end, with its size. They vouch for the offsets that torch computes."""
+    with zipfile.ZipFile(_opened(blob)) as archive:
+        entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
+        ends = [entry.header_offset for entry in entries[1:]] + [archive.start_dir]
+        others = [entry for entry in entries if "/data/" not in entry.filename]
+        if sum(entry.file_size for entry in others) > MAX_PICKLE_BYTES or any(
+            e.compress_type for e in entries
+        ):
+            raise HubconvError(
+                f"{blob.name} is compressed, or its pickle is over {format_size(MAX_PICKLE_BYTES)}. "
+                "Save it again with torch.save."
+            )
+        for entry in others:
+            if entry.filename.endswith("/byteorder") and archive.read(entry).decode() != sys.byteorder:
+                raise ValueError("other byte order")
+            if entry.filename.endswith("/constants.pkl"):
+                raise HubconvError(f"{blob.name} is a TorchScript program. Save its state_dict instead.")
+    # A record ends with a descriptor of 16 or 24 bytes, or with none.
+    return {
+        end - tail: entry.file_size for entry, end in zip(entries, ends, strict=True) for tail in (0, 16, 24)
+    }
+
+
+def _state_dict(content: Any, name: str) -> Mapping[str, Any]:
+    import torch
+
+    def tensors_of(value: object) -> dict[str, Any]:
+        items = value.items() if isinstance(value, dict) else ()
+        return {key: item for key, item in items if isinstance(key, str) and isinstance(item, torch.Tensor)}
+
+    for _ in range(4):
+        nested = (
+            {key: value for key, value in content.items() if isinstance(value, dict)}
+            if isinstance(content, dict)
+            else {}
+        )
+        holding = [key for key, value in nested.items() if tensors_of(value)]
+        key = next(
+            (key for key in _NESTS if key in nested),
+            holding[0] if len(holding) == 1 and not tensors_of(content) else None,
+        )
+        if key is None:
+            break
+        content = nested[key]
+    if not tensors_of(content) or (key is None and holding):
+        keys = some_of(map(str, content), 8) if isinstance(content, dict) else type(content).__name__
+        raise HubconvError(
+            f"{name} has no single state dict (it holds {keys}). Save the one that you want by itself."
+        )
+    return tensors_of(content)
+
+
+def _tensor(name: str, value: Any, blob: Blob, records: Mapping[int, int] | None) -> Tensor:
+    name.encode()
+    dtype, shape, storage = (
+        _DTYPES[str(value.dtype).removeprefix("torch.")],
+        tuple(value.shape),
+        value.untyped_storage(),
+    )
+    if value.is_conj() or value.is_neg():
+        raise ValueError("a lazy view")
+    width, strides = BITS[dtype] // 8, tuple(value.stride())
+    span = (
+        1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if value.numel()
+        else 0
+    )
+    if records is None:
+        import torch
+
+        memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        blob, start, size = MemoryBlob(blob.name, memory.data), 0, memory.size
+    else:
+        start = storage._checkpoint_offset if span else 0
+        size = storage.nbytes()
+        if span and records.get(start + size) != size:
+            raise ValueError("a record is not where torch expects it")
+    offset = value.storage_offset() * width
+    if span and (offset + span * width > size or value.numel() > max(span, _MAX_BROADCAST_ELEMENTS)):
+        raise ValueError("a tensor is larger than its storage")
+    extent = Extent(blob, start + offset if span else 0, span * width)
+    if value.is_contiguous():
+        return Tensor(name, dtype, shape, extent)
+    return Tensor(name, dtype, shape, extent, _Strided(Tensor(name, dtype, (span,), extent), shape, strides))
+
+
+class _Strided(Computed):
+    """A transposed or sliced view. Its span is held in memory while it is converted."""
+
+    def __init__(self, span: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        self.dtype, self.wholes = span.dtype, (span,)
+        self._shape, self._strides = shape, strides
+
+    def inputs(self, elements: range) -> Iterator[tuple[Tensor, range]]:
+        return iter(())
+
+    def read(self, reader: Reader, elements: range) -> Bytes:
+        span = reader.whole(self.wholes[0]).view(f"u{BITS[self.dtype] // 8}")
+        view = np.lib.stride_tricks.as_strided(
+            span, self._shape, [step * span.itemsize for step in self._strides]
+        )
+        return np.ascontiguousarray(view.flat[elements.start : elements.stop]).view(np.uint8)
+
+
+def _opened(blob: Blob) -> io.BufferedReader:
+    return io.BufferedReader(_BlobFile(blob), 4096)
+
+
+class _BlobFile(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._blob.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._blob.size - self._position)]
+        self._blob.read_into(self._position, view)
+        self._position += len(view)
+        return len(view)

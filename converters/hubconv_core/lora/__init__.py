@@ -1,0 +1,1 @@
+"""Baking LoRAs into weights."""

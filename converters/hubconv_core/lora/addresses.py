@@ -1,0 +1,98 @@
+"""Finds the weights that a LoRA's module name means, in a model under either naming."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hubconv_core.source.model import Part
+from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.renaming import NameTable
+
+# Wrappers that trainers and library versions add or drop.
+_WRAPPER = re.compile(r"(?:^|_)(?:(?:base|text|diffusion)_)?model(?=_)|(?:^|_)_orig_mod(?=_)")
+_DENOISER = re.compile(r"(?:lora_unet|lora_transformer|lycoris|transformer|unet|module)_")
+_KOHYA_ENCODERS = {"lora_te": "text_encoder", "lora_te1": "text_encoder"}
+_KOHYA_ENCODERS |= {"lora_te2": "text_encoder_2", "lora_te3": "text_encoder_3"}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Rows of a LoRA's result, and the rows of a weight that they are added to."""
+
+    part: Part
+    weight: Tensor
+    weight_rows: range
+    first_lora_row: int = 0
+
+
+def _key(module: str) -> str:
+    """kohya writes underscores for dots, so names are compared in that form."""
+    return _WRAPPER.sub("", module.replace(".", "_")).lstrip("_")
+
+
+class Addresses:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._modules: dict[Part, dict[str, list[list[Slot]]]] = {}
+        for part in parts:
+            own, other = defaultdict(list), defaultdict(list)
+            for name, weight in _weights(part).items():
+                own[_key(name)].append([Slot(part, weight, range(weight.shape[0]))])
+            for name, slots in _under_other_names(part):
+                other[_key(name)].append(slots)
+            self._modules[part] = {**other, **own}
+
+    def find(self, module: str) -> list[list[Slot]]:
+        """Each reading of the name. More than one means that it is ambiguous."""
+        key, parts = _key(module), list(self._modules)
+        aliases = {part.folder: part.folder for part in parts if part.folder} | _KOHYA_ENCODERS
+        readings = [(key, [part for part in parts if part.primary])]
+        for alias, folder in aliases.items():
+            if key.startswith(f"{alias}_"):
+                named = [part for part in parts if folder == part.weights.folder.rpartition("/")[2]]
+                readings.append((_key(key.removeprefix(f"{alias}_")), named))
+        if prefix := _DENOISER.match(key):
+            readings.append((_key(key[prefix.end() :]), readings[0][1]))
+        for name, candidates in readings:
+            if found := [slots for part in candidates for slots in self._modules[part].get(name, ())]:
+                return found
+        return []
+
+
+def _weights(part: Part) -> dict[str, Tensor]:
+    prefix = part.match.prefix
+    return {
+        name.removeprefix(prefix).removesuffix(".weight"): tensor
+        for name, tensor in part.checkpoint.tensors.items()
+        if name.endswith(".weight") and name.startswith(prefix) and tensor.shape
+    }
+
+
+def _under_other_names(part: Part) -> Iterator[tuple[str, list[Slot]]]:
+    if not part.match.family.renames:
+        return
+    table, weights = NameTable(part.match.family), _weights(part)
+    for name, weight in weights.items():
+        rows, columns = weight.shape[0], weight.shape[-1]
+        is_original = "comfyui" in part.match.loaders or part.match.wrapped_comfyui
+        original = name if is_original else table.original(name)
+        pieces = table.pieces(original) if original else []
+        if not original or not pieces:
+            continue
+        if table.is_swapped(original, weight.shape):
+            halves = [
+                Slot(part, weight, range(rows // 2), rows // 2),
+                Slot(part, weight, range(rows // 2, rows)),
+            ]
+            yield pieces[0] if is_original else original, halves
+        elif is_original:
+            # q, k and v are square, and whatever follows them takes the rest.
+            starts = [number * columns for number in range(len(pieces))]
+            for piece, start, stop in zip(pieces, starts, [*starts[1:], rows], strict=True):
+                yield piece, [Slot(part, weight, range(start, stop))]
+        elif name == pieces[0] and all(piece in weights for piece in pieces):
+            slots, start = [], 0
+            for piece in pieces:
+                slots.append(Slot(part, weights[piece], range(weights[piece].shape[0]), start))
+                start += weights[piece].shape[0]
+            yield original, slots

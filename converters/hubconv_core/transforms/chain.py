@@ -1,0 +1,96 @@
+"""Applies a job's transforms in order: dequantize, rename, merge, bake. No weights are read."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hubconv_core.errors import HubconvError
+from hubconv_core.families.recognition import recognise
+from hubconv_core.lora.adapter import Adapter
+from hubconv_core.lora.baking import bake
+from hubconv_core.source.model import Model, Part
+from hubconv_core.source.side_files import licences_of
+from hubconv_core.transforms.comfy_names import as_comfyui_denoiser, needs_renaming, with_sizes_in_metadata
+from hubconv_core.transforms.dequantize import QUANTIZATION_METADATA, dequantize
+from hubconv_core.transforms.merge import merge
+from hubconv_core.transforms.text_encoders import as_comfyui_text_encoder, is_text_encoder
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    model: Model
+    base: Model | None = None
+    adapters: Sequence[Adapter] = ()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a target needs of the tensors. Targets that want the same share one read."""
+
+    # The stored bytes will do, if nothing else has to change them.
+    as_stored: bool
+    comfyui_names: bool
+    comfyui_prefix: bool
+    primary_only: bool
+
+
+def transform(inputs: Inputs, wanted: Wanted) -> Model:
+    model = inputs.model
+    parts = model.primary_parts if wanted.primary_only or inputs.base else list(model.parts)
+    notes: list[str] = []
+    renames = wanted.comfyui_names and any(
+        needs_renaming(part) or is_text_encoder(part) or QUANTIZATION_METADATA in part.checkpoint.metadata
+        for part in parts
+    )
+    if not wanted.as_stored or renames or inputs.base or inputs.adapters:
+        parts = [_dequantized(part) if part.primary else part for part in parts]
+    if wanted.comfyui_names or inputs.base:
+        parts = [_for_comfyui(part, always=wanted.comfyui_prefix or bool(inputs.base)) for part in parts]
+    if inputs.base:
+        merged, report = _merged(parts, inputs.base)
+        parts, notes = [merged], [report]
+    if inputs.adapters:
+        parts, reports = bake(parts, inputs.adapters)
+        notes += reports
+    if wanted.comfyui_names:
+        parts = [with_sizes_in_metadata(part) for part in parts]
+    if inputs.base:
+        # The result is one file under other names, which the source's configs no longer describe.
+        parts = [replace(parts[0], config={}, folder="")]
+        model = replace(model, is_pipeline=False, side_files=licences_of(model.side_files))
+    others = [(inputs.base.name, inputs.base.side_files)] if inputs.base else []
+    side_files = dict(model.side_files)
+    for name, files in [*others, *((adapter.name, adapter.side_files) for adapter in inputs.adapters)]:
+        for path, blob in licences_of(files).items():
+            side_files[f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{path}" if path in side_files else path] = blob
+    return replace(model, side_files=side_files, parts=tuple(parts), notes=(*model.notes, *notes))
+
+
+def _dequantized(part: Part) -> Part:
+    if (checkpoint := dequantize(part.checkpoint, part.config)) is None:
+        return part
+    config = {key: value for key, value in part.config.items() if key != "quantization_config"}
+    return replace(part, checkpoint=checkpoint, config=config, was_quantized=True)
+
+
+def _for_comfyui(part: Part, *, always: bool) -> Part:
+    if is_text_encoder(part):
+        return as_comfyui_text_encoder(part)
+    return as_comfyui_denoiser(part) if always or "comfyui" not in part.match.loaders else part
+
+
+def _merged(parts: Sequence[Part], base: Model) -> tuple[Part, str]:
+    if len(parts) > 1 or len(base.primary_parts) > 1:
+        raise HubconvError(
+            "--onto merges one denoiser onto one. Choose them with --component, and with the base's URL."
+        )
+    (tuned,), (old,) = parts, base.primary_parts
+    if "transformers" in (tuned.library, old.library):
+        raise HubconvError(
+            "--onto is for a denoiser and its checkpoint, not for a transformers model. Leave it out."
+        )
+    old = as_comfyui_denoiser(_dequantized(old))
+    checkpoint, report = merge(tuned.checkpoint, old.checkpoint, base.name)
+    match = recognise(checkpoint.tensors, {}, None if tuned.match.guessed else tuned.match.family)
+    quantized = tuned.was_quantized or old.was_quantized
+    return replace(tuned, checkpoint=checkpoint, match=match, was_quantized=quantized), report

@@ -1,0 +1,95 @@
+"""A family's table between diffusers' names and the original ones, which ComfyUI reads."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.families.family import Family
+from hubconv_core.globs import Globs
+from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.views import by_new_name, joined
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+class NameTable:
+    """An entry names a module, or a tensor, with `{}` for a block's number. The longest entry wins."""
+
+    def __init__(self, family: Family) -> None:
+        self._others = {
+            name: [others] if isinstance(others, str) else others for name, others in family.renames.items()
+        }
+        self._originals = {other: name for name, others in self._others.items() for other in others}
+        self._swapped = Globs(family.swapped_halves)
+        self._rest_stays = family.other_names_stay
+
+    def original(self, other: str) -> str | None:
+        for entry, number, rest in _readings(other):
+            if entry in self._originals:
+                return self._originals[entry].replace("{}", number) + rest
+        return other if self._rest_stays else None
+
+    def pieces(self, original: str) -> list[str]:
+        """The other names whose rows, one after another, make this tensor."""
+        for entry, number, rest in _readings(original):
+            if entry in self._others:
+                return [other.replace("{}", number) + rest for other in self._others[entry]]
+        return [original] if self._rest_stays else []
+
+    def is_swapped(self, original: str, weight_shape: Sequence[int]) -> bool:
+        """Where a modulation gives only a shift and a scale, the two libraries order them differently."""
+        return self._swapped.match(original) and list(weight_shape[:1]) == [
+            2 * size for size in weight_shape[1:]
+        ]
+
+
+def _readings(name: str) -> Iterator[tuple[str, str, str]]:
+    """Each way to read a name as a table entry, a block number and the rest, longest first."""
+    first = _NUMBER.search(name)
+    for end in [len(name), *reversed([dot.start() for dot in re.finditer(r"\.", name)])]:
+        yield name[:end], "", name[end:]
+        if first and first.end() <= end:
+            yield f"{name[: first.start()]}{{}}{name[first.end() : end]}", first[0], name[end:]
+
+
+def to_original_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    table = NameTable(family)
+    originals = {name: table.original(name) for name in tensors}
+    if unknown := [name for name, original in originals.items() if original is None]:
+        raise HubconvError(
+            f"ComfyUI's {family.title} has no place for {some_of(unknown)}. This is another variant of the "
+            "model: convert it --for diffusers."
+        )
+    groups: dict[str, list[str]] = {}
+    for name, original in originals.items():
+        groups.setdefault(str(original), []).append(name)
+    return by_new_name(_assembled(groups.items(), tensors, table))
+
+
+def _assembled(
+    groups: Iterable[tuple[str, list[str]]], tensors: Mapping[str, Tensor], table: NameTable
+) -> Iterator[tuple[str, Tensor]]:
+    for original, found in groups:
+        names = table.pieces(original)
+        if len(names) > 1:
+            pieces = [tensors[name] for name in names if name in tensors]
+            if (
+                sorted(names) != sorted(found)
+                or len({p.shape[1:] for p in pieces}) > 1
+                or not all(p.shape for p in pieces)
+            ):
+                raise HubconvError(
+                    f"{original} is made of {', '.join(names)}, which are not all there or do not fit. "
+                    "Check the source."
+                )
+            shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
+            yield original, joined(original, shape, [(piece, range(piece.count)) for piece in pieces])
+            continue
+        for name in found:
+            tensor, weight = tensors[name], tensors.get(f"{name.rpartition('.')[0]}.weight")
+            if weight and table.is_swapped(original, weight.shape):
+                half = tensor.count // 2
+                tensor = joined(
+                    original, tensor.shape, [(tensor, range(half, tensor.count)), (tensor, range(half))]
+                )
+            yield original, tensor
