@@ -7,12 +7,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
+from benchmarks import ggml
 from benchmarks.models import ltx_shapes, write_bf16
+from hubconv_core.kernels.gguf import quantize
+from hubconv_core.targets.gguf_types import TENSOR_TYPES
 
 HUBCONV = [sys.executable, "-m", "hubconv"]
 PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
@@ -58,7 +65,7 @@ def speed(folder: Path, rounds: int) -> None:
         "`cp`": ["cp", "--reflink=never", source, out],
         **{
             f"`--to {to}`": [*HUBCONV, "convert", source, "--to", to, "-o", out]
-            for to in ("fp8", "fp8-plain")
+            for to in ("fp8", "fp8-plain", "gguf:q8_0", "gguf:q4_k_m")
         },
     }
     print_table(f"{source.stat().st_size / 1e9:.1f} GB bf16 DiT", compare(commands, out, rounds))
@@ -118,6 +125,36 @@ def png(folder: Path, rounds: int) -> None:
         print(f"\n{name}: {(out / 'model.png').stat().st_size / 1e6:.1f} MB")
 
 
+def kernels(_folder: Path, rounds: int) -> None:
+    llama_quantize = shutil.which("llama-quantize") or sys.exit(
+        "The kernels' peer is llama.cpp. Put it on PATH."
+    )
+    values = np.random.default_rng(0).normal(0, 0.02, (256, 4096)).astype(np.float32)
+
+    def rate(call: Callable[[], object]) -> float:
+        return values.size / min(timeit.repeat(call, number=1, repeat=3 * rounds)) / 1e6
+
+    print(
+        "| Type | M weights/s on one core | ggml's | Speed against ggml | Error against ggml "
+        "|\n|---|---|---|---|---|"
+    )
+    for dtype in [dtype for dtype in TENSOR_TYPES if dtype.startswith("Q")]:
+        ours, theirs = (
+            partial(quantize, values.ravel(), dtype),
+            partial(ggml.quantize, llama_quantize, values, dtype),
+        )
+        kind = gguf.GGMLQuantizationType[dtype]
+        errors = [
+            np.linalg.norm(gguf.dequantize(out.ravel(), kind) - values.ravel())
+            for out in (ours()[0], theirs())
+        ]
+        rates = rate(ours), rate(theirs)
+        print(
+            f"| {dtype} | {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[0] / rates[1]:.1f}x | "
+            f"{errors[0] / errors[1]:.3f} |"
+        )
+
+
 def startup(folder: Path, rounds: int) -> None:
     commands: dict[str, Command] = {
         "`python -c pass`": [sys.executable, "-c", "pass"],
@@ -129,7 +166,9 @@ def startup(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, memory, merge, png, startup)}
+    benchmarks = {
+        benchmark.__name__: benchmark for benchmark in (speed, memory, merge, png, kernels, startup)
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=3)

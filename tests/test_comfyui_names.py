@@ -3,6 +3,7 @@
 import json
 
 import diffusers as d
+import gguf
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
@@ -17,13 +18,14 @@ BACK = {
     "flux": converters.convert_flux_transformer_checkpoint_to_diffusers,
     "sd3": converters.convert_sd3_transformer_checkpoint_to_diffusers,
     "wan": converters.convert_wan_transformer_to_diffusers,
+    "z-image": converters.convert_z_image_transformer_checkpoint_to_diffusers,
+    "hunyuan-video": converters.convert_hunyuan_video_transformer_to_diffusers,
     "ltx-video": converters.convert_ltx_transformer_checkpoint_to_diffusers,
 }
 VARIANTS = {
     "flux": {"guidance_embeds": True},
     "sd3": {"qk_norm": "rms_norm", "dual_attention_layers": (0,)},
     "wan": {"image_dim": 8, "added_kv_proj_dim": 48},
-    "ltx-video": {},
 }
 
 
@@ -36,18 +38,20 @@ def for_comfyui(source, to="comfy", **options):
 @pytest.mark.parametrize("family", BACK)
 def test_diffusers_converts_the_names_back_to_the_same_weights(family, monkeypatch):
     plain, _ = build(family)
-    model = type(plain).from_config({**plain.config, **VARIANTS[family], "_use_default_values": []})
+    model = type(plain).from_config({**plain.config, **VARIANTS.get(family, {}), "_use_default_values": []})
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)
     model.save_pretrained("source", max_shard_size="100KB")
     tensors, output = for_comfyui("source")
     assert hubconv.inspect(output.path).loaders[0] == "comfyui"
-    # The Flux converter cuts at the real model's width.
+    # The Flux and HunyuanVideo converters cut at the real model's width.
     split = torch.split
-    monkeypatch.setattr(
-        torch, "split", lambda tensor, sizes, dim: split(tensor, [size // 48 for size in sizes], dim)
-    )
-    assert_same_tensors(BACK[family](tensors), model.state_dict())
+    monkeypatch.setattr(torch, "split", lambda tensor, sizes, dim: split(tensor, [64, 64, 64, 256], dim))
+    bare = {name.removeprefix("model.diffusion_model."): tensor for name, tensor in tensors.items()}
+    assert_same_tensors(BACK[family](bare), model.state_dict())
+    hubconv.convert("out", "gguf:f32", loader="diffusers", output="back.gguf")
+    back = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader("back.gguf").tensors}
+    assert_same_tensors(back, model.state_dict())
 
 
 def test_fused_layers_get_one_scale_and_other_components_stay_out():

@@ -4,12 +4,17 @@ import json
 import os
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks import ggml
+from hubconv_core.kernels.gguf import quantize
 from tests.hub import ALICE
-from tests.support.files import cli, snippets
+from tests.support.files import cli, load_all, snippets
+from tests.support.programs import program
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -61,3 +66,23 @@ def test_a_pushed_model_loads_by_its_id_with_the_cards_snippet(outputs, hub):
     tokenizer = AutoTokenizer.from_pretrained(scope["model_id"])
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     assert "Paris" in tokenizer.decode(scope["model"](**prompt).logits[0, -1].topk(2).indices)
+
+
+@pytest.mark.parametrize("dtype", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+def test_k_quants_err_no_more_than_ggmls_on_real_weights(outputs, dtype):
+    tensors = load_all(outputs["safetensors"])
+    for name in (
+        "embed_tokens",
+        "layers.0.self_attn.q_proj",
+        "layers.11.mlp.down_proj",
+        "layers.29.mlp.up_proj",
+    ):
+        values = tensors[f"model.{name}.weight"].float().flatten()[: 256 * 301].reshape(-1, 256).numpy()
+        values[0], values[1], values[2], values[3, :32] = 0, 0.5, -0.25, 0
+        outs = quantize(values.ravel(), dtype)[0], ggml.quantize(program("llama-quantize"), values, dtype)
+        ours, theirs = (
+            gguf.dequantize(out.ravel(), gguf.GGMLQuantizationType[dtype]).reshape(-1, 256) - values
+            for out in outs
+        )
+        assert np.linalg.norm(ours) <= 1.01 * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours[:3]) <= 1.01 * np.linalg.norm(theirs[:3])

@@ -24,10 +24,10 @@ jobs:
       - uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
         with:
           python-version: "3.11"
-      - name: Install actionlint
+      - name: Install micromamba
         run: |
-          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
-          echo "$HOME/go/bin" >>"$GITHUB_PATH"
+          conda create --quiet --yes --prefix "$RUNNER_TEMP/mamba" --override-channels -c conda-forge micromamba
+          echo "$RUNNER_TEMP/mamba/bin" >>"$GITHUB_PATH"
       - run: .ci/run
         env:
           # The CPU build of torch: the default one is several GB.

@@ -17,9 +17,10 @@ from hubconv_core.formats import json_file
 from hubconv_core.plan import Recipe
 from hubconv_core.planner import Planner
 from hubconv_core.receipt import OptionsRecord, Origin, SourceRecord, finished_record, planned_record
+from hubconv_core.source.lfm2_audio import COMPONENT
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import Choice, select_model
-from hubconv_core.source.tree import Tree
+from hubconv_core.source.tree import Tree, local_tree
 from hubconv_core.source.weight_sets import set_of
 from hubconv_core.targets import TARGETS
 from hubconv_core.targets.png import is_surely_a_buffer
@@ -39,9 +40,14 @@ def write_bare_files(
 ) -> list[str]:
     """Returns a report."""
     paths = [Path(output).resolve() for output in outputs]
-    if len({*paths} - {Path(path).resolve() for path in (source, base, config) if path}) < len(paths):
+    is_gguf = TARGETS[target].is_gguf
+    model = _vocoder(source) if is_gguf else _model(source)
+    blobs = [part.weights.tree.files[name] for part in model.parts for name in part.weights.paths]
+    inputs = [blob.path for blob in blobs if isinstance(blob, LocalBlob)] + [
+        Path(path) for path in (base, config) if path
+    ]
+    if len({*paths} - {path.resolve() for path in inputs}) < len(paths):
         raise HubconvError("An output would overwrite the source, or another output. Choose another name.")
-    model = _model(source)
     if config:
         # The script stores parameters only, and its loader fails on anything else.
         (part,) = model.parts
@@ -53,7 +59,7 @@ def write_bare_files(
         model = replace(model, parts=(part,))
     planner = Planner(Inputs(model, _model(base) if base else None))
     output = planner.plan(
-        TARGETS[target], None if target == "comfy" else "native", Recipe(file_name=paths[0].name)
+        TARGETS[target], None if target == "comfy" or is_gguf else "native", Recipe(file_name=paths[0].name)
     )
     schedule, report = Schedule(output.files), reporter("converting", progress, None)
     with ExitStack() as stack:
@@ -67,6 +73,10 @@ def write_bare_files(
     record = finished_record(planned_record(output, origin, OptionsRecord()), output, written)
     error = f", weight error {record.error.relative * 100:.3g}%" if record.error else ""
     return [*record.notes, f"Wrote {', '.join(outputs)}: {format_size(record.weight_bytes)}{error}"]
+
+
+def _vocoder(text: str) -> Model:
+    return select_model(local_tree(Path(text)), Path(text).resolve().name, Choice(component=COMPONENT))
 
 
 def _model(text: str) -> Model:

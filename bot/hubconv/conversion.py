@@ -26,6 +26,8 @@ def convert(
     lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     keep: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
+    tensor_type: str | Sequence[str] = (),
+    arch: str | None = None,
     max_shard_size: str | int | None = None,
     push: bool = False,
     pr: bool = False,

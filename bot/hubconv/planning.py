@@ -12,7 +12,7 @@ from hubconv.sources import Source
 from hubconv_core.families.family import built_in
 from hubconv_core.plan import Item, Output, PlannedFile, Recipe
 from hubconv_core.receipt import OptionsRecord, OutputRecord, planned_record
-from hubconv_core.targets import TARGETS
+from hubconv_core.targets import TARGETS, format_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,8 @@ class Bundle:
 
     @property
     def label(self) -> str:
-        return self.members[0].output.target if len(self.members) == 1 else "converted"
+        formats = {format_of(member.output.target) for member in self.members}
+        return formats.pop() if len(formats) == 1 else "converted"
 
     @property
     def files(self) -> list[PlannedFile]:
@@ -51,22 +52,30 @@ def plan_bundles(request: Request, source: Source) -> list[Bundle]:
         family_sha256=family.digest if family else None,
         max_shard_size=request.max_shard_size,
     )
+    types = tuple(
+        (glob, dtype) for glob, _, dtype in (entry.rpartition("=") for entry in request.tensor_type)
+    )
+    gguf_recipe = replace(recipe, tensor_types=types, arch=request.arch)
+    gguf_options = options.model_copy(update={"tensor_type": list(request.tensor_type), "arch": request.arch})
     planned = []
     for name in request.to:
-        output = source.planner.plan(TARGETS[name], request.loader, recipe)
+        own_recipe, own_options = (gguf_recipe, gguf_options) if TARGETS[name].is_gguf else (recipe, options)
+        output = source.planner.plan(TARGETS[name], request.loader, own_recipe)
         output = replace(
             output, notes=[*(note for each in source.with_others for note in each.notes), *output.notes]
         )
-        planned.append(Planned(output, planned_record(output, source.origin, options)))
-    if all(entry.output.shares_folder for entry in planned):
-        return [Bundle(planned)]
-    return [Bundle([entry]) for entry in planned]
+        planned.append(Planned(output, planned_record(output, source.origin, own_options)))
+    sharing = [entry for entry in planned if entry.output.shares_folder]
+    bundles = [Bundle([entry]) for entry in planned if entry not in sharing] + [Bundle(sharing)] * bool(
+        sharing
+    )
+    return sorted(bundles, key=lambda bundle: planned.index(bundle.members[0]))
 
 
 def default_name(source_name: str, label: str) -> str:
     """Valid for a folder and for a Hub repo."""
     name = re.sub(r"(?:[^A-Za-z0-9_]){2,}|[^A-Za-z0-9_.]", "-", source_name.rpartition("/")[2])
-    return f"{name[:80].strip('.-') or 'model'}-{label.upper()}"
+    return f"{name[:80].strip('.-') or 'model'}-{format_of(label).upper()}"
 
 
 def output_path(request: Request, source: Source, bundle: Bundle, bundles: Sequence[Bundle]) -> Path:

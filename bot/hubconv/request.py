@@ -22,7 +22,8 @@ from pydantic import (
 from hubconv.hub.address import parse_address
 from hubconv_core.errors import UsageError, first_problem
 from hubconv_core.source.tree import is_hidden, is_safe_path
-from hubconv_core.targets import TARGETS, find_loader, find_target
+from hubconv_core.targets import TARGETS, find_loader, find_target, format_of
+from hubconv_core.targets.gguf_types import TENSOR_TYPES
 from hubconv_core.units import parse_size
 
 MAX_GLOBS = 1000
@@ -166,6 +167,8 @@ class Request(Selection, Publishing):
     output: Annotated[Path | None, BeforeValidator(_stripped)] = None
     keep: Texts = ()
     exclude: Texts = ()
+    tensor_type: Texts = ()
+    arch: Annotated[Text, AfterValidator(lambda name: name and name.lower())] = None
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
     threads: Annotated[int, Field(gt=0, le=256)] | None = None
 
@@ -221,6 +224,16 @@ class Request(Selection, Publishing):
     def _tidy_globs(cls, globs: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted({glob.strip() for glob in globs}))
 
+    @field_validator("tensor_type")
+    @classmethod
+    def _known_types(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        pairs = [
+            (glob.strip(), dtype.strip().upper()) for glob, _, dtype in (e.rpartition("=") for e in entries)
+        ]
+        if not all(glob and dtype in TENSOR_TYPES for glob, dtype in pairs):
+            raise UsageError(f"--tensor-type takes GLOB=TYPE, with one of: {', '.join(TENSOR_TYPES)}.")
+        return tuple(f"{glob}={dtype}" for glob, dtype in pairs)
+
     @field_validator("max_shard_size", mode="before")
     @classmethod
     def _size(cls, value: object) -> object:
@@ -228,7 +241,9 @@ class Request(Selection, Publishing):
 
     @model_validator(mode="after")
     def _output_fits(self) -> Self:
-        suffix = ".png" if self.to[0] == "png" else ".safetensors"
+        if (self.tensor_type or self.arch) and "gguf" not in map(format_of, self.to):
+            raise UsageError("--tensor-type and --arch are for GGUF. Leave them out, or add --to gguf.")
+        suffix = {"png": ".png", "gguf": ".gguf"}.get(format_of(self.to[0]), ".safetensors")
         if self.file_name and not self.file_name.lower().endswith(suffix):
             raise UsageError(f"For {self.to[0]}, --output must end in {suffix}, or be a folder.")
         if self.file_name and len(self.to) > 1:

@@ -10,6 +10,7 @@ from hubconv.card.render import render_documents
 from hubconv.card.usage import Location
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.receipt import ErrorRecord, FileRecord, LoraRecord, OutputRecord, Record, SourceRecord
+from hubconv_core.targets import format_of
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,14 @@ class Inspection(Record):
     targets: list[TargetSummary] = []
     # Only if the source holds several models: the option that chooses each, and its size.
     candidates: dict[str, int] = {}
+
+    def refusals(self) -> dict[str, str]:
+        """Each reason once, under the formats that it rules out."""
+        formats: dict[str, dict[str, None]] = {}
+        for target in self.targets:
+            if target.refusal:
+                formats.setdefault(target.refusal, {})[format_of(target.target)] = None
+        return {", ".join(names): reason for reason, names in formats.items()}
 
 
 class Verification(Record):

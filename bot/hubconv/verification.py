@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -123,9 +124,8 @@ def _expected(
             ),
         )
     if not source.choice.file and not source.choice.component:
-        has_folder = any(name.startswith(f"{origin.component}/") for name in source.tree.files)
-        source = source.choosing(
-            origin.file if origin.file in source.tree.files else None,
-            origin.component if has_folder else None,
-        )
+        # A copy of the source may be the very file or folder that was chosen from the original.
+        chosen = source.choosing(origin.file, origin.component)
+        with suppress(HubconvError):
+            source = chosen if chosen.model else source
     return source.planner.model_for(find_target(record.target), record.loader)

@@ -1,4 +1,8 @@
-"""Element types, under their safetensors names."""
+"""Element types, under their safetensors and GGUF names."""
+
+from fractions import Fraction
+from functools import cache
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,14 +10,34 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
-BITS = {
-    **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
-    **dict.fromkeys(("F32", "I32", "U32"), 32),
-    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
-    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "I8", "U8", "BOOL"), 8),
-    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
-    "F4": 4,
-}
+
+class _Bits(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        """GGUF's block types, whose width is a fraction. They are not `in` this table."""
+        elements, size = gguf_block(name)
+        return cast(int, Fraction(8 * size, elements))
+
+
+@cache
+def gguf_block(name: str) -> tuple[int, int]:
+    """The elements and the bytes in one block."""
+    import gguf
+
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+
+
+BITS = _Bits(
+    {
+        **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
+        **dict.fromkeys(("F32", "I32", "U32"), 32),
+        **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
+        **dict.fromkeys(
+            ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "I8", "U8", "BOOL"), 8
+        ),
+        **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+        "F4": 4,
+    }
+)
 
 FULL_PRECISION = frozenset(("F64", "F32", "F16", "BF16"))
 NARROW_FLOATS = frozenset(name for name, bits in BITS.items() if name[0] == "F" and bits <= 8)
@@ -39,10 +63,15 @@ DECODABLE = FULL_PRECISION | _FP8_VALUES.keys() | NUMPY_INTEGERS.keys()
 
 
 def to_float32(raw: Bytes, dtype: str) -> Floats:
-    """Decode with NumPy alone, so that `verify` shares no code with the kernels.
+    """Decode with NumPy and gguf alone, so that `verify` shares no code with the kernels.
 
     ml_dtypes could do this, but importing it can take over a second.
     """
+    if dtype not in BITS:
+        import gguf
+
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype]).astype(np.float32, copy=False)
     if dtype in _FP8_VALUES:
         return _FP8_VALUES[dtype].take(raw)
     if dtype == "BF16":

@@ -181,8 +181,12 @@ def _encode_fp8(chunk: Chunk, fp8: Fp8Type, scales: Floats) -> tuple[Bytes, Devi
     codes = np.empty(values.shape, np.uint8)
     deviation = Deviation(*encode(values, scales, codes, fp8.mantissa_bits, fp8.largest))
     if not math.isfinite(deviation.signal):
-        raise HubconvError(
-            f"Tensor {chunk.tensor.name} holds NaN or infinity, so it cannot be quantized. The source is "
-            "probably damaged; if the values are meant, leave the tensor as it is with --keep."
-        )
+        raise not_finite(chunk.tensor.name)
     return codes.reshape(-1), deviation
+
+
+def not_finite(name: str) -> HubconvError:
+    return HubconvError(
+        f"Tensor {name} holds NaN or infinity, so it cannot be quantized. The source is probably damaged; "
+        "if the values are meant, leave the tensor as it is with --keep."
+    )

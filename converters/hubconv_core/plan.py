@@ -21,6 +21,9 @@ class Recipe:
     max_shard_size: int | None = None
     # The output is this one weights file, with nothing beside it.
     file_name: str | None = None
+    # For GGUF: each glob with its type, the last that matches winning; and the architecture's label.
+    tensor_types: tuple[tuple[str, str], ...] = ()
+    arch: str | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -72,6 +72,8 @@ class OptionsRecord(Record):
     family: str | None = None
     family_sha256: str | None = None
     max_shard_size: int | None = None
+    tensor_type: list[str] = []
+    arch: str | None = None
 
 
 class FileRecord(Record):

@@ -4,7 +4,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hubconv_core.blob import Blob, Extent, read_directly
 from hubconv_core.dtypes import BITS, Bytes, Floats, to_float32
@@ -137,3 +137,5 @@ class Reader:
 class Checkpoint:
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str]
+    # A GGUF's key-value fields, as their bytes.
+    fields: Mapping[str, bytes] = field(default_factory=dict)

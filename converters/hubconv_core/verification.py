@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from hubconv_core.blob import Blob, sha256_of
-from hubconv_core.dtypes import BITS, FULL_PRECISION, Floats, to_float32
+from hubconv_core.dtypes import BITS, FULL_PRECISION, Floats, gguf_block, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import safetensors
+from hubconv_core.formats import gguf, safetensors
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.globs import Globs
 from hubconv_core.receipt import FileRecord, OutputRecord
@@ -31,6 +31,13 @@ _ROUNDING = {
     "F16": (2.0**-11, 2.0**-25, math.inf),
     "BF16": (2.0**-8, 2.0**-134, math.inf),
     "F32": (2.0**-24, 0.0, math.inf),
+}
+# The most that a value in a GGUF block may be off, as a share of the block's largest magnitude.
+_BLOCK_TOLERANCE = {"Q8_0": 0.005, "Q5_1": 0.035, "Q5_0": 0.065, "Q4_1": 0.07, "Q4_0": 0.13}
+_BLOCK_TOLERANCE |= {"Q6_K": 0.06, "Q5_K": 0.1, "Q4_K": 0.18, "Q3_K": 0.45, "Q2_K": 0.7}
+_READERS: dict[str, Callable[[Blob], Checkpoint]] = {
+    "GGUF": gguf.read,
+    "PNG": partial(png_reading.read, beside=None),
 }
 
 
@@ -125,8 +132,8 @@ class Verifier:
         tensors: dict[str, Tensor] = {}
         for file in files:
             if blob := self._tree.files.get(file.path):
-                is_png = file.format.startswith("PNG")
-                tensors.update((png_reading.read(blob, None) if is_png else safetensors.read(blob)).tensors)
+                read = _READERS.get(file.format.partition(",")[0], safetensors.read)
+                tensors.update(read(blob).tensors)
         return Checkpoint(tensors, {})
 
     def _pair(
@@ -151,7 +158,9 @@ class Verifier:
             if name not in stored:
                 continue
             tensor = stored[name]
-            convertible = original.dtype in FULL_PRECISION and tensor.dtype in _ROUNDING
+            convertible = (
+                original.dtype in FULL_PRECISION and tensor.dtype in _ROUNDING.keys() | _BLOCK_TOLERANCE
+            )
             if tensor.shape == original.shape and (convertible or tensor.dtype == original.dtype):
                 yield stored[name], original
             else:
@@ -168,7 +177,9 @@ class Verifier:
         fault = "differs from the source by more than rounding" if original else "is not finite"
         try:
             if original is None or expected is None:
-                quantized = is_scaled or tensor.dtype in _ROUNDING.keys() - FULL_PRECISION
+                quantized = (
+                    is_scaled or tensor.dtype in (_ROUNDING.keys() | _BLOCK_TOLERANCE) - FULL_PRECISION
+                )
                 sound = not quantized or bool(np.isfinite(tensor.values(output, elements)).all())
             elif original.read_dtype == tensor.dtype and not is_scaled:
                 sound = np.array_equal(expected, tensor.read(output, elements))
@@ -184,6 +195,8 @@ class Verifier:
 
 
 def _is_rounding_of(tensor: Tensor, expected: Floats, elements: range, output: Reader) -> bool:
+    if tensor.dtype in _BLOCK_TOLERANCE:
+        return _is_near_in_blocks(tensor.values(output, elements), expected, tensor.dtype)
     scaled = tensor.computed if isinstance(tensor.computed, Scaled) else None
     codes = scaled.codes if scaled else tensor
     relative, floor, largest = _ROUNDING[codes.dtype]
@@ -197,6 +210,15 @@ def _is_rounding_of(tensor: Tensor, expected: Floats, elements: range, output: R
         if scaled:
             return bool(close.all() and np.isfinite(expected).all())
         return bool(close.all() or (close | (found == expected) | np.isnan(found) & np.isnan(expected)).all())
+
+
+def _is_near_in_blocks(found: Floats, expected: Floats, dtype: str) -> bool:
+    blocks = expected.reshape(-1, gguf_block(dtype)[0])
+    # A scale below fp16's smallest step is lost, with all that it multiplies.
+    lost = 2.0**-24 * (4096 if "K" in dtype else 128)
+    allowed = np.abs(blocks).max(axis=1, keepdims=True) * _BLOCK_TOLERANCE[dtype] + lost
+    with np.errstate(all="ignore"):
+        return bool((np.abs(found.reshape(blocks.shape) - blocks) <= allowed).all())
 
 
 def _source_part(source: Model, label: str, count: int) -> Part:

@@ -17,6 +17,7 @@ import hubconv_core
 from hubconv import Cancelled, HubconvError, Progress, Result
 from hubconv.planning import default_name
 from hubconv.request import Request
+from hubconv_core.targets import format_of
 from hubconv_space import worker
 from hubconv_space.downloads import Downloads
 from hubconv_space.limits import Limits
@@ -112,7 +113,9 @@ class JobQueue:
         if "result" in last:
             job.result, job.cards = Result.model_validate(last["result"]), last["cards"]
             if not job.request.publishes:
-                name = default_name(job.result.source.name, "-".join(job.request.to))
+                name = default_name(
+                    job.result.source.name, "-".join(dict.fromkeys(map(format_of, job.request.to)))
+                )
                 job.download = self.downloads.keep(folder / worker.ARCHIVE_NAME, f"{name}.zip")
         elif job.is_unwanted:
             raise Cancelled

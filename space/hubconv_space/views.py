@@ -65,9 +65,7 @@ def model_summary(inspection: Inspection) -> str:
         "Commit": str(source.commit)[:8],
     }
     listed = "".join(f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
-    refusals = [
-        f"<b>{target.target}</b>: {_text(target.refusal)}" for target in inspection.targets if target.refusal
-    ]
+    refusals = [f"<b>{formats}</b>: {_text(reason)}" for formats, reason in inspection.refusals().items()]
     unfit = (
         f"<details><summary>Formats that do not fit ({len(refusals)})</summary>{_list(refusals)}</details>"
     )

@@ -26,6 +26,10 @@ inputs:
     description: Globs of tensors to leave as they are, one on each line
   exclude:
     description: Globs of tensors to leave out, one on each line
+  tensor-type:
+    description: GGUF types for some tensors, as GLOB=TYPE, one on each line
+  arch:
+    description: The GGUF architecture of an unknown denoiser
   max-shard-size:
     description: The largest shard, such as 2GB
   push:
@@ -99,6 +103,8 @@ runs:
         INPUT_LORA: ${{ inputs.lora }}
         INPUT_KEEP: ${{ inputs.keep }}
         INPUT_EXCLUDE: ${{ inputs.exclude }}
+        INPUT_TENSOR_TYPE: ${{ inputs.tensor-type }}
+        INPUT_ARCH: ${{ inputs.arch }}
         INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}
         INPUT_PUSH: ${{ inputs.push }}
         INPUT_PR: ${{ inputs.pr }}

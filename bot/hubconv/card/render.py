@@ -10,7 +10,7 @@ import yaml
 from hubconv.card import markdown, usage
 from hubconv.card.picture import error_picture
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
-from hubconv_core.targets import TARGETS
+from hubconv_core.targets import TARGETS, format_of
 from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"
@@ -65,7 +65,13 @@ def summary_table(records: Sequence[OutputRecord]) -> str:
         )
         for record in records
     ]
-    return markdown.table(("Format", "Loader", "Before", "After", "Weight error"), rows)
+    heading = ("Format", "Loader", "Before", "After", "Weight error")
+    bits = [markdown.text(record.hints.get("bits_per_weight", "")) for record in records]
+    if any(bits):
+        return markdown.table(
+            (*heading, "Bits per weight"), [(*row, each) for row, each in zip(rows, bits, strict=True)]
+        )
+    return markdown.table(heading, rows)
 
 
 def file_table(records: Sequence[OutputRecord]) -> str:
@@ -86,7 +92,7 @@ def _sections(
     records: Sequence[OutputRecord], location: usage.Location, *, has_picture: bool
 ) -> Iterator[str]:
     names = dict.fromkeys(record.source.name.rpartition("/")[2] for record in records)
-    targets = dict.fromkeys(record.target.upper() for record in records)
+    targets = dict.fromkeys(format_of(record.target).upper() for record in records)
     yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
     yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
     yield f"Converted from {_credits(records)} with hubconv."
@@ -163,7 +169,7 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
     for record in records:
         metadata = {**_inherited(record), **metadata}
         inherited = record.source.card.get("tags", [])
-        tags += [*([inherited] if isinstance(inherited, str) else inherited), record.target]
+        tags += [*([inherited] if isinstance(inherited, str) else inherited), format_of(record.target)]
         tags += ["compressed-tensors"] * (record.loader == "transformers" and record.target == "fp8")
         tags += ["comfyui"] * (record.loader == "comfyui")
     if bases := list(
@@ -174,7 +180,9 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         metadata["base_model_relation"] = (
             "merge" if any(record.sources[1:] for record in records) else "quantized"
         )
-    metadata["library_name"] = _LIBRARIES.get(records[0].loader, "safetensors")
+    metadata["library_name"] = (
+        "gguf" if format_of(records[0].target) == "gguf" else _LIBRARIES.get(records[0].loader, "safetensors")
+    )
     quantized = any(record.target in TARGETS and TARGETS[record.target].quantizes for record in records)
     metadata["tags"] = list(dict.fromkeys([*tags, *["quantized"] * quantized, "hubconv"]))
     return metadata

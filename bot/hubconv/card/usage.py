@@ -11,6 +11,7 @@ from hubconv.card import markdown
 from hubconv_core.formats.png import THUMBNAIL_NAME, manifest_path
 from hubconv_core.receipt import OutputRecord, SourceRecord
 from hubconv_core.source.tree import join
+from hubconv_core.targets import format_of
 
 _CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9_]{0,99}")
 
@@ -38,6 +39,8 @@ def command(record: OutputRecord) -> str:
         "--lora": [f"{_location(lora.source)}:{lora.strength:g}" for lora in record.loras],
         "--keep": options.keep,
         "--exclude": options.exclude,
+        "--tensor-type": options.tensor_type,
+        "--arch": [options.arch],
         "--max-shard-size": [options.max_shard_size],
     }
     for option, values in given.items():
@@ -51,6 +54,8 @@ def _location(source: SourceRecord) -> str:
 
 def loading(record: OutputRecord, location: Location) -> str:
     """Markdown with a snippet that runs as written: against the repo, or else in the output folder."""
+    if format_of(record.target) == "gguf":
+        return _gguf(record, location)
     writers = {"transformers": _transformers, "diffusers": _diffusers, "comfyui": _comfyui}
     return (
         _png(record, location)
@@ -134,21 +139,14 @@ def _diffusers(record: OutputRecord, location: Location) -> str:
 
 
 def _comfyui(record: OutputRecord, location: Location) -> str:
-    paths = [join(location.folder, file.path) for file in record.weight_files]
-    is_text_encoder = "text_encoder" in record.hints
-    folder = f"ComfyUI/models/{'text_encoders' if is_text_encoder else 'diffusion_models'}"
-    words = (
-        ["hf", "download", location.repo, *paths, "--local-dir"] if location.repo else ["cp", "--", *paths]
+    if "text_encoder" in record.hints:
+        command = _fetching(record, location, "ComfyUI/models/text_encoders")
+        return f"{command}\n\nLoad it with the **Load CLIP** node."
+    return (
+        f"{_fetching(record, location, 'ComfyUI/models/diffusion_models')}\n\n"
+        "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that "
+        "also holds the VAE can go in `models/checkpoints` instead."
     )
-    advice = (
-        "Load it with the **Load CLIP** node."
-        if is_text_encoder
-        else (
-            "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file "
-            "that also holds the VAE can go in `models/checkpoints` instead."
-        )
-    )
-    return f"{markdown.block('sh', shlex.join(map(markdown.printable, [*words, folder])))}\n\n{advice}"
 
 
 def _png(record: OutputRecord, location: Location) -> str:
@@ -174,6 +172,50 @@ def _png(record: OutputRecord, location: Location) -> str:
     shown = [f"![Every few pixels of the weights]({quote(path)})" for path in thumbnails]
     advice = "Resizing or recompressing the picture destroys it. `hubconv convert` takes it as a source."
     return "\n\n".join([*shown, advice, markdown.block("python", "\n".join(lines))])
+
+
+def _gguf(record: OutputRecord, location: Location) -> str:
+    if record.loader == "comfyui":
+        advice = "Install ComfyUI-GGUF, and load it with the **Unet Loader (GGUF)** node."
+        return f"{_fetching(record, location, 'ComfyUI/models/diffusion_models')}\n\n{advice}"
+    path = join(location.folder, record.weight_files[0].path)
+    if record.loader == "llama.cpp":
+        use = "Give it to the LFM2-Audio runner as `--model-vocoder`, with the release's other files."
+        if record.source.component != "vocoder":
+            use = markdown.block("sh", shlex.join(["llama-cli", "-m", markdown.printable(path)]))
+        return f"{_fetching(record, location, '.')}\n\n{use}" if location.repo else use
+    name, folder = _class(record), record.hints.get("config_folder")
+    config = (
+        _literal(record.source.repo or f"path/to/{record.source.name}")
+        if folder is not None
+        else '"org/the-diffusers-repo"'
+    )
+    lines = [
+        "import torch",
+        f"from diffusers import GGUFQuantizationConfig, {name}",
+        *["from huggingface_hub import hf_hub_download"] * bool(location.repo),
+        "",
+        f"model = {name}.from_single_file(",
+        f"    hf_hub_download({_literal(location.repo)}, {_literal(path)}),"
+        if location.repo
+        else f"    {_literal(path)},",
+        f"    config={config}{_subfolder('transformer' if folder is None else folder)},",
+        "    quantization_config=GGUFQuantizationConfig(compute_dtype=torch.bfloat16),",
+        "    dtype=torch.bfloat16,",
+        ")",
+    ]
+    remark = ["Fill in the model's class and its diffusers repo, which a single file does not name."] * (
+        folder is None
+    )
+    return "\n\n".join([*remark, markdown.block("python", "\n".join(lines))])
+
+
+def _fetching(record: OutputRecord, location: Location, folder: str) -> str:
+    paths = [join(location.folder, file.path) for file in record.weight_files]
+    words = (
+        ["hf", "download", location.repo, *paths, "--local-dir"] if location.repo else ["cp", "--", *paths]
+    )
+    return markdown.block("sh", shlex.join(map(markdown.printable, [*words, folder])))
 
 
 def _native(record: OutputRecord, location: Location) -> str:

@@ -18,7 +18,7 @@ from hubconv.results import Result
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.units import format_size
 
-_LISTS = ("to", "keep", "exclude", "lora")
+_LISTS = ("to", "keep", "exclude", "lora", "tensor-type")
 
 
 def main() -> int:

@@ -101,6 +101,12 @@ def convert(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors out.")
     ] = None,
+    tensor_type: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB=TYPE", help="A GGUF type for these tensors.")
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The GGUF architecture of an unknown denoiser.")
+    ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Default: 5GB, where the loader reads shards.")
     ] = None,

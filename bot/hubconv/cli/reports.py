@@ -85,12 +85,11 @@ def inspection_report(result: Inspection) -> Iterator[str]:
         yield from columns([(t.name, t.dtype, str(t.shape)) for t in part.tensors or ()], "    ")
     yield f"Loaders: {', '.join(result.loaders)}"
     yield "Targets:"
+    fitting = [target for target in result.targets if target.bytes is not None]
     yield from columns(
-        [
-            (t.target, t.loader or "-", t.refusal or "about " * t.estimated + format_size(t.bytes or 0))
-            for t in result.targets
-        ]
+        [(t.target, str(t.loader), "about " * t.estimated + format_size(t.bytes or 0)) for t in fitting]
     )
+    yield from (f"Not {formats}: {reason}" for formats, reason in result.refusals().items())
 
 
 def verification_report(result: Verification) -> Iterator[str]:

@@ -1,6 +1,6 @@
-"""Drop-in commands for three widely copied scripts: their flags and defaults, and only their files."""
+"""Drop-in commands for widely copied scripts: their flags and defaults, and only their files."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -43,10 +43,27 @@ def weights_to_png(
     _run("png", weights, [png, manifest], config=config)
 
 
-def _run(
-    target: str, source: str, outputs: list[str], base: str | None = None, config: str | None = None
+@app.command()
+def lfm2_audio_to_gguf(
+    model: Annotated[str, typer.Argument(help="The folder of an LFM2-Audio model.")],
+    outfile: Annotated[str, typer.Option(help="The file to write.")],
+    outtype: Literal["f32", "f16", "bf16", "q8_0", "q4_0"] = "f16",
+    verbose: Annotated[bool, typer.Option("--verbose", help="Add the traceback to an error.")] = False,
 ) -> None:
-    with session(verbose=False) as progress:
+    """Write LFM2-Audio's vocoder as GGUF."""
+    _run(f"gguf:{outtype}", model, [outfile], verbose=verbose)
+
+
+def _run(
+    target: str,
+    source: str,
+    outputs: list[str],
+    base: str | None = None,
+    config: str | None = None,
+    *,
+    verbose: bool = False,
+) -> None:
+    with session(verbose) as progress:
         from hubconv.bare_files import write_bare_files
 
         lines = write_bare_files(target, source, outputs, base, config, progress)

@@ -11,7 +11,7 @@ from hubconv_core.receipt import OutputRecord, Receipt
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.tree import join
 from hubconv_core.source.weight_sets import set_name
-from hubconv_core.targets import TARGETS
+from hubconv_core.targets import TARGETS, format_of
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -36,7 +36,11 @@ class Placement:
     def paths(self, record: OutputRecord) -> dict[str, str]:
         """Each file to publish: its path in the output, and its path below the receipt."""
         quantizes = record.target in TARGETS and TARGETS[record.target].quantizes
-        converted = record.hints.get("changed_folders") if self.beside_original and quantizes else None
+        converted = (
+            record.hints.get("changed_folders")
+            if self.beside_original and quantizes and not record.shares_folder
+            else None
+        )
         variant = self.variant(record)
         wanted = tuple(f"{folder}/" for folder in converted.split(",")) if converted else ""
         return {
@@ -69,7 +73,9 @@ def _as_variant(path: str, variant: str | None) -> str:
 
 def place_in_repo(record: OutputRecord, others: Sequence[OutputRecord]) -> Placement:
     """The top of the repo; or a subfolder, where another variant of the same model is in the way."""
-    is_component = record.loader in ("transformers", "diffusers") and not record.folder
+    is_component = record.loader in ("transformers", "diffusers") and not (
+        record.folder or record.shares_folder
+    )
     natural = Placement((record.source.component or "") if is_component else "")
     variant = Placement(join(variant_folder(record), natural.folder), beside_original=True)
     for other in others:
@@ -87,5 +93,5 @@ def variant_folder(record: OutputRecord) -> str:
     file = source.file and (set_name(source.file) or source.file)
     loader = record.loader if record.loader not in ("transformers", "diffusers") else None
     others = [other.name.rpartition("/")[2] for other in record.sources[1:]]
-    words = filter(None, (record.target, loader, source.component or file, *others))
+    words = filter(None, (format_of(record.target), loader, source.component or file, *others))
     return re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words)).strip(".")

@@ -4,17 +4,21 @@ import hashlib
 import io
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Generic, Protocol, TypeVar
 
 from hubconv_core.dtypes import Bytes
 from hubconv_core.encoders import Deviation, Encoded
 from hubconv_core.errors import Cancelled
 from hubconv_core.plan import Assembler, Item, PlannedFile
 from hubconv_core.tensor import Spec
+
+# How far encoding may run ahead of writing. Without slack, a bias would wait for the weight before it.
+WINDOW_CHUNKS = 8
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -39,29 +43,26 @@ class Store(Protocol):
     def abort(self) -> None: ...
 
 
-class Turns:
-    """Lets the holders of tickets 0, 1, 2, ... through one at a time, in that order."""
+class _InOrder(Generic[Value]):
+    """Runs work by ticket, one piece at a time. Work that comes early is left for whoever reaches it."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._next = 0
-        self._aborted = False
+        self.next = 0
+        self._lock = threading.Lock()
+        self._waiting: dict[int, Callable[[], Value]] = {}
 
-    @contextmanager
-    def take(self, ticket: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._next == ticket or self._aborted)
-            if self._aborted:
-                raise Cancelled
-        yield
-        with self._changed:
-            self._next += 1
-            self._changed.notify_all()
-
-    def abort(self) -> None:
-        with self._changed:
-            self._aborted = True
-            self._changed.notify_all()
+    def submit(self, ticket: int, work: Callable[[], Value]) -> list[tuple[int, Value]]:
+        """The results of all the work that this caller ended up running."""
+        results = []
+        with self._lock:
+            self._waiting[ticket] = work
+            due = self._waiting.pop(self.next, None)
+        while due:
+            results.append((self.next, due()))
+            with self._lock:
+                self.next += 1
+                due = self._waiting.pop(self.next, None)
+        return results
 
 
 class _InLayoutOrder(Assembler):
@@ -94,13 +95,16 @@ class _InLayoutOrder(Assembler):
 
 
 class Sink:
-    """Hashing and writing have separate turns, so one chunk is written while the next is hashed."""
+    """Hashing and writing are ordered separately, so one chunk is written while the next is hashed."""
 
     def __init__(self, file: PlannedFile, store: Store) -> None:
         self.file = file
         self.written: Written | None = None
         self._store = store
-        self._hashing, self._writing = Turns(), Turns()
+        self._hashing: _InOrder[tuple[list[Bytes], bool]] = _InOrder()
+        self._writing: _InOrder[None] = _InOrder()
+        self._window = threading.Condition()
+        self._aborted = False
         self._hash = hashlib.sha256()
         self._handle: BinaryIO = io.BytesIO()
         self._deviations: dict[str, Deviation] = {}
@@ -108,21 +112,31 @@ class Sink:
         self._assembler = file.assembler() if file.assembler else _InLayoutOrder(file.layout)
 
     def put(self, ticket: int, item: Item, encoded: Encoded, ends_item: bool) -> None:
+        with self._window:
+            self._window.wait_for(lambda: self._aborted or ticket < self._writing.next + WINDOW_CHUNKS)
+            if self._aborted:
+                raise Cancelled
+        for number, hashed in self._hashing.submit(ticket, partial(self._take, item, encoded, ends_item)):
+            self._writing.submit(number, partial(self._write, *hashed))
+            with self._window:
+                self._window.notify_all()
+
+    def _take(self, item: Item, encoded: Encoded, ends_item: bool) -> tuple[list[Bytes], bool]:
         pieces, deviation = encoded
-        with self._hashing.take(ticket):
-            if deviation:
-                name = item.tensor.name
-                self._deviations[name] = self._deviations.get(name, Deviation()) + deviation
-            due = self._assembler.due(item, pieces)
-            for piece in due:
-                self._hash.update(piece.data)
-            self._items_left -= ends_item
-            ends_file = not self._items_left
-        with self._writing.take(ticket):
-            for piece in due:
-                self._handle.write(piece.data)
-            if ends_file:
-                self.finish()
+        if deviation:
+            name = item.tensor.name
+            self._deviations[name] = self._deviations.get(name, Deviation()) + deviation
+        due = self._assembler.due(item, pieces)
+        for piece in due:
+            self._hash.update(piece.data)
+        self._items_left -= ends_item
+        return due, not self._items_left
+
+    def _write(self, pieces: Sequence[Bytes], ends_file: bool) -> None:
+        for piece in pieces:
+            self._handle.write(piece.data)
+        if ends_file:
+            self.finish()
 
     def open(self) -> None:
         self._handle = self._store.place(self.file).open("wb")
@@ -143,8 +157,9 @@ class Sink:
         self._handle.write(data)
 
     def abort(self) -> None:
-        self._hashing.abort()
-        self._writing.abort()
+        with self._window:
+            self._aborted = True
+            self._window.notify_all()
 
     def close(self) -> None:
         self._handle.close()

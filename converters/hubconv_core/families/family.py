@@ -40,6 +40,7 @@ class Family(BaseModel):
     keep: dict[str, tuple[str, ...]] = {}
     renamed_on_load: tuple[str, ...] = ()
     never_cast: tuple[str, ...] = ()
+    gguf_architecture: str | None = None
     renames: dict[str, str | tuple[str, ...]] = {}
     other_names_stay: bool = False
     swapped_halves: tuple[str, ...] = ()

@@ -18,6 +18,7 @@ from hubconv_core.kernels.scalars import (
     f32,
     kernel,
     load,
+    to_fp16,
     u32,
 )
 
@@ -31,14 +32,7 @@ def _to_bf16(bits: Any, _like: Any) -> Any:
 
 
 def _to_fp16(bits: Any, _like: Any) -> Any:
-    magnitude = u32(bits & MAGNITUDE)
-    clamped = min(magnitude, as_bits(f32(65536)))  # 65536 encodes as infinity.
-    binade = max(u32(clamped & INFINITY), u32(113 << 23))
-    # As in the FP8 kernel: the sum rounds, and its low 16 bits count steps.
-    total = as_bits(as_float(clamped) + as_float(add(binade, u32(13 << 23))))
-    code = add(add(total, u32((1 << 31) - (113 << 10))), u32(binade >> u32(13)))
-    code = u32(0x7E00) if magnitude > INFINITY else code
-    return np.int16(add(code, u32(u32(bits >> u32(16)) & u32(0x8000))))
+    return to_fp16(bits)
 
 
 def _to_fp32(bits: Any, _like: Any) -> Any:

@@ -94,6 +94,18 @@ def _from_fp16(element: Any) -> Any:
     return u32(bits | u32((half & u32(0x8000)) << u32(16)))
 
 
+@inlined
+def to_fp16(bits: Any) -> Any:
+    magnitude = u32(bits & MAGNITUDE)
+    clamped = min(magnitude, as_bits(f32(65536)))  # 65536 encodes as infinity.
+    binade = max(u32(clamped & INFINITY), u32(113 << 23))
+    # As in the FP8 kernel: the sum rounds, and its low 16 bits count steps.
+    total = as_bits(as_float(clamped) + as_float(add(binade, u32(13 << 23))))
+    code = add(add(total, u32((1 << 31) - (113 << 10))), u32(binade >> u32(13)))
+    code = u32(0x7E00) if magnitude > INFINITY else code
+    return np.int16(add(code, u32(u32(bits >> u32(16)) & u32(0x8000))))
+
+
 def _from_fp32(element: Any) -> Any:
     return element
 
@@ -108,3 +120,11 @@ def _choose_load(element: Any) -> Any:
 
 
 overload(load, jit_options={"forceinline": True})(_choose_load)
+
+
+@inlined
+def put_fp16(out: Bytes, offset: int, value: Any) -> Any:
+    """Stores the value as fp16, and returns what a reader will get back."""
+    half = to_fp16(as_bits(value))
+    out[offset], out[offset + 1] = np.uint8(half), np.uint8(half >> 8)
+    return as_float(load(half))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
-from hubconv_core.transforms.renaming import NameTable
+from hubconv_core.transforms.renaming import NameTable, row_spans
 
 # Wrappers that trainers and library versions add or drop.
 _WRAPPER = re.compile(r"(?:^|_)(?:(?:base|text|diffusion)_)?model(?=_)|(?:^|_)_orig_mod(?=_)")
@@ -73,7 +73,7 @@ def _under_other_names(part: Part) -> Iterator[tuple[str, list[Slot]]]:
         return
     table, weights = NameTable(part.match.family), _weights(part)
     for name, weight in weights.items():
-        rows, columns = weight.shape[0], weight.shape[-1]
+        rows = weight.shape[0]
         is_original = "comfyui" in part.match.loaders or part.match.wrapped_comfyui
         original = name if is_original else table.original(name)
         pieces = table.pieces(original) if original else []
@@ -86,10 +86,8 @@ def _under_other_names(part: Part) -> Iterator[tuple[str, list[Slot]]]:
             ]
             yield pieces[0] if is_original else original, halves
         elif is_original:
-            # q, k and v are square, and whatever follows them takes the rest.
-            starts = [number * columns for number in range(len(pieces))]
-            for piece, start, stop in zip(pieces, starts, [*starts[1:], rows], strict=True):
-                yield piece, [Slot(part, weight, range(start, stop))]
+            for piece, span in zip(pieces, row_spans(len(pieces), weight), strict=False):
+                yield piece, [Slot(part, weight, span)]
         elif name == pieces[0] and all(piece in weights for piece in pieces):
             slots, start = [], 0
             for piece in pieces:

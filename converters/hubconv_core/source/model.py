@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubconv_core.blob import Blob
-from hubconv_core.dtypes import NARROW_FLOATS
+from hubconv_core.dtypes import BITS, NARROW_FLOATS
 from hubconv_core.families.recognition import Match, is_transformers
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint
@@ -58,7 +58,7 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
     if config.get("quantization_config") or config.get("quantization"):
         return "config.json has a quantization_config"
     for tensor in checkpoint.tensors.values():
-        if tensor.dtype in NARROW_FLOATS:
+        if tensor.dtype in NARROW_FLOATS or tensor.dtype not in BITS:
             return f"{tensor.name} is {tensor.dtype}"
         if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:
             return f"it holds {tensor.name}"

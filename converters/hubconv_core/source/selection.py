@@ -10,6 +10,7 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.families.family import Family
 from hubconv_core.families.recognition import Match, recognise
 from hubconv_core.formats import json_file
+from hubconv_core.source import lfm2_audio
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
 from hubconv_core.source.tree import Tree, join
@@ -20,7 +21,7 @@ from hubconv_core.units import format_size
 MAX_CANDIDATES = 64
 _DENOISER_FOLDER = re.compile(r"(\w+_)?(transformer|unet|dit|prior)(_\d+)?|(high|low)_noise_model", re.I)
 _NOISE_LEVEL = re.compile(r"(high|low)(?=[-_]?noise)", re.IGNORECASE)
-_FORMATS = "safetensors, PyTorch pickles and PNGs of weights"
+_FORMATS = "safetensors, GGUF, PyTorch pickles and PNGs of weights"
 _VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
 
 
@@ -38,6 +39,8 @@ class Choice:
             return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
         if not self.component:
             return self
+        if self.component.lower() == lfm2_audio.COMPONENT and _is_lfm2_audio(tree):
+            return replace(self, component=lfm2_audio.COMPONENT)
         folders = {posixpath.dirname(path) for path in tree.files if set_of(path)}
         folders = {
             parent.as_posix() for folder in folders for parent in PurePosixPath(folder, "_").parents[:-1]
@@ -83,6 +86,8 @@ class _Selection:
     def model(self) -> Model:
         if self.choice.file:
             return self._from_file(self.choice.file)
+        if self.choice.component == lfm2_audio.COMPONENT and _is_lfm2_audio(self.tree):
+            return self._vocoder()
         base = self.choice.component or ""
         prefix = self._narrow_to(base)
         if join(base, "model_index.json") in self.tree.files:
@@ -94,6 +99,14 @@ class _Selection:
             layers = [w for folder, w in standard.items() if re.match(r"\d+_", folder.removeprefix(prefix))]
             return self._assemble([main], layers, base, base)
         return self._from_loose_files(base)
+
+    def _vocoder(self) -> Model:
+        self._narrow_to("")
+        standard = self._standard_sets()
+        if "" not in standard:
+            raise self._no_weights("")
+        model = self._assemble([standard[""]], [], "", None)
+        return lfm2_audio.as_vocoder(model, standard.get(lfm2_audio.DETOKENIZER_FOLDER))
 
     def adapter(self) -> WeightSet:
         if self.choice.file:
@@ -120,7 +133,11 @@ class _Selection:
         # A repo is full of pictures. Those with a manifest, or the standard name, are weights.
         pictures = [w for w in sets if w.format == "png" and (len(w.paths) > 1 or w.name == "model")]
         only_form = [w for w in pickles if w.stem in STANDARD_STEMS and w.folder not in covered and w.config]
-        self.sets = safe + only_form if safe else pictures or pickles
+        self.sets = (
+            safe + only_form if safe else pictures or pickles or [w for w in sets if w.format == "gguf"]
+        )
+        if len(self.sets) > 1 and self.sets[0].format == "gguf":
+            raise AmbiguousSource(self.name, _options(self.sets))
         if not self.sets:
             raise self._no_weights(prefix)
         return prefix
@@ -257,6 +274,12 @@ class _Selection:
         return HubconvError(
             f"{self.name} has no weights. Check that it is the model's folder; hubconv reads {_FORMATS}."
         )
+
+
+def _is_lfm2_audio(tree: Tree) -> bool:
+    return "config.json" in tree.files and lfm2_audio.is_lfm2_audio(
+        json_file.read_object(tree.files["config.json"])
+    )
 
 
 def _match(weights: WeightSet, family: Family | None = None) -> Match:

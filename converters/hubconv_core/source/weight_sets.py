@@ -10,7 +10,7 @@ from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import json_file, safetensors, torch_pickle
+from hubconv_core.formats import gguf, json_file, safetensors, torch_pickle
 from hubconv_core.formats.png import manifest_path
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.source.tree import Tree, is_safe_path, join
@@ -65,7 +65,11 @@ class WeightSet:
     def config(self) -> dict[str, Any]:
         """A config.json describes the standard file beside it, not whatever else shares the folder."""
         blob = self.tree.files.get(join(self.folder, "config.json"))
-        return json_file.read_object(blob) if blob and self.stem in STANDARD_STEMS else {}
+        return (
+            json_file.read_object(blob)
+            if blob and self.stem in STANDARD_STEMS and self.format != "gguf"
+            else {}
+        )
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -77,10 +81,11 @@ class WeightSet:
             )
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
+        fields: dict[str, bytes] = {}
         pool = ThreadPoolExecutor(16 if self.tree.files[self.label].remote else 1)
         try:
             for shard in pool.map(self._read, (self.tree.files[path] for path in self._shards)):
-                metadata = {**shard.metadata, **metadata}
+                metadata, fields = {**shard.metadata, **metadata}, {**shard.fields, **fields}
                 self._add_shard(tensors, shard)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -96,12 +101,12 @@ class WeightSet:
             # transformers ties them again. Any other loader gets a copy under each name.
             originals = {tensor.extent for name, tensor in tensors.items() if name not in _TIED_COPIES}
             tensors = {n: t for n, t in tensors.items() if n not in _TIED_COPIES or t.extent not in originals}
-        return Checkpoint(tensors, metadata)
+        return Checkpoint(tensors, metadata, fields)
 
     def _read(self, blob: Blob) -> Checkpoint:
         if self.format == "png":
             return png_reading.read(blob, self.tree.files.get(manifest_path(blob.name)))
-        return torch_pickle.read(blob) if self.format == "pickle" else safetensors.read(blob)
+        return {"pickle": torch_pickle.read, "gguf": gguf.read}.get(self.format, safetensors.read)(blob)
 
     def _add_shard(self, tensors: dict[str, Tensor], shard: Checkpoint) -> None:
         for name, tensor in shard.tensors.items():
@@ -159,6 +164,8 @@ def set_of(path: str) -> tuple[str, str] | None:
     """The name and format of the set that a file belongs to, in any format that we read."""
     if name := set_name(path):
         return name, "safetensors"
+    if path.lower().endswith(".gguf"):
+        return str(set_name(f"{path[:-5] or '_'}.safetensors")), "gguf"
     if path.lower().endswith(".png"):
         return path[:-4], "png"
     name = set_name(_PICKLE_EXTENSION.sub(".safetensors", path))

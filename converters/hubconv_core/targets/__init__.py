@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from hubconv_core.errors import UsageError
+from hubconv_core.targets.gguf_types import MIXES
 
-LOADERS = ("transformers", "diffusers", "comfyui", "native")
+LOADERS = ("transformers", "diffusers", "comfyui", "native", "llama.cpp")
 
 
 @dataclass(frozen=True)
@@ -13,10 +14,23 @@ class Target:
     summary: str
     # The module here whose `plan(job)` writes it.
     module: str
-    loaders: tuple[str, ...] = LOADERS
+    loaders: tuple[str, ...] = LOADERS[:4]
     quantizes: bool = False
     # It stores tensors as they are, so it takes a quantized source too.
     copies: bool = False
+
+    @property
+    def variant(self) -> str:
+        return self.name.partition(":")[2]
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.module == "gguf"
+
+
+def format_of(target: str) -> str:
+    """`gguf` for every GGUF type. It names folders and repos."""
+    return target.partition(":")[0]
 
 
 TARGETS = {
@@ -48,12 +62,28 @@ TARGETS = {
             copies=True,
         ),
         Target("png", "A picture with one fp16 value in each pixel", "png", ("native",)),
+        *(
+            Target(
+                f"gguf:{name}",
+                f"GGUF, {mix.summary}",
+                "gguf",
+                ("comfyui", "diffusers", "llama.cpp"),
+                quantizes=name[0] == "q",
+            )
+            for name, mix in MIXES.items()
+        ),
     )
 }
 
 
 def find_target(name: str) -> Target:
-    if target := TARGETS.get(name.strip().lower().replace("_", "-")):
+    typed = name.strip().lower()
+    key = (
+        "gguf:" + (typed[5:].strip().replace("-", "_") or "q8_0")
+        if format_of(typed) == "gguf"
+        else typed.replace("_", "-")
+    )
+    if target := TARGETS.get(key):
         return target
     raise UsageError(f"There is no target called {name!r}. The targets are: {', '.join(TARGETS)}.")
 

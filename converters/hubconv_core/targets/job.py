@@ -30,7 +30,12 @@ class Job:
 
     def check_globs(self, parts: list[Part]) -> None:
         names = [(name, part.match.prefix) for part in parts for name in part.checkpoint.tensors]
-        for option, patterns in (("--keep", self.recipe.keep), ("--exclude", self.recipe.exclude)):
+        typed = [pattern for pattern, _ in self.recipe.tensor_types]
+        for option, patterns in (
+            ("--keep", self.recipe.keep),
+            ("--exclude", self.recipe.exclude),
+            ("--tensor-type", typed),
+        ):
             for pattern in patterns:
                 globs = Globs([pattern])
                 if not any(globs.match(name, prefix) for name, prefix in names):

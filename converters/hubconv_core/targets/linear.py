@@ -27,11 +27,11 @@ def quantize_linears(job: Job, part: Part, encoder: Encoder) -> list[Item]:
             items += [Item(expert, encoder) for expert in experts]
         else:
             items.append(Item(tensor, kept=reason) if reason else Item(tensor, encoder))
-    _check_coverage(job, part, items)
+    check_coverage(job, part, items)
     return items
 
 
-def _check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:
+def check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:
     converted = sum(item.tensor.size for item in items if not item.kept)
     unknown = sorted((i.tensor for i in items if i.kept == NOT_UNDERSTOOD), key=lambda tensor: -tensor.size)
     unknown_size = sum(tensor.size for tensor in unknown)

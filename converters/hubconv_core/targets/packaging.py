@@ -50,11 +50,7 @@ def package(
         config = encoding.config or part.config
         if config and config != part.weights.config and not weights_only:
             files.append(PlannedFile(join(part.folder, "config.json"), json_file.dump(config)))
-    if job.recipe.file_name and len(files) > 1:
-        raise HubconvError(
-            f"{job.model.name} has {len(parts)} denoisers, which do not fit in one file. "
-            "Give a folder to --output, or choose one with --component."
-        )
+    check_fits_output(job, files)
     beside = side_files(job, files, licences_only=weights_only)
     if job.recipe.exclude:
         notes.append("Tensors were excluded: a loader that expects them fails, or fills them at random.")
@@ -66,9 +62,17 @@ def package(
         files=files + beside,
         shares_folder=weights_only or (lone_file and job.loader == "native" and not parts[0].config),
         source_size=sum(source_size(part) for part in parts),
-        hints=_hints(job),
+        hints=hints_for(job),
         notes=list(dict.fromkeys([*job.model.notes, *notes])),
     )
+
+
+def check_fits_output(job: Job, files: Sequence[PlannedFile]) -> None:
+    if job.recipe.file_name and len(files) > 1:
+        raise HubconvError(
+            f"{job.model.name} has {len(files)} denoisers, which do not fit in one file. "
+            "Give a folder to --output, or choose one with --component."
+        )
 
 
 def side_files(job: Job, files: Sequence[PlannedFile], *, licences_only: bool) -> list[PlannedFile]:
@@ -162,7 +166,7 @@ def _shards(items: Sequence[Item], limit: int | None) -> list[list[Item]]:
     return shards
 
 
-def _hints(job: Job) -> dict[str, str]:
+def hints_for(job: Job) -> dict[str, str]:
     parts = job.model.primary_parts
     config = parts[0].config
     architectures = config.get("architectures")

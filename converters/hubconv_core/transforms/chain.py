@@ -4,16 +4,25 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from hubconv_core.dtypes import BITS
 from hubconv_core.errors import HubconvError
 from hubconv_core.families.recognition import recognise
 from hubconv_core.lora.adapter import Adapter
 from hubconv_core.lora.baking import bake
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.side_files import licences_of
-from hubconv_core.transforms.comfy_names import as_comfyui_denoiser, needs_renaming, with_sizes_in_metadata
+from hubconv_core.tensor import Checkpoint
+from hubconv_core.transforms.comfy_names import (
+    PREFIX,
+    as_comfyui_denoiser,
+    needs_renaming,
+    with_sizes_in_metadata,
+)
 from hubconv_core.transforms.dequantize import QUANTIZATION_METADATA, dequantize
 from hubconv_core.transforms.merge import merge
+from hubconv_core.transforms.renaming import to_diffusers_names
 from hubconv_core.transforms.text_encoders import as_comfyui_text_encoder, is_text_encoder
+from hubconv_core.transforms.views import by_new_name, stored_as
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +41,8 @@ class Wanted:
     comfyui_names: bool
     comfyui_prefix: bool
     primary_only: bool
+    # For GGUF: the denoiser alone, with no prefix, under this loader's names.
+    bare_for: str | None = None
 
 
 def transform(inputs: Inputs, wanted: Wanted) -> Model:
@@ -42,7 +53,8 @@ def transform(inputs: Inputs, wanted: Wanted) -> Model:
         needs_renaming(part) or is_text_encoder(part) or QUANTIZATION_METADATA in part.checkpoint.metadata
         for part in parts
     )
-    if not wanted.as_stored or renames or inputs.base or inputs.adapters:
+    is_gguf = any(part.weights.format == "gguf" for part in parts)
+    if not wanted.as_stored or is_gguf or renames or inputs.base or inputs.adapters:
         parts = [_dequantized(part) if part.primary else part for part in parts]
     if wanted.comfyui_names or inputs.base:
         parts = [_for_comfyui(part, always=wanted.comfyui_prefix or bool(inputs.base)) for part in parts]
@@ -54,6 +66,8 @@ def transform(inputs: Inputs, wanted: Wanted) -> Model:
         notes += reports
     if wanted.comfyui_names:
         parts = [with_sizes_in_metadata(part) for part in parts]
+    if wanted.bare_for:
+        parts = [_bare(part, wanted.bare_for) for part in parts]
     if inputs.base:
         # The result is one file under other names, which the source's configs no longer describe.
         parts = [replace(parts[0], config={}, folder="")]
@@ -66,7 +80,33 @@ def transform(inputs: Inputs, wanted: Wanted) -> Model:
     return replace(model, side_files=side_files, parts=tuple(parts), notes=(*model.notes, *notes))
 
 
+def _bare(part: Part, loader: str) -> Part:
+    match = part.match
+    prefix = match.prefix or PREFIX * any(name.startswith(PREFIX) for name in part.checkpoint.tensors)
+    inside = ((name, tensor) for name, tensor in part.checkpoint.tensors.items() if name.startswith(prefix))
+    tensors = by_new_name((name.removeprefix(prefix), tensor) for name, tensor in inside)
+    # Without a table the names stay, and diffusers converts them as it loads.
+    if (
+        loader == "diffusers"
+        and "diffusers" not in match.loaders
+        and match.family.renames
+        and not needs_renaming(part)
+    ):
+        tensors = to_diffusers_names(tensors, match.family)
+    return replace(part, checkpoint=Checkpoint(tensors, part.checkpoint.metadata))
+
+
 def _dequantized(part: Part) -> Part:
+    if part.weights.format == "gguf":
+        tensors = part.checkpoint.tensors
+        widened = {
+            name: stored_as(tensor, "BF16") for name, tensor in tensors.items() if tensor.dtype not in BITS
+        }
+        return replace(
+            part,
+            checkpoint=Checkpoint({**tensors, **widened}, part.checkpoint.metadata),
+            was_quantized=bool(widened),
+        )
     if (checkpoint := dequantize(part.checkpoint, part.config)) is None:
         return part
     config = {key: value for key, value in part.config.items() if key != "quantization_config"}
@@ -76,7 +116,11 @@ def _dequantized(part: Part) -> Part:
 def _for_comfyui(part: Part, *, always: bool) -> Part:
     if is_text_encoder(part):
         return as_comfyui_text_encoder(part)
-    return as_comfyui_denoiser(part) if always or "comfyui" not in part.match.loaders else part
+    return (
+        as_comfyui_denoiser(part)
+        if always or (part.match.is_denoiser and "comfyui" not in part.match.loaders)
+        else part
+    )
 
 
 def _merged(parts: Sequence[Part], base: Model) -> tuple[Part, str]:

@@ -2,7 +2,7 @@
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.tensor import Checkpoint
-from hubconv_core.transforms.dequantize import COMPANIONS, Scaled
+from hubconv_core.transforms.dequantize import COMPANIONS
 from hubconv_core.transforms.views import stored_as
 
 _RESTORED = ("F32", "F16", "BF16")
@@ -30,7 +30,7 @@ def merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpoi
             new.dtype != old.dtype
             and old.dtype in _RESTORED
             and new.dtype in (*_RESTORED, "F64")
-            and not isinstance(old.computed, Scaled)
+            and not old.computed
         ):
             tensors[name] = stored_as(new, old.dtype)
             restored += 1

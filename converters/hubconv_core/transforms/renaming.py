@@ -86,10 +86,49 @@ def _assembled(
             yield original, joined(original, shape, [(piece, range(piece.count)) for piece in pieces])
             continue
         for name in found:
-            tensor, weight = tensors[name], tensors.get(f"{name.rpartition('.')[0]}.weight")
-            if weight and table.is_swapped(original, weight.shape):
-                half = tensor.count // 2
-                tensor = joined(
-                    original, tensor.shape, [(tensor, range(half, tensor.count)), (tensor, range(half))]
-                )
-            yield original, tensor
+            yield original, _in_other_order(tensors, name, original, table)
+
+
+def to_diffusers_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    table, renamed = NameTable(family), []
+    for name, tensor in tensors.items():
+        others, weight = table.pieces(name), _weight_beside(tensors, name)
+        if len(others) == 1:
+            renamed.append((others[0], _in_other_order(tensors, name, name, table)))
+            continue
+        spans = (
+            row_spans(len(others), weight)
+            if weight and others and tensor.shape[:1] == weight.shape[:1]
+            else []
+        )
+        if not spans:
+            raise HubconvError(
+                f"diffusers' {family.title} has no place for {name}. Convert it --for comfyui."
+            )
+        width = tensor.count // tensor.shape[0]
+        for other, rows in zip(others, spans, strict=True):
+            run = range(rows.start * width, rows.stop * width)
+            renamed.append((other, joined(other, (len(rows), *tensor.shape[1:]), [(tensor, run)])))
+    return by_new_name(renamed)
+
+
+def row_spans(pieces: int, weight: Tensor) -> list[range]:
+    """q, k and v are square, and a fourth piece takes the rest. Empty if the weight does not divide so."""
+    rows, columns = weight.shape[0], weight.shape[-1]
+    if pieces > 1 and (not columns or (rows != 3 * columns if pieces == 3 else rows <= 3 * columns)):
+        return []
+    starts = [number * columns for number in range(pieces)]
+    return [range(start, stop) for start, stop in zip(starts, [*starts[1:], rows], strict=True)]
+
+
+def _weight_beside(tensors: Mapping[str, Tensor], name: str) -> Tensor | None:
+    weight = tensors.get(f"{name.rpartition('.')[0]}.weight")
+    return weight if weight and weight.shape else None
+
+
+def _in_other_order(tensors: Mapping[str, Tensor], name: str, original: str, table: NameTable) -> Tensor:
+    tensor, weight = tensors[name], _weight_beside(tensors, name)
+    if not weight or not table.is_swapped(original, weight.shape):
+        return tensor
+    half = tensor.count // 2
+    return joined(name, tensor.shape, [(tensor, range(half, tensor.count)), (tensor, range(half))])

@@ -1,0 +1,31 @@
+"""llama.cpp's own quantizer, from the library beside `llama-quantize`."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+
+@cache
+def _library(llama_quantize: str) -> ctypes.CDLL:
+    prefix = Path(llama_quantize).resolve().parents[1]
+    library = ctypes.CDLL(str(min(prefix.glob("*/libggml-base.*"))))
+    library.ggml_quantize_chunk.argtypes = [
+        ctypes.c_int,
+        *[ctypes.c_void_p] * 2,
+        *[ctypes.c_int64] * 3,
+        ctypes.c_void_p,
+    ]
+    return library
+
+
+def quantize(llama_quantize: str, values: NDArray[np.float32], dtype: str) -> NDArray[np.uint8]:
+    kind = gguf.GGMLQuantizationType[dtype]
+    out = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    _library(llama_quantize).ggml_quantize_chunk(
+        kind, values.ctypes.data, out.ctypes.data, 0, *values.shape, None
+    )
+    return out

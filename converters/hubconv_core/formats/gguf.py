@@ -1,0 +1,145 @@
+"""GGUF headers. The library's reader maps a local file and has no limits, so both directions are here.
+
+Key-value fields are kept as their bytes, so that requantizing carries any architecture's over exactly.
+"""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hubconv_core.blob import Blob, Extent
+from hubconv_core.dtypes import gguf_block
+from hubconv_core.errors import HubconvError
+from hubconv_core.formats import lfs
+from hubconv_core.tensor import Checkpoint, Spec, Tensor
+
+ALIGNMENT = 32
+MAX_HEADER_BYTES = 64_000_000
+MAX_ENTRIES = 100_000
+MAX_ARRAY_STRINGS = 2_000_000
+_MAX_DIMENSIONS = 8
+_UINT32, _STRING, _ARRAY = 4, 8, 9
+_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+
+
+def field(value: str | int) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", _STRING) + _string(value)
+    return struct.pack("<II", _UINT32, value)
+
+
+def _string(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()
+
+
+def header(fields: Mapping[str, bytes], specs: Sequence[Spec]) -> bytes:
+    """Each tensor's data must then be padded to `ALIGNMENT`."""
+    import gguf
+
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(specs), len(fields))]
+    parts += [_string(key) + value for key, value in fields.items()]
+    offset = 0
+    for spec in specs:
+        shape, kind = spec.shape[::-1], gguf.GGMLQuantizationType[spec.dtype]
+        parts.append(_string(spec.name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, offset))
+        offset += spec.size + -spec.size % ALIGNMENT
+    head = b"".join(parts)
+    return head + bytes(-len(head) % ALIGNMENT)
+
+
+def read(blob: Blob) -> Checkpoint:
+    cursor = _Cursor(blob)
+    try:
+        magic, version, tensor_count, field_count = cursor.unpack("<4sIQQ")
+        if magic != b"GGUF" or version not in (2, 3):
+            lfs.refuse_pointer(blob.name, cursor.data)
+            raise ValueError("it is not a little-endian GGUF of version 2 or 3")
+        if max(tensor_count, field_count) > MAX_ENTRIES:
+            raise ValueError(f"it lists over {MAX_ENTRIES:,} tensors or keys")
+        fields = dict(cursor.field() for _ in range(field_count))
+        entries = [cursor.tensor() for _ in range(tensor_count)]
+        if len(fields) < field_count or len({spec.name for spec, _ in entries}) < tensor_count:
+            raise ValueError("a name is repeated")
+        alignment = int.from_bytes(fields.get("general.alignment", field(ALIGNMENT))[4:], "little")
+        if alignment.bit_count() != 1:
+            raise ValueError("its alignment is not a power of two")
+        start = end = cursor.position + -cursor.position % alignment
+        tensors = {}
+        for spec, offset in sorted(entries, key=lambda entry: (entry[1], entry[0].size)):
+            if start + offset < end:
+                raise ValueError(f"tensor {spec.name} overlaps its neighbour")
+            tensors[spec.name] = Tensor(
+                spec.name, spec.dtype, spec.shape, Extent(blob, start + offset, spec.size)
+            )
+            end = start + offset + spec.size
+        if tensors and end > blob.size:
+            raise EOFError
+        texts = {
+            key: value[12:].decode()
+            for key, value in fields.items()
+            if value[0] == _STRING and not key.startswith("tokenizer.")
+        }
+    except EOFError:
+        raise HubconvError(f"{blob.name} is truncated. Download it again.") from None
+    except ValueError as error:
+        raise HubconvError(
+            f"{blob.name} has a damaged header: {str(error)[:300]}. Download it again."
+        ) from error
+    return Checkpoint(tensors, texts, fields)
+
+
+class _Cursor:
+    """Reads ahead in growing steps, since nothing says how long the header is."""
+
+    def __init__(self, blob: Blob) -> None:
+        self.data, self.position = b"", 0
+        self._blob, self._strings = blob, 0
+
+    def skip(self, size: int) -> int:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self.data):
+            if self.position > self._blob.size:
+                raise EOFError
+            if self.position > MAX_HEADER_BYTES:
+                raise ValueError(f"it is over {MAX_HEADER_BYTES:,} bytes")
+            end = min(max(self.position, 4096, len(self.data) * 3 // 2), self._blob.size)
+            self.data += self._blob.read(len(self.data), end - len(self.data))
+        return start
+
+    def unpack(self, form: str) -> tuple[Any, ...]:
+        start = self.skip(struct.calcsize(form))
+        return struct.unpack_from(form, self.data, start)
+
+    def string(self) -> str:
+        start = self.skip(*self.unpack("<Q"))
+        return self.data[start : self.position].decode()
+
+    def field(self) -> tuple[str, bytes]:
+        key, start = self.string(), self.position
+        (kind,), count = self.unpack("<I"), 1
+        if kind == _ARRAY:
+            kind, count = self.unpack("<IQ")
+        if kind == _STRING:
+            self._strings += count
+            if self._strings > MAX_ARRAY_STRINGS:
+                raise ValueError(f"it has over {MAX_ARRAY_STRINGS:,} strings")
+            for _ in range(count):
+                self.skip(*self.unpack("<Q"))
+        elif kind in _SCALAR_BYTES:
+            self.skip(count * _SCALAR_BYTES[kind])
+        else:
+            raise ValueError(f"{key} has an unknown type")
+        return key, self.data[start : self.position]
+
+    def tensor(self) -> tuple[Spec, int]:
+        import gguf
+
+        name, (dimensions,) = self.string(), self.unpack("<I")
+        if dimensions > _MAX_DIMENSIONS:
+            raise ValueError(f"tensor {name} has {dimensions} dimensions")
+        *shape, kind, offset = self.unpack(f"<{dimensions}QIQ")
+        dtype = gguf.GGMLQuantizationType(kind).name
+        if (shape or [1])[0] % gguf_block(dtype)[0] or max(*shape, math.prod(shape), 0) >= 1 << 62:
+            raise ValueError(f"tensor {name} has an invalid shape")
+        return Spec(name, dtype, tuple(shape[::-1])), offset

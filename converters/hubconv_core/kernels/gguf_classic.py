@@ -1,0 +1,129 @@
+"""GGUF's types with blocks of 32. The bytes equal `gguf.quants.quantize`'s, so no step may be fused.
+
+Each kernel returns the sums of squared errors and of squared values.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.kernels.lanes import (
+    bits_where_less,
+    fill,
+    get,
+    greater,
+    if_less,
+    largest,
+    lesser,
+    multiply_add,
+    put,
+    smallest,
+    total,
+    truncated,
+)
+from hubconv_core.kernels.scalars import f32, inlined, kernel, put_fp16
+
+# Sums run in float32 over this many blocks, then in float64.
+_RUN = 256
+
+
+@inlined
+def _inverse(scale: Any) -> Any:
+    return f32(0) if scale == 0 else f32(1) / scale
+
+
+@inlined
+def _squares(sums: Any, first: Any, second: Any) -> Any:
+    return multiply_add(first, first, multiply_add(second, second, sums))
+
+
+@inlined
+def _rounded_away_from_zero(values: Any) -> Any:
+    values = lesser(greater(values, -127), 127)
+    whole = truncated(values)
+    return whole + truncated((values - whole) * 2)
+
+
+@kernel
+def q8_0(values: Floats, out: Bytes) -> tuple[float, float]:
+    noise, signal = 0.0, 0.0
+    for run in range(0, values.size // 32, _RUN):
+        errors = squares = fill(0)
+        for block in range(run, min(run + _RUN, values.size // 32)):
+            first, second = get(values, block * 32), get(values, block * 32 + 16)
+            scale = abs(largest(greater(greater(first, second), 0 - lesser(first, second)))) / f32(127)
+            stored, inverse = put_fp16(out, block * 34, scale), _inverse(scale)
+            low, high = _rounded_away_from_zero(first * inverse), _rounded_away_from_zero(second * inverse)
+            put(out, block * 34 + 2, low)
+            put(out, block * 34 + 18, high)
+            errors = _squares(errors, low * stored - first, high * stored - second)
+            squares = _squares(squares, first, second)
+        noise, signal = noise + total(errors), signal + total(squares)
+    return noise, signal
+
+
+@inlined
+def _put_codes(out: Bytes, offset: int, low: Any, high: Any, bits: int) -> None:
+    """Value i shares a byte with value i + 16. Fifth bits come first, as one 32-bit word."""
+    if bits == 5:
+        fifth = np.uint32(bits_where_less(15, low)) | np.uint32(bits_where_less(15, high)) << 16
+        for byte in range(4):
+            out[offset + byte] = np.uint8(fifth >> 8 * byte)
+        low, high, offset = if_less(15, low, low - 16, low), if_less(15, high, high - 16, high), offset + 4
+    put(out, offset, multiply_add(high, 16, low))
+
+
+@inlined
+def _first_extreme(values: Floats, start: int, magnitude: Any) -> Any:
+    for index in range(start, start + 32):
+        if abs(values[index]) == magnitude:
+            return values[index]
+    return magnitude
+
+
+@kernel
+def symmetric(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
+    """Q4_0 and Q5_0: the value of largest magnitude maps to the most negative code."""
+    noise, signal, half, size = 0.0, 0.0, f32(1 << bits - 1), 2 + 4 * bits
+    middle, top_code, to_scale = fill(half + f32(0.5)), fill(2 * half - 1), f32(-1) / half
+    for run in range(0, values.size // 32, _RUN):
+        errors = squares = fill(0)
+        for block in range(run, min(run + _RUN, values.size // 32)):
+            first, second = get(values, block * 32), get(values, block * 32 + 16)
+            top, bottom = largest(greater(first, second)), smallest(lesser(first, second))
+            extreme = top if top > -bottom else bottom
+            if top == -bottom:
+                extreme = _first_extreme(values, block * 32, top)
+            scale = extreme * to_scale
+            stored, inverse = put_fp16(out, block * size, scale), _inverse(scale)
+            low = truncated(lesser(greater(first * inverse + middle, 0), top_code))
+            high = truncated(lesser(greater(second * inverse + middle, 0), top_code))
+            _put_codes(out, block * size + 2, low, high, bits)
+            errors = _squares(errors, (low - half) * stored - first, (high - half) * stored - second)
+            squares = _squares(squares, first, second)
+        noise, signal = noise + total(errors), signal + total(squares)
+    return noise, signal
+
+
+@kernel
+def with_minimum(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
+    """Q4_1 and Q5_1."""
+    noise, signal, top_code, size = 0.0, 0.0, f32((1 << bits) - 1), 4 + 4 * bits
+    for run in range(0, values.size // 32, _RUN):
+        errors = squares = fill(0)
+        for block in range(run, min(run + _RUN, values.size // 32)):
+            first, second = get(values, block * 32), get(values, block * 32 + 16)
+            bottom = smallest(lesser(first, second))
+            scale = (largest(greater(first, second)) - bottom) / top_code
+            stored, inverse = put_fp16(out, block * size, scale), _inverse(scale)
+            floor = put_fp16(out, block * size + 2, bottom)
+            low = truncated(lesser((first - bottom) * inverse + 0.5, top_code))
+            high = truncated(lesser((second - bottom) * inverse + 0.5, top_code))
+            _put_codes(out, block * size + 4, low, high, bits)
+            errors = _squares(
+                errors, multiply_add(low, stored, floor - first), multiply_add(high, stored, floor - second)
+            )
+            squares = _squares(squares, first, second)
+        noise, signal = noise + total(errors), signal + total(squares)
+    return noise, signal

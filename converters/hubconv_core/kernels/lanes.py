@@ -1,0 +1,179 @@
+"""Sixteen float32 lanes as one Numba value, for loops that LLVM would not vectorize by itself.
+
+`+`, `-`, `*` and `/` work on lanes and scalars. LLVM maps the type onto whatever registers the CPU has.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+WIDTH = 16
+_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+_INTEGERS = ir.VectorType(ir.IntType(32), WIDTH)
+_BYTES = ir.VectorType(ir.IntType(8), WIDTH)
+
+_LanesType = type("_LanesType", (types.Type,), {"__module__": __name__})
+_LANES = _LanesType("float32x16")
+register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _operand(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if kind == _LANES:
+        return value
+    scalar = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTEGERS([0] * WIDTH))
+
+
+def _lanewise(result: Any = _LANES) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an IR builder callable in kernels. Scalar arguments fill all lanes."""
+
+    def register(build: Callable[..., Any]) -> Any:
+        def typer(*_kinds: Any) -> Any:
+            return result
+
+        # Kernels pass everything but the builder.
+        typer.pysig = inspect.signature(partial(build, None))  # type: ignore[attr-defined]
+        type_callable(build)(lambda _context: typer)
+
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return build(
+                builder,
+                *(_operand(context, builder, *pair) for pair in zip(signature.args, values, strict=True)),
+            )
+
+        lower_builtin(build, types.VarArg(types.Any))(lower)
+        return build
+
+    return register
+
+
+def _register_operator(function: Any, instruction: str) -> None:
+    type_callable(function)(lambda _context: lambda left, right: _LANES if _LANES in (left, right) else None)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        operands = (_operand(context, builder, *pair) for pair in zip(signature.args, values, strict=True))
+        return getattr(builder, instruction)(*operands)
+
+    for kinds in ((_LanesType, _LanesType), (_LanesType, types.Number), (types.Number, _LanesType)):
+        lower_builtin(function, *kinds)(lower)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    for _prefix in ("", "i"):
+        _register_operator(getattr(operator, _prefix + _name), _instruction)
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any, fastmath: tuple[str, ...] = ()) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
+    return builder.call(function, values, fastmath=fastmath)
+
+
+@_lanewise()
+def fill(_builder: Any, value: Any) -> Any:
+    return value
+
+
+@_lanewise()
+def if_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
+
+
+@_lanewise()
+def lesser(builder: Any, left: Any, right: Any) -> Any:
+    """`right` where `left` is NaN, as is `greater`."""
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
+
+
+@_lanewise()
+def greater(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+@_lanewise()
+def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return _call(builder, "fmuladd", _FLOATS, left, right, total)
+
+
+@_lanewise()
+def nearest(builder: Any, value: Any) -> Any:
+    return _call(builder, "rint", _FLOATS, value)
+
+
+@_lanewise()
+def truncated(builder: Any, value: Any) -> Any:
+    return _call(builder, "trunc", _FLOATS, value)
+
+
+@_lanewise(types.float32)
+def largest(builder: Any, value: Any) -> Any:
+    return _fold(
+        builder,
+        value,
+        lambda left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right),
+    )
+
+
+@_lanewise(types.float32)
+def smallest(builder: Any, value: Any) -> Any:
+    return _fold(
+        builder,
+        value,
+        lambda left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right),
+    )
+
+
+@_lanewise(types.float32)
+def total(builder: Any, value: Any) -> Any:
+    return _fold(builder, value, builder.fadd)
+
+
+@_lanewise(types.uint16)
+def bits_where_less(builder: Any, left: Any, right: Any) -> Any:
+    return builder.bitcast(builder.fcmp_ordered("<", left, right), ir.IntType(WIDTH))
+
+
+def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    while (half := value.type.count // 2) > 0:
+        picks = (ir.VectorType(ir.IntType(32), half)(list(range(start, start + half))) for start in (0, half))
+        value = combine(*(builder.shuffle_vector(value, value, pick) for pick in picks))
+    return builder.extract_element(value, ir.IntType(32)(0))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    return builder.bitcast(builder.gep(data, [values[1]]), vector.as_pointer())
+
+
+def get(_array: Any, _offset: int) -> Any:
+    """Lanes from a flat float32 array. Like `put`, it exists only inside kernels and checks no bounds."""
+
+
+def put(_array: Any, _offset: int, _value: Any) -> None:
+    """Lanes into a flat array: float32, or bytes for whole numbers from -128 to 255."""
+
+
+def _lower_get(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.load(_address(context, builder, signature, values, _FLOATS), align=4, typ=_FLOATS)
+
+
+def _lower_put(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    value = values[2]
+    if signature.args[0].dtype == types.uint8:
+        value = builder.trunc(builder.fptosi(value, _INTEGERS), _BYTES)
+    builder.store(value, _address(context, builder, signature, values, value.type), align=1)
+    return context.get_dummy_value()
+
+
+type_callable(get)(lambda _context: lambda _array, _offset: _LANES)
+type_callable(put)(lambda _context: lambda _array, _offset, _value: types.none)
+lower_builtin(get, types.Array, types.Integer)(_lower_get)
+lower_builtin(put, types.Array, types.Integer, _LanesType)(_lower_put)

@@ -1,0 +1,373 @@
+"""GGUF files, judged by gguf-py, diffusers and llama.cpp."""
+
+import random
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from diffusers import GGUFQuantizationConfig
+
+import hubconv
+from hubconv_core.targets.gguf_types import MIXES
+from tests.hub import ALICE
+from tests.support import diffusers_models
+from tests.support.files import (
+    blocks,
+    cli,
+    llama_folder,
+    load_all,
+    ltx2,
+    randn,
+    refused,
+    relative_error,
+    save,
+    save_shards,
+    snippets,
+    write,
+)
+from tests.support.programs import program
+
+BLOCK = "transformer_blocks.0."
+
+
+def tensors_of(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+
+def types_of(path):
+    return {name: tensor.tensor_type.name for name, tensor in tensors_of(path).items()}
+
+
+def fields_of(path):
+    return {
+        key: field.contents() for key, field in gguf.GGUFReader(path).fields.items() if "GGUF." not in key
+    }
+
+
+def to_gguf(source, dtype, **options):
+    hubconv.convert(source, f"gguf:{dtype}", output="out.gguf", overwrite=True, **options)
+    assert hubconv.verify("out.gguf", source).problems == []
+    return "out.gguf"
+
+
+@pytest.mark.parametrize("family", ["flux", "wan", "ltx-video", "sd3", "qwen-image"])
+def test_diffusers_runs_them(family):
+    small, inputs = diffusers_models.build(family)
+    wider = {
+        "num_attention_heads": 16,
+        "ffn_dim": 256,
+        "caption_projection_dim": 256,
+        "cross_attention_dim": 256,
+    }
+    wider |= {"attention_head_dim": 16}
+    model = (
+        type(small)
+        .from_config({**small.config, **{k: v for k, v in wider.items() if k in small.config}})
+        .eval()
+    )
+    model.save_pretrained("source")
+    expected, errors = diffusers_models.output_of(model, inputs), []
+    for dtype, limit in {"f16": 0.0003, "q8_0": 0.005, "q6_k": 0.013, "q4_k_s": 0.055, "q4_0": 0.094}.items():
+        path = to_gguf("source", dtype, loader="diffusers")
+        stored = tensors_of(path).values()
+        assert (
+            sum(t.n_elements for t in stored if t.tensor_type.name == MIXES[dtype].base)
+            > 0.5 * model.num_parameters()
+        )
+        settings = GGUFQuantizationConfig(compute_dtype=torch.float32)
+        loaded = type(model).from_single_file(
+            path, config="source", quantization_config=settings, dtype=torch.float32
+        )
+        errors.append(relative_error(diffusers_models.output_of(loaded, inputs), expected) / limit)
+    print(family, errors)
+    assert 0 < min(errors) <= max(errors) <= 1
+
+
+def test_every_type_from_one_read_into_one_repo(hub, scratch):
+    size = (
+        save("source/ltx-2-bf16.safetensors", ltx2(width=256), {"config": '{"transformer": {}}'})
+        .stat()
+        .st_size
+    )
+    hub.add("lab/ltx", Path("source"))
+    plan = hubconv.convert("lab/ltx", [f"GGUF:{name}" for name in MIXES], dry_run=True)
+    hub.calls.clear()
+    hubconv.convert("lab/ltx", [f"GGUF:{name}" for name in MIXES], push=True, token=ALICE)
+    assert hub.bytes_served("GET /cdn/.*safetensors") < size
+    files = hub.repos["alice/ltx-GGUF"].files
+    for name, planned in zip(MIXES, plan.outputs, strict=True):
+        path = write("x.gguf", files[f"ltx-2-{name.upper()}.gguf"])
+        fields = fields_of(path)
+        assert (fields["general.architecture"], fields["config"]) == ("ltxv", '{"transformer": {}}')
+        assert gguf.LlamaFileType(fields["general.file_type"]).name.endswith(name.upper())
+        assert path.stat().st_size == planned.weight_bytes
+        assert f"| `gguf:{name}` | comfyui |" in files["README.md"].decode()
+    assert "Bits per weight" in files["README.md"].decode()
+    assert hubconv.verify("alice/ltx-GGUF").problems == []
+    assert hubconv.convert("lab/ltx", "gguf", push=True, token=ALICE).outputs[0].status == "up to date"
+
+
+def test_mixes_fallbacks_and_overrides():
+    extra = {
+        "attn1.to_v": (256, 256),
+        "odd": (64, 96),
+        "odder": (64, 50),
+        "conv": (8, 8, 2, 3, 3),
+        "tiny": (4, 256),
+    }
+    source = {
+        **ltx2(256, prefix=""),
+        **{f"{BLOCK}{name}.weight": randn(*shape) for name, shape in extra.items()},
+    }
+    save(
+        "in.safetensors",
+        {f"model.diffusion_model.{name}" * ("vae" not in name) or name: t for name, t in source.items()},
+    )
+    types = types_of(
+        to_gguf("in.safetensors", "Q4-K-M", tensor_type=["*.ff.net.0.proj=q2_k", "*0.ff.*=q8_0"])
+    )
+    assert {name.removeprefix(BLOCK): dtype for name, dtype in types.items() if name.startswith(BLOCK)} == {
+        "attn1.to_q.weight": "Q4_K",
+        "attn1.to_v.weight": "Q6_K",
+        "ff.net.0.proj.weight": "Q8_0",
+        "odd.weight": "Q5_0",
+        "odder.weight": "F16",
+        **dict.fromkeys(("conv.weight", "tiny.weight", "attn1.to_q.bias", "scale_shift_table"), "F32"),
+    }
+    assert (types["patchify_proj.weight"], [name for name in types if "vae" in name]) == ("F16", [])
+    assert tensors_of("out.gguf")[f"{BLOCK}conv.weight"].data.shape == (8, 8, 2, 3, 3)
+
+
+def test_the_diffusers_snippet_runs(hub, scratch):
+    pipeline, _ = diffusers_models.flux_pipeline()
+    pipeline.save_pretrained("source")
+    hub.add("lab/flux", Path("source"))
+    hubconv.convert("lab/flux", "gguf", loader="diffusers", push=True, token=ALICE)
+    exec(snippets(hub.repos["alice/flux-GGUF"].files["README.md"].decode())[0], scope := {})
+    assert scope["model"].transformer_blocks[0].attn.to_q.weight.quant_type.name == "Q8_0"
+
+
+def test_an_unknown_denoiser_needs_a_label_that_comfyui_accepts():
+    save("in.safetensors", blocks())
+    for arch in (None, "mine"):
+        refused("--arch and one of: flux", "in.safetensors", "gguf", arch=arch)
+    assert fields_of(to_gguf("in.safetensors", "q8_0", arch="Wan"))["general.architecture"] == "wan"
+
+
+def test_what_gguf_refuses():
+    refused("does not write transformers models", llama_folder("source"), "gguf")
+    refused("are for GGUF", kind=hubconv.UsageError, arch="wan")
+    refused("GLOB=TYPE", to="gguf", kind=hubconv.UsageError, tensor_type="x=q9")
+    refused("--tensor-type 'x' matches no", save("a.safetensors", ltx2()), "gguf", tensor_type="x=q8_0")
+    for value, dtype, message in (
+        (float("nan"), "q4_k_s", "NaN"),
+        (1e9, "q4_0", "fp16 scales"),
+        (1e5, "f16", "too large for F16"),
+    ):
+        refused(
+            f"{BLOCK}x.weight .*{message}",
+            save("b.safetensors", {**ltx2(prefix=""), f"{BLOCK}x.weight": torch.full((8, 256), value)}),
+            f"gguf:{dtype}",
+        )
+
+
+def language_model(path, **options):
+    """A tiny Llama as llama.cpp's converter would write it."""
+    writer, generator = gguf.GGUFWriter(path, "llama", **options), np.random.default_rng(0)
+    sizes = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
+    for key, value in {**sizes, "attention.head_count": 4, "attention.head_count_kv": 4}.items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
+    writer.add_token_types([2, 3, 3] + [6] * 256)
+    matrices = {
+        f"blk.0.{name}": 256
+        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    }
+    for name, rows in {"token_embd": 259, **matrices}.items():
+        writer.add_tensor(f"{name}.weight", generator.normal(0, 0.05, (rows, 256)).astype(np.float16))
+    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+        writer.add_tensor(f"{name}.weight", np.ones(256, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def logits(path):
+    command = [
+        program("llama-debug"),
+        "-m",
+        path,
+        "-p",
+        "hi",
+        "--save-logits",
+        "--logits-output-dir",
+        f"{path}.logits",
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    return torch.from_numpy(
+        np.fromfile(min(Path(f"{path}.logits").glob("*.bin"), key=lambda p: len(p.name)), np.float32)
+    )
+
+
+def test_llama_cpp_runs_a_requantized_language_model():
+    original = language_model("tiny-F16.gguf")
+    Path("split").mkdir()
+    language_model("split/tiny-F16.gguf", split_max_tensors=4)
+    (output,) = hubconv.convert("split", "gguf:q4_k_m", output="out").outputs
+    assert (output.loader, output.files[0].path) == ("llama.cpp", "tiny-Q4_K_M.gguf")
+    path = "out/tiny-Q4_K_M.gguf"
+    assert fields_of(path) == {
+        **fields_of(original),
+        "general.file_type": 15,
+        "general.quantization_version": 2,
+    }
+    assert 0 < relative_error(logits(path), logits(original)) < 0.25
+    assert hubconv.verify("out", "split").problems == []
+    assert "Q4_K" in hubconv.inspect(path).parts[0].dtypes
+    (again,) = hubconv.convert(path, "gguf:q2_k", output="twice").outputs
+    assert "quantized twice" in again.notes[0]
+    assert hubconv.verify("twice", path).problems == []
+
+
+def test_a_denoisers_gguf_becomes_safetensors_again():
+    source = tensors_of(to_gguf(save("in.safetensors", ltx2(256), {"config": "{}"}), "q5_k_s"))
+    (output,) = hubconv.convert("out.gguf", "fp32", output="wide.safetensors").outputs
+    assert output.loader == "comfyui"
+    for name, tensor in load_all(".", "wide.safetensors").items():
+        assert np.array_equal(tensor.numpy(), gguf.dequantize(source[name].data, source[name].tensor_type))
+
+
+def test_verify_finds_a_damaged_block():
+    to_gguf(save("in.safetensors", ltx2(256)), "q4_k_s")
+    data, offset = (
+        bytearray(Path("out.gguf").read_bytes()),
+        tensors_of("out.gguf")[f"{BLOCK}attn1.to_q.weight"].data_offset,
+    )
+    data[offset + 1] ^= 4
+    write("out.gguf", bytes(data))
+    assert any(
+        "attn1.to_q.weight" in problem for problem in hubconv.verify("out.gguf", "in.safetensors").problems
+    )
+
+
+def test_a_damaged_header_is_an_error_or_still_a_gguf():
+    intact, rng, errors = (
+        Path(to_gguf(save("in.safetensors", ltx2(32)), "q8_0")).read_bytes(),
+        random.Random(0),
+        0,
+    )
+    for _ in range(300):
+        damaged = bytearray(intact[: rng.choice([len(intact), len(intact), rng.randrange(1, len(intact))])])
+        damaged[rng.randrange(min(700, len(damaged)))] = rng.choice([0, 1, 9, 255])
+        try:
+            hubconv.convert(write("bad.gguf", bytes(damaged)), "gguf:f16", dry_run=True)
+        except hubconv.HubconvError:
+            errors += 1
+    assert errors > 150
+
+
+def lfm2_audio(folder):
+    """The release's names, at width 64."""
+    layer = {
+        "operator.qkv_proj": (96, 64),
+        "operator.out_proj": (64, 64),
+        "operator_norm": (64,),
+        "ffn_norm": (64,),
+    }
+    layer |= {f"operator.bounded_attention.{side}_layernorm": (16,) for side in "qk"}
+    layer |= {"feed_forward.w1": (80, 64), "feed_forward.w3": (80, 64), "feed_forward.w2": (64, 80)}
+    shapes = {
+        f"depthformer.layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()
+    }
+    for module in ("audio_embedding", "depth_embeddings.0", "depth_embeddings.1"):
+        shapes |= {
+            f"{module}.embedding": (33, 64),
+            f"{module}.to_logits": (33, 64),
+            f"{module}.embedding_norm": (64,),
+        }
+    shapes |= {"depth_linear": (128, 64), "lfm.layers.0.feed_forward.w1": (4096, 64)}
+    tensors = {
+        f"{name}.weight": randn(*shape, seed=len(name.replace("to_logits", "embedding")))
+        for name, shape in shapes.items()
+    }
+    tensors["depth_linear.bias"] = randn(128)
+    detokenizer = {
+        "emb.emb.weight": (40, 32),
+        "istft.window": (20,),
+        "lin.weight": (8, 32),
+        "lfm.norm.weight": (32,),
+    }
+    detokenizer = {name: randn(*shape, dtype=torch.float32) for name, shape in detokenizer.items()}
+    save(f"{folder}/model.safetensors", tensors)
+    save(f"{folder}/audio_detokenizer/model.safetensors", detokenizer)
+    config = {
+        "architectures": ["Lfm2AudioForConditionalGeneration"],
+        "codebooks": 2,
+        "interleaved_n_audio": 9,
+    }
+    write(f"{folder}/config.json", {**config, "depthformer": {"layers": 2, "dim": 64, "tie": True}})
+    return tensors, detokenizer
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q8_0", "q4_0"])
+def test_the_vocoder_holds_what_the_library_would_write(dtype):
+    tensors, detokenizer = lfm2_audio("LFM2")
+    assert (
+        cli("script", "lfm2-audio-to-gguf", "LFM2", "--outfile", "v.gguf", "--outtype", dtype).returncode == 0
+    )
+    stored = tensors_of("v.gguf")
+    for name, tensor in {**tensors, **detokenizer}.items():
+        if not name.startswith(("lfm", "lin")):
+            kind = (
+                "F32"
+                if tensor.ndim == 1
+                else "F16"
+                if dtype[0] == "q" and tensor.shape[1] % 32
+                else dtype.upper()
+            )
+            found = stored.pop(name.replace("bounded_", ""))
+            assert (found.tensor_type.name, tuple(found.shape[::-1])) == (kind, tensor.shape)
+            assert found.data.tobytes() == gguf.quantize(tensor.float().numpy(), found.tensor_type).tobytes()
+    assert not stored
+    fields = fields_of("v.gguf")
+    assert [fields[key] for key in ("depthformer_n_layer", "depthformer_n_embd", "interleaved_n_audio")] == [
+        2,
+        64,
+        9,
+    ]
+    subprocess.run([program("llama-gguf"), "v.gguf", "r", "n"], check=True, capture_output=True)
+
+
+def test_the_vocoder_from_shards_on_the_hub_with_tied_weights_dropped(hub):
+    tensors, _ = lfm2_audio("LFM2")
+    whole = tensors_of(to_gguf("LFM2", "q8_0", component="Vocoder"))
+    Path("LFM2/model.safetensors").unlink()
+    save_shards(
+        "LFM2", {n: t for n, t in tensors.items() if not n.startswith("depth_emb") or "to_logits" not in n}, 2
+    )
+    repo = hub.add("lab/LFM2-Audio", Path("LFM2"))
+    hubconv.convert("lab/LFM2-Audio", "gguf", component="vocoder", output="out")
+    found = tensors_of("out/vocoder-LFM2-Audio-Q8_0.gguf")
+    assert {n: t.data.tobytes() for n, t in found.items()} == {n: t.data.tobytes() for n, t in whole.items()}
+    assert hub.bytes_served() < sum(map(len, repo.files.values())) - 4096 * 64 * 2
+
+
+def test_releases_that_cannot_give_a_vocoder():
+    tensors, _ = lfm2_audio("source")
+    refused("Add --component vocoder", to="gguf")
+    for change, message in (
+        ({"depthformer." + "x" * 60: randn(2)}, "names over 63 bytes"),
+        ({"depth_linear.bias": None}, "needs depth_linear.bias"),
+    ):
+        save("source/model.safetensors", {n: t for n, t in {**tensors, **change}.items() if t is not None})
+        refused(message, to="gguf", component="vocoder")
+    Path("source/audio_detokenizer/model.safetensors").unlink()
+    refused("no audio_detokenizer/.*Mimi", to="gguf", component="vocoder")
