@@ -1,6 +1,9 @@
-"""llama.cpp's own quantizer, from the library beside `llama-quantize`."""
+"""llama.cpp as a peer: the quantizer in its library, and its measure of quality."""
 
 import ctypes
+import re
+import subprocess
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -29,3 +32,20 @@ def quantize(llama_quantize: str, values: NDArray[np.float32], dtype: str) -> ND
         kind, values.ctypes.data, out.ctypes.data, 0, *values.shape, None
     )
     return out
+
+
+def divergences(
+    llama_perplexity: str, original: Path, models: list[Path], text: Path, chunks: int
+) -> list[float]:
+    """Each model's mean KL divergence from the original, on the second halves of chunks of 256 tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(model: Path, *options: str | Path) -> str:
+            command = [llama_perplexity, "-m", model, "-c", "256", "--chunks", str(chunks), *options]
+            command += ["--kl-divergence-base", f"{folder}/logits"]
+            return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
+
+        run(original, "-f", text)
+        return [
+            float(re.findall(r"Mean +KLD: +([\d.]+)", run(model, "--kl-divergence"))[0]) for model in models
+        ]

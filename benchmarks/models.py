@@ -29,6 +29,43 @@ def ltx_shapes(width: int, blocks: int) -> Shapes:
     return {f"model.diffusion_model.{name}": shape for name, shape in shapes.items()}
 
 
+def llama_folder(folder: Path, layers: int = 16) -> Path:
+    """Llama 3.2 1B's sizes, with a tokenizer as large as its own."""
+    width, hidden, tokens = 2048, 8192, 128_256
+    layer: Shapes = {f"self_attn.{name}_proj": (width if name in "qo" else 512, width) for name in "qkvo"}
+    layer |= {
+        "mlp.gate_proj": (hidden, width),
+        "mlp.up_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
+    }
+    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    shapes: Shapes = {"model.embed_tokens.weight": (tokens, width), "model.norm.weight": (width,)}
+    shapes |= {
+        f"model.layers.{n}.{name}.weight": shape for n in range(layers) for name, shape in layer.items()
+    }
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": tokens,
+        "tie_word_embeddings": True,
+    }
+    words = [str(number) for number in range(tokens)]
+    merges = [[word[:cut], word[cut:]] for word in words for cut in range(1, len(word))][:280_000]
+    model = {"type": "BPE", "vocab": {word: number for number, word in enumerate(words)}, "merges": merges}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(
+        json.dumps({"pre_tokenizer": {"type": "ByteLevel"}, "model": model}, indent=2)
+    )
+    write_bf16(folder / "model.safetensors", shapes)
+    return folder
+
+
 def write_bf16(path: Path, shapes: Shapes) -> Path:
     header: dict[str, object] = {"__metadata__": {"format": "pt", "config": "{}"}}
     size = 0

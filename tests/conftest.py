@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -7,6 +8,9 @@ from huggingface_hub import constants, hf_api
 from hubconv.hub import client
 from tests.hub import LoopbackHub
 from tests.support.files import llama_folder
+
+# A shell ignores Ctrl-C in its background jobs, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

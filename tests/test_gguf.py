@@ -1,7 +1,6 @@
 """GGUF files, judged by gguf-py, diffusers and llama.cpp."""
 
 import random
-import subprocess
 from pathlib import Path
 
 import gguf
@@ -16,35 +15,18 @@ from tests.hub import ALICE
 from tests.support import diffusers_models
 from tests.support.files import (
     blocks,
-    cli,
-    llama_folder,
     load_all,
     ltx2,
     randn,
     refused,
     relative_error,
     save,
-    save_shards,
     snippets,
     write,
 )
-from tests.support.programs import program
+from tests.support.llama_cpp import fields_of, last_logits, tensors_of, types_of
 
 BLOCK = "transformer_blocks.0."
-
-
-def tensors_of(path):
-    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-
-
-def types_of(path):
-    return {name: tensor.tensor_type.name for name, tensor in tensors_of(path).items()}
-
-
-def fields_of(path):
-    return {
-        key: field.contents() for key, field in gguf.GGUFReader(path).fields.items() if "GGUF." not in key
-    }
 
 
 def to_gguf(source, dtype, **options):
@@ -158,7 +140,6 @@ def test_an_unknown_denoiser_needs_a_label_that_comfyui_accepts():
 
 
 def test_what_gguf_refuses():
-    refused("does not write transformers models", llama_folder("source"), "gguf")
     refused("are for GGUF", kind=hubconv.UsageError, arch="wan")
     refused("GLOB=TYPE", to="gguf", kind=hubconv.UsageError, tensor_type="x=q9")
     refused("--tensor-type 'x' matches no", save("a.safetensors", ltx2()), "gguf", tensor_type="x=q8_0")
@@ -200,23 +181,6 @@ def language_model(path, **options):
     return path
 
 
-def logits(path):
-    command = [
-        program("llama-debug"),
-        "-m",
-        path,
-        "-p",
-        "hi",
-        "--save-logits",
-        "--logits-output-dir",
-        f"{path}.logits",
-    ]
-    subprocess.run(command, check=True, capture_output=True)
-    return torch.from_numpy(
-        np.fromfile(min(Path(f"{path}.logits").glob("*.bin"), key=lambda p: len(p.name)), np.float32)
-    )
-
-
 def test_llama_cpp_runs_a_requantized_language_model():
     original = language_model("tiny-F16.gguf")
     Path("split").mkdir()
@@ -229,7 +193,7 @@ def test_llama_cpp_runs_a_requantized_language_model():
         "general.file_type": 15,
         "general.quantization_version": 2,
     }
-    assert 0 < relative_error(logits(path), logits(original)) < 0.25
+    assert 0 < relative_error(last_logits(path, "hi")[0], last_logits(original, "hi")[0]) < 0.25
     assert hubconv.verify("out", "split").problems == []
     assert "Q4_K" in hubconv.inspect(path).parts[0].dtypes
     (again,) = hubconv.convert(path, "gguf:q2_k", output="twice").outputs
@@ -272,102 +236,3 @@ def test_a_damaged_header_is_an_error_or_still_a_gguf():
         except hubconv.HubconvError:
             errors += 1
     assert errors > 150
-
-
-def lfm2_audio(folder):
-    """The release's names, at width 64."""
-    layer = {
-        "operator.qkv_proj": (96, 64),
-        "operator.out_proj": (64, 64),
-        "operator_norm": (64,),
-        "ffn_norm": (64,),
-    }
-    layer |= {f"operator.bounded_attention.{side}_layernorm": (16,) for side in "qk"}
-    layer |= {"feed_forward.w1": (80, 64), "feed_forward.w3": (80, 64), "feed_forward.w2": (64, 80)}
-    shapes = {
-        f"depthformer.layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()
-    }
-    for module in ("audio_embedding", "depth_embeddings.0", "depth_embeddings.1"):
-        shapes |= {
-            f"{module}.embedding": (33, 64),
-            f"{module}.to_logits": (33, 64),
-            f"{module}.embedding_norm": (64,),
-        }
-    shapes |= {"depth_linear": (128, 64), "lfm.layers.0.feed_forward.w1": (4096, 64)}
-    tensors = {
-        f"{name}.weight": randn(*shape, seed=len(name.replace("to_logits", "embedding")))
-        for name, shape in shapes.items()
-    }
-    tensors["depth_linear.bias"] = randn(128)
-    detokenizer = {
-        "emb.emb.weight": (40, 32),
-        "istft.window": (20,),
-        "lin.weight": (8, 32),
-        "lfm.norm.weight": (32,),
-    }
-    detokenizer = {name: randn(*shape, dtype=torch.float32) for name, shape in detokenizer.items()}
-    save(f"{folder}/model.safetensors", tensors)
-    save(f"{folder}/audio_detokenizer/model.safetensors", detokenizer)
-    config = {
-        "architectures": ["Lfm2AudioForConditionalGeneration"],
-        "codebooks": 2,
-        "interleaved_n_audio": 9,
-    }
-    write(f"{folder}/config.json", {**config, "depthformer": {"layers": 2, "dim": 64, "tie": True}})
-    return tensors, detokenizer
-
-
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q8_0", "q4_0"])
-def test_the_vocoder_holds_what_the_library_would_write(dtype):
-    tensors, detokenizer = lfm2_audio("LFM2")
-    assert (
-        cli("script", "lfm2-audio-to-gguf", "LFM2", "--outfile", "v.gguf", "--outtype", dtype).returncode == 0
-    )
-    stored = tensors_of("v.gguf")
-    for name, tensor in {**tensors, **detokenizer}.items():
-        if not name.startswith(("lfm", "lin")):
-            kind = (
-                "F32"
-                if tensor.ndim == 1
-                else "F16"
-                if dtype[0] == "q" and tensor.shape[1] % 32
-                else dtype.upper()
-            )
-            found = stored.pop(name.replace("bounded_", ""))
-            assert (found.tensor_type.name, tuple(found.shape[::-1])) == (kind, tensor.shape)
-            assert found.data.tobytes() == gguf.quantize(tensor.float().numpy(), found.tensor_type).tobytes()
-    assert not stored
-    fields = fields_of("v.gguf")
-    assert [fields[key] for key in ("depthformer_n_layer", "depthformer_n_embd", "interleaved_n_audio")] == [
-        2,
-        64,
-        9,
-    ]
-    subprocess.run([program("llama-gguf"), "v.gguf", "r", "n"], check=True, capture_output=True)
-
-
-def test_the_vocoder_from_shards_on_the_hub_with_tied_weights_dropped(hub):
-    tensors, _ = lfm2_audio("LFM2")
-    whole = tensors_of(to_gguf("LFM2", "q8_0", component="Vocoder"))
-    Path("LFM2/model.safetensors").unlink()
-    save_shards(
-        "LFM2", {n: t for n, t in tensors.items() if not n.startswith("depth_emb") or "to_logits" not in n}, 2
-    )
-    repo = hub.add("lab/LFM2-Audio", Path("LFM2"))
-    hubconv.convert("lab/LFM2-Audio", "gguf", component="vocoder", output="out")
-    found = tensors_of("out/vocoder-LFM2-Audio-Q8_0.gguf")
-    assert {n: t.data.tobytes() for n, t in found.items()} == {n: t.data.tobytes() for n, t in whole.items()}
-    assert hub.bytes_served() < sum(map(len, repo.files.values())) - 4096 * 64 * 2
-
-
-def test_releases_that_cannot_give_a_vocoder():
-    tensors, _ = lfm2_audio("source")
-    refused("Add --component vocoder", to="gguf")
-    for change, message in (
-        ({"depthformer." + "x" * 60: randn(2)}, "names over 63 bytes"),
-        ({"depth_linear.bias": None}, "needs depth_linear.bias"),
-    ):
-        save("source/model.safetensors", {n: t for n, t in {**tensors, **change}.items() if t is not None})
-        refused(message, to="gguf", component="vocoder")
-    Path("source/audio_detokenizer/model.safetensors").unlink()
-    refused("no audio_detokenizer/.*Mimi", to="gguf", component="vocoder")

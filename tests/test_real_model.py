@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -14,6 +15,7 @@ from benchmarks import ggml
 from hubconv_core.kernels.gguf import quantize
 from tests.hub import ALICE
 from tests.support.files import cli, load_all, snippets
+from tests.support.llama_cpp import MIXED_TEXT, PROSE, run, tokenize, types_of
 from tests.support.programs import program
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +38,7 @@ def log_probabilities(folder, tokens):
 
 
 def test_fp8_stays_within_kl_0_02(outputs):
-    prose = (Path(__file__).parent / "support" / "prose.txt").read_text(encoding="utf-8")
+    prose = PROSE.read_text(encoding="utf-8")
     tokens = AutoTokenizer.from_pretrained(outputs["fp8"])(prose, return_tensors="pt").input_ids[:, :1024]
     assert tokens.numel() == 1024
     original, converted = (log_probabilities(outputs[name], tokens) for name in ("safetensors", "fp8"))
@@ -86,3 +88,42 @@ def test_k_quants_err_no_more_than_ggmls_on_real_weights(outputs, dtype):
         )
         assert np.linalg.norm(ours) <= 1.01 * np.linalg.norm(theirs)
         assert np.linalg.norm(ours[:3]) <= 1.01 * np.linalg.norm(theirs[:3])
+
+
+@pytest.fixture(scope="module")
+def ggufs(real_environment, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    result = cli("convert", MODEL, "--to", "gguf:f16,gguf:q4_k_m", "-o", folder, env=real_environment)
+    assert result.returncode == 0, result.stderr
+    return [folder / f"SmolLM2-135M-Instruct-{dtype}.gguf" for dtype in ("F16", "Q4_K_M")]
+
+
+def test_llama_cpp_tokenizes_as_the_original_does(outputs, ggufs):
+    text = f"<|im_start|>user\n{MIXED_TEXT}<|im_end|>"
+    assert tokenize(ggufs[1], text) == AutoTokenizer.from_pretrained(outputs["fp8"])(text).input_ids
+
+
+def test_llama_cpp_answers_and_stops(ggufs):
+    question = (
+        "-p",
+        "Name the capital of France in one word.",
+        "-cnv",
+        "-st",
+        "--temp",
+        0,
+        "-n",
+        60,
+        "-c",
+        512,
+    )
+    answer = run("llama-completion", "-m", ggufs[1], *question, stdin=subprocess.DEVNULL).stdout
+    assert "Paris" in answer
+    assert "[end of text]" in answer
+
+
+def test_q4_k_m_is_as_close_to_f16_as_llama_quantizes(ggufs):
+    wide, ours = ggufs
+    run("llama-quantize", wide, "theirs.gguf", "Q4_K_M", 2)
+    assert types_of(ours) == types_of("theirs.gguf")
+    kl, theirs = ggml.divergences(program("llama-perplexity"), wide, [ours, Path("theirs.gguf")], PROSE, 2)
+    assert 0 < kl <= 1.05 * theirs

@@ -17,7 +17,6 @@ from hubconv_core.formats import json_file
 from hubconv_core.plan import Recipe
 from hubconv_core.planner import Planner
 from hubconv_core.receipt import OptionsRecord, Origin, SourceRecord, finished_record, planned_record
-from hubconv_core.source.lfm2_audio import COMPONENT
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import Choice, select_model
 from hubconv_core.source.tree import Tree, local_tree
@@ -76,7 +75,7 @@ def write_bare_files(
 
 
 def _vocoder(text: str) -> Model:
-    return select_model(local_tree(Path(text)), Path(text).resolve().name, Choice(component=COMPONENT))
+    return select_model(local_tree(Path(text)), Path(text).resolve().name, Choice(component="vocoder"))
 
 
 def _model(text: str) -> Model:

@@ -28,6 +28,7 @@ def convert(
     exclude: str | Sequence[str] = (),
     tensor_type: str | Sequence[str] = (),
     arch: str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     max_shard_size: str | int | None = None,
     push: bool = False,
     pr: bool = False,
@@ -62,7 +63,7 @@ def _carry_out(
     request: Request, access: Access, progress: OnProgress | None = None, *, skip_done: bool = False
 ) -> Result:
     source = open_source(request, access)
-    bundles = plan_bundles(request, source)
+    bundles = plan_bundles(request, source, access)
     if request.publishes:
         # A local conversion never pays for importing the Hub client.
         from hubconv.publishing.conversion import convert_and_publish

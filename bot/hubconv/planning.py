@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hubconv.given_files import open_given_file
 from hubconv.request import Request
 from hubconv.results import OutputResult, Result, TensorGroup
-from hubconv.sources import Source
+from hubconv.sources import Access, Source
 from hubconv_core.families.family import built_in
 from hubconv_core.plan import Item, Output, PlannedFile, Recipe
 from hubconv_core.receipt import OptionsRecord, OutputRecord, planned_record
@@ -41,7 +42,7 @@ class Bundle:
         return [member.record for member in self.members]
 
 
-def plan_bundles(request: Request, source: Source) -> list[Bundle]:
+def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundle]:
     family = source.choice.family
     recipe = Recipe(request.keep, request.exclude, request.max_shard_size, request.file_name)
     family_name = request.family and request.family.lower()
@@ -55,8 +56,13 @@ def plan_bundles(request: Request, source: Source) -> list[Bundle]:
     types = tuple(
         (glob, dtype) for glob, _, dtype in (entry.rpartition("=") for entry in request.tensor_type)
     )
-    gguf_recipe = replace(recipe, tensor_types=types, arch=request.arch)
-    gguf_options = options.model_copy(update={"tensor_type": list(request.tensor_type), "arch": request.arch})
+    imatrix, imatrix_record = (
+        open_given_file("--imatrix", request.imatrix, access) if request.imatrix else (None, None)
+    )
+    gguf_recipe = replace(recipe, tensor_types=types, arch=request.arch, imatrix=imatrix)
+    gguf_options = options.model_copy(
+        update={"tensor_type": list(request.tensor_type), "arch": request.arch, "imatrix": imatrix_record}
+    )
     planned = []
     for name in request.to:
         own_recipe, own_options = (gguf_recipe, gguf_options) if TARGETS[name].is_gguf else (recipe, options)

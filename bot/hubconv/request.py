@@ -169,6 +169,7 @@ class Request(Selection, Publishing):
     exclude: Texts = ()
     tensor_type: Texts = ()
     arch: Annotated[Text, AfterValidator(lambda name: name and name.lower())] = None
+    imatrix: Text = None
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
     threads: Annotated[int, Field(gt=0, le=256)] | None = None
 
@@ -241,8 +242,10 @@ class Request(Selection, Publishing):
 
     @model_validator(mode="after")
     def _output_fits(self) -> Self:
-        if (self.tensor_type or self.arch) and "gguf" not in map(format_of, self.to):
-            raise UsageError("--tensor-type and --arch are for GGUF. Leave them out, or add --to gguf.")
+        if (self.tensor_type or self.arch or self.imatrix) and "gguf" not in map(format_of, self.to):
+            raise UsageError(
+                "--tensor-type, --arch and --imatrix are for GGUF. Leave them out, or add --to gguf."
+            )
         suffix = {"png": ".png", "gguf": ".gguf"}.get(format_of(self.to[0]), ".safetensors")
         if self.file_name and not self.file_name.lower().endswith(suffix):
             raise UsageError(f"For {self.to[0]}, --output must end in {suffix}, or be a folder.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from hubconv.card.render import render_documents
-from hubconv.card.usage import Location
+from hubconv.card.snippets import Location
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.receipt import ErrorRecord, FileRecord, LoraRecord, OutputRecord, Record, SourceRecord
 from hubconv_core.targets import format_of

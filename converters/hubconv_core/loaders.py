@@ -55,15 +55,9 @@ def _gguf_loader(model: Model, loader: str | None) -> str:
     is_image_model = (
         part.match.is_denoiser or part.checkpoint.metadata.get("general.architecture") in IMAGE_ARCHITECTURES
     )
-    if lfm2_audio.is_vocoder(part) or (part.weights.format == "gguf" and not is_image_model):
+    is_language_model = part.library == "transformers" or lfm2_audio.is_lfm2_audio(part.config)
+    if is_language_model or (part.weights.format == "gguf" and not is_image_model):
         fitting, default = ["llama.cpp"], "llama.cpp"
-    elif lfm2_audio.is_lfm2_audio(part.config):
-        raise HubconvError("Of LFM2-Audio, hubconv writes only the vocoder as GGUF. Add --component vocoder.")
-    elif part.library == "transformers":
-        raise HubconvError(
-            "hubconv does not write transformers models as GGUF. Make an F16 GGUF with llama.cpp's "
-            "converter; hubconv can quantize that."
-        )
     else:
         # For a model that we do not know, the user vouches with --arch that ComfyUI detects it.
         detected = "comfyui" in loaders_for(model) or not part.match.is_denoiser
@@ -75,9 +69,9 @@ def _gguf_loader(model: Model, loader: str | None) -> str:
 
 
 def _check_has_plain_tensors(part: Part) -> None:
-    if lfm2_audio.is_vocoder(part):
+    if part.role:
         raise HubconvError(
-            "The vocoder is a component only in GGUF. Use --to gguf, or leave --component out."
+            f"The {part.role} is a component only in GGUF. Use --to gguf, or leave --component out."
         )
     if any(key.startswith("comfy.gguf.orig_shape.") for key in part.weights.checkpoint.fields):
         raise HubconvError(

@@ -24,6 +24,7 @@ class Recipe:
     # For GGUF: each glob with its type, the last that matches winning; and the architecture's label.
     tensor_types: tuple[tuple[str, str], ...] = ()
     arch: str | None = None
+    imatrix: Blob | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,7 +8,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import lfs
 from hubconv_core.loaders import choose_loader, loaders_for
 from hubconv_core.plan import Output, Recipe
-from hubconv_core.source.model import Model, sign_of_quantization
+from hubconv_core.source.model import Model, refuse_quantized
 from hubconv_core.targets import Target
 from hubconv_core.targets.job import Job
 from hubconv_core.targets.packaging import source_size
@@ -18,7 +18,7 @@ from hubconv_core.transforms.chain import Inputs, Wanted, transform
 class Planner:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
-        self._models: dict[Wanted, Model] = {}
+        self._models: dict[Wanted, Model | HubconvError] = {}
 
     def loaders(self) -> list[str]:
         return loaders_for(self._as_loaders_see_it())
@@ -31,9 +31,7 @@ class Planner:
         """The tensors that the target starts from."""
         for_comfyui = loader == "comfyui"
         if target.is_gguf:
-            return self._transformed(
-                Wanted(False, for_comfyui, False, True, None if loader == "llama.cpp" else loader)
-            )
+            return self._transformed(Wanted(False, for_comfyui, False, True, loader))
         primary_only = for_comfyui or one_file or target.name == "png"
         return self._transformed(Wanted(target.copies, for_comfyui, target.name == "comfy", primary_only))
 
@@ -43,14 +41,8 @@ class Planner:
         )
         model = self.model_for(target, loader, one_file=bool(recipe.file_name))
         for part in model.primary_parts:
-            changed = part.was_quantized or self._inputs.adapters
-            if (changed or not target.copies) and (
-                sign := sign_of_quantization(part.checkpoint, part.config)
-            ):
-                raise HubconvError(
-                    f"{part.weights.label} is already quantized ({sign}), and not as scaled fp8, which "
-                    "hubconv can read. Convert the full-precision original."
-                )
+            if part.was_quantized or self._inputs.adapters or not target.copies:
+                refuse_quantized(part)
         output: Output = import_module(f"hubconv_core.targets.{target.module}").plan(
             Job(model, target, loader, recipe)
         )
@@ -67,8 +59,14 @@ class Planner:
 
     def _transformed(self, wanted: Wanted) -> Model:
         if wanted not in self._models:
-            self._models[wanted] = transform(self._inputs, wanted)
-        return self._models[wanted]
+            try:
+                self._models[wanted] = transform(self._inputs, wanted)
+            except HubconvError as refusal:
+                # Or `inspect` would fetch a refused tokenizer again for each GGUF type.
+                self._models[wanted] = refusal
+        if isinstance(model := self._models[wanted], HubconvError):
+            raise model
+        return model
 
 
 def _notes(model: Model, target: Target) -> list[str]:

@@ -66,6 +66,15 @@ class LoraRecord(Record):
     strength: float
 
 
+class GivenFile(Record):
+    """An input other than weights."""
+
+    name: str
+    sha256: str
+    # Its `hf://` address, if it came from a public repo.
+    address: str | None = None
+
+
 class OptionsRecord(Record):
     keep: list[str] = []
     exclude: list[str] = []
@@ -74,6 +83,7 @@ class OptionsRecord(Record):
     max_shard_size: int | None = None
     tensor_type: list[str] = []
     arch: str | None = None
+    imatrix: GivenFile | None = None
 
 
 class FileRecord(Record):
@@ -173,7 +183,7 @@ class Origin:
 def planned_record(output: Output, origin: Origin, options: OptionsRecord) -> OutputRecord:
     """The record as far as headers tell: no hashes and no error."""
     source = origin.source
-    blobs = {item.tensor.extent.blob for item in output.items}
+    blobs = {extent.blob for item in output.items for extent in item.tensor.planned_reads()}
     others = [(origin.base, 1.0)] if origin.base else []
     others += [(lora.source, lora.strength) for lora in origin.loras]
     recipe = {

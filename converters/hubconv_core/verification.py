@@ -99,13 +99,14 @@ class Verifier:
         pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
         self.tensors += len(pairs)
         reads = [extent for _, original in pairs if original for extent in original.planned_reads()]
+        is_weighted = output.options.imatrix is not None
         fetcher = Prefetcher(FetchPlan(reads), None)
 
         def tasks() -> Iterator[Task]:
             for tensor, original in pairs:
                 readers = Reader(), Reader(fetcher.read)
                 for elements in tensor.chunks():
-                    yield partial(self._check_values, tensor, original, elements, *readers)
+                    yield partial(self._check_values, tensor, original, elements, *readers, is_weighted)
 
         try:
             self._run(tasks(), fetcher.close)
@@ -170,7 +171,13 @@ class Verifier:
                 )
 
     def _check_values(
-        self, tensor: Tensor, original: Tensor | None, elements: range, output: Reader, source: Reader
+        self,
+        tensor: Tensor,
+        original: Tensor | None,
+        elements: range,
+        output: Reader,
+        source: Reader,
+        is_weighted: bool,
     ) -> None:
         is_scaled = isinstance(tensor.computed, Scaled)
         expected = original.read(source, elements) if original else None
@@ -183,6 +190,9 @@ class Verifier:
                 sound = not quantized or bool(np.isfinite(tensor.values(output, elements)).all())
             elif original.read_dtype == tensor.dtype and not is_scaled:
                 sound = np.array_equal(expected, tensor.read(output, elements))
+            elif is_weighted and tensor.dtype in _BLOCK_TOLERANCE:
+                found = tensor.values(output, elements)
+                sound = _is_near_overall(found, to_float32(expected, original.read_dtype), tensor.dtype)
             else:
                 sound = _is_rounding_of(tensor, to_float32(expected, original.read_dtype), elements, output)
         except HubconvError:
@@ -221,10 +231,19 @@ def _is_near_in_blocks(found: Floats, expected: Floats, dtype: str) -> bool:
         return bool((np.abs(found.reshape(blocks.shape) - blocks) <= allowed).all())
 
 
+def _is_near_overall(found: Floats, expected: Floats, dtype: str) -> bool:
+    """An importance matrix lets single values go, for the sake of those that matter."""
+    allowed = min(2 * _BLOCK_TOLERANCE[dtype], 0.9) * np.linalg.norm(expected) + 2.0**-18 * math.sqrt(
+        expected.size
+    )
+    return bool(np.linalg.norm(found - expected) <= allowed)
+
+
 def _source_part(source: Model, label: str, count: int) -> Part:
     folder = label.rpartition("/")[0]
     for matches in (
-        [part for part in source.parts if part.weights.label == label],
+        [part for part in source.parts if part.label == label],
+        [part for part in source.parts if part.role and label.endswith(f"({part.role})")],
         [part for part in source.parts if folder and part.weights.folder == folder],
         source.primary_parts if count == 1 else [],
     ):

@@ -30,6 +30,8 @@ inputs:
     description: GGUF types for some tensors, as GLOB=TYPE, one on each line
   arch:
     description: The GGUF architecture of an unknown denoiser
+  imatrix:
+    description: An importance matrix from llama-imatrix, as a path or a Hub URL
   max-shard-size:
     description: The largest shard, such as 2GB
   push:
@@ -105,6 +107,7 @@ runs:
         INPUT_EXCLUDE: ${{ inputs.exclude }}
         INPUT_TENSOR_TYPE: ${{ inputs.tensor-type }}
         INPUT_ARCH: ${{ inputs.arch }}
+        INPUT_IMATRIX: ${{ inputs.imatrix }}
         INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}
         INPUT_PUSH: ${{ inputs.push }}
         INPUT_PR: ${{ inputs.pr }}

@@ -9,6 +9,7 @@ import yaml
 
 from hubconv.card import markdown, usage
 from hubconv.card.picture import error_picture
+from hubconv.card.snippets import Location
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.targets import TARGETS, format_of
 from hubconv_core.units import format_size
@@ -25,7 +26,7 @@ _LIBRARIES = {"transformers": "transformers", "diffusers": "diffusers", "comfyui
 
 
 def render_documents(
-    records: Sequence[OutputRecord], location: usage.Location | None = None, kept_card: Receipt | None = None
+    records: Sequence[OutputRecord], location: Location | None = None, kept_card: Receipt | None = None
 ) -> dict[str, bytes]:
     """The files that describe a folder. The receipt is last, as it marks the folder finished.
 
@@ -36,13 +37,13 @@ def render_documents(
     if kept_card:
         card_sha256 = kept_card.card_sha256
     else:
-        sections = _sections(records, location or usage.Location(), has_picture=picture is not None)
+        sections = _sections(records, location or Location(), has_picture=picture is not None)
         documents[CARD_NAME] = ("\n\n".join(sections) + "\n").encode()
         card_sha256 = hashlib.sha256(documents[CARD_NAME]).hexdigest()
     return {**documents, RECEIPT_NAME: Receipt(card_sha256=card_sha256, outputs=list(records)).dump()}
 
 
-def pull_request_description(records: Sequence[OutputRecord], location: usage.Location) -> str:
+def pull_request_description(records: Sequence[OutputRecord], location: Location) -> str:
     sections = [
         f"This adds weights converted from {_credits(records)} with hubconv. All new files are in "
         f"{markdown.code(location.folder + '/')}, so merging changes nothing that users load today.",
@@ -88,9 +89,7 @@ def percent(ratio: float) -> str:
     return f"{ratio * 100:.3g}%"
 
 
-def _sections(
-    records: Sequence[OutputRecord], location: usage.Location, *, has_picture: bool
-) -> Iterator[str]:
+def _sections(records: Sequence[OutputRecord], location: Location, *, has_picture: bool) -> Iterator[str]:
     names = dict.fromkeys(record.source.name.rpartition("/")[2] for record in records)
     targets = dict.fromkeys(format_of(record.target).upper() for record in records)
     yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
@@ -109,7 +108,7 @@ def _sections(
         yield f"![Relative error by layer]({PICTURE_NAME})"
 
 
-def _output_sections(record: OutputRecord, location: usage.Location) -> Iterator[str]:
+def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
     which = record.source.component or record.source.file
     yield "## " + markdown.text(f"{record.target} for {record.loader}" + (f": {which}" if which else ""))
     yield markdown.text(f"{record.description[:1].upper()}{record.description[1:]}.")

@@ -1,27 +1,16 @@
 """How to load an output, and how to make it again."""
 
-import json
-import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from urllib.parse import quote
 
 from hubconv.card import markdown
+from hubconv.card.gguf_usage import loading_gguf
+from hubconv.card.snippets import Location, class_name, fetching, literal, model_id_line, subfolder_argument
 from hubconv_core.formats.png import THUMBNAIL_NAME, manifest_path
-from hubconv_core.receipt import OutputRecord, SourceRecord
+from hubconv_core.receipt import GivenFile, OutputRecord, SourceRecord
 from hubconv_core.source.tree import join
 from hubconv_core.targets import format_of
-
-_CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9_]{0,99}")
-
-
-@dataclass(frozen=True)
-class Location:
-    """Where a card will be: in a folder of a repo, or on disk."""
-
-    repo: str | None = None
-    folder: str = ""
 
 
 def command(record: OutputRecord) -> str:
@@ -41,11 +30,16 @@ def command(record: OutputRecord) -> str:
         "--exclude": options.exclude,
         "--tensor-type": options.tensor_type,
         "--arch": [options.arch],
+        "--imatrix": [_given(options.imatrix)],
         "--max-shard-size": [options.max_shard_size],
     }
     for option, values in given.items():
         words += [word for value in values if value for word in (option, str(value))]
     return shlex.join(map(markdown.printable, words))
+
+
+def _given(file: GivenFile | None) -> str | None:
+    return (file.address or f"path/to/{file.name}") if file else None
 
 
 def _location(source: SourceRecord) -> str:
@@ -55,7 +49,7 @@ def _location(source: SourceRecord) -> str:
 def loading(record: OutputRecord, location: Location) -> str:
     """Markdown with a snippet that runs as written: against the repo, or else in the output folder."""
     if format_of(record.target) == "gguf":
-        return _gguf(record, location)
+        return loading_gguf(record, location)
     writers = {"transformers": _transformers, "diffusers": _diffusers, "comfyui": _comfyui}
     return (
         _png(record, location)
@@ -64,30 +58,11 @@ def loading(record: OutputRecord, location: Location) -> str:
     )
 
 
-def _model_id(location: Location) -> str:
-    if location.repo:
-        return f"model_id = {_literal(location.repo)}"
-    return 'model_id = "."  # this folder, or its repo ID'
-
-
-def _literal(value: str) -> str:
-    return json.dumps(value)
-
-
-def _class(record: OutputRecord) -> str:
-    name = record.hints.get("class", "")
-    return name if _CLASS_NAME.fullmatch(name) and "custom_code" not in record.hints else "AutoModel"
-
-
-def _subfolder(folder: str) -> str:
-    return f", subfolder={_literal(folder)}" if folder else ""
-
-
 def _transformers(record: OutputRecord, location: Location) -> str:
-    name = _class(record)
+    name = class_name(record)
     source = (
-        f"from transformers import {name}\n\n{_model_id(location)}\n"
-        f"model = {name}.from_pretrained(model_id{_subfolder(join(location.folder, record.folder))})"
+        f"from transformers import {name}\n\n{model_id_line(location)}\n"
+        f"model = {name}.from_pretrained(model_id{subfolder_argument(join(location.folder, record.folder))})"
     )
     remarks = []
     if record.target == "fp8":
@@ -115,17 +90,15 @@ def _diffusers(record: OutputRecord, location: Location) -> str:
         models = [f"pipe.{name}" for name in denoisers]
     else:
         # A pipeline cannot be loaded from a subfolder, but its denoisers can.
-        imports.append(_class(record))
+        imports.append(class_name(record))
         for name in models:
-            subfolder = _subfolder(join(folder, name) if denoisers else folder)
-            subfolder += f", variant={_literal(record.hints['variant'])}" if "variant" in record.hints else ""
+            subfolder = subfolder_argument(join(folder, name) if denoisers else folder)
+            subfolder += f", variant={literal(record.hints['variant'])}" if "variant" in record.hints else ""
             lines.append(f"{name} = {imports[0]}.from_pretrained(model_id{subfolder}, dtype={dtype})")
         if denoisers and origin:
             imports.append("DiffusionPipeline")
             given = "".join(f", {name}={name}" for name in denoisers)
-            lines.append(
-                f"pipe = DiffusionPipeline.from_pretrained({_literal(origin)}{given}, dtype={dtype})"
-            )
+            lines.append(f"pipe = DiffusionPipeline.from_pretrained({literal(origin)}{given}, dtype={dtype})")
     remarks = []
     if record.target.startswith("fp8"):
         storage = "torch.float8_e5m2" if record.target == "fp8-e5m2" else "torch.float8_e4m3fn"
@@ -134,16 +107,21 @@ def _diffusers(record: OutputRecord, location: Location) -> str:
             for model in models
         ]
         remarks.append("diffusers upcasts fp8 weights on load. Layerwise casting keeps the saving in memory.")
-    opening = ["import torch", f"from diffusers import {', '.join(sorted(imports))}", "", _model_id(location)]
+    opening = [
+        "import torch",
+        f"from diffusers import {', '.join(sorted(imports))}",
+        "",
+        model_id_line(location),
+    ]
     return "\n\n".join([*remarks, markdown.block("python", "\n".join(opening + lines))])
 
 
 def _comfyui(record: OutputRecord, location: Location) -> str:
     if "text_encoder" in record.hints:
-        command = _fetching(record, location, "ComfyUI/models/text_encoders")
+        command = fetching(record, location, "ComfyUI/models/text_encoders")
         return f"{command}\n\nLoad it with the **Load CLIP** node."
     return (
-        f"{_fetching(record, location, 'ComfyUI/models/diffusion_models')}\n\n"
+        f"{fetching(record, location, 'ComfyUI/models/diffusion_models')}\n\n"
         "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that "
         "also holds the VAE can go in `models/checkpoints` instead."
     )
@@ -151,9 +129,9 @@ def _comfyui(record: OutputRecord, location: Location) -> str:
 
 def _png(record: OutputRecord, location: Location) -> str:
     picture = join(location.folder, record.weight_files[0].path)
-    paths = [_literal(path) for path in (picture, manifest_path(picture))]
+    paths = [literal(path) for path in (picture, manifest_path(picture))]
     if location.repo:
-        paths = [f"hf_hub_download({_literal(location.repo)}, {path})" for path in paths]
+        paths = [f"hf_hub_download({literal(location.repo)}, {path})" for path in paths]
     lines = [
         "import json",
         "import numpy as np",
@@ -174,54 +152,10 @@ def _png(record: OutputRecord, location: Location) -> str:
     return "\n\n".join([*shown, advice, markdown.block("python", "\n".join(lines))])
 
 
-def _gguf(record: OutputRecord, location: Location) -> str:
-    if record.loader == "comfyui":
-        advice = "Install ComfyUI-GGUF, and load it with the **Unet Loader (GGUF)** node."
-        return f"{_fetching(record, location, 'ComfyUI/models/diffusion_models')}\n\n{advice}"
-    path = join(location.folder, record.weight_files[0].path)
-    if record.loader == "llama.cpp":
-        use = "Give it to the LFM2-Audio runner as `--model-vocoder`, with the release's other files."
-        if record.source.component != "vocoder":
-            use = markdown.block("sh", shlex.join(["llama-cli", "-m", markdown.printable(path)]))
-        return f"{_fetching(record, location, '.')}\n\n{use}" if location.repo else use
-    name, folder = _class(record), record.hints.get("config_folder")
-    config = (
-        _literal(record.source.repo or f"path/to/{record.source.name}")
-        if folder is not None
-        else '"org/the-diffusers-repo"'
-    )
-    lines = [
-        "import torch",
-        f"from diffusers import GGUFQuantizationConfig, {name}",
-        *["from huggingface_hub import hf_hub_download"] * bool(location.repo),
-        "",
-        f"model = {name}.from_single_file(",
-        f"    hf_hub_download({_literal(location.repo)}, {_literal(path)}),"
-        if location.repo
-        else f"    {_literal(path)},",
-        f"    config={config}{_subfolder('transformer' if folder is None else folder)},",
-        "    quantization_config=GGUFQuantizationConfig(compute_dtype=torch.bfloat16),",
-        "    dtype=torch.bfloat16,",
-        ")",
-    ]
-    remark = ["Fill in the model's class and its diffusers repo, which a single file does not name."] * (
-        folder is None
-    )
-    return "\n\n".join([*remark, markdown.block("python", "\n".join(lines))])
-
-
-def _fetching(record: OutputRecord, location: Location, folder: str) -> str:
-    paths = [join(location.folder, file.path) for file in record.weight_files]
-    words = (
-        ["hf", "download", location.repo, *paths, "--local-dir"] if location.repo else ["cp", "--", *paths]
-    )
-    return markdown.block("sh", shlex.join(map(markdown.printable, [*words, folder])))
-
-
 def _native(record: OutputRecord, location: Location) -> str:
     files = record.weight_files
-    paths = [_literal(join(location.folder, file.path)) for file in files if file.part == files[0].part]
-    path = f"hf_hub_download({_literal(location.repo)}, name)" if location.repo else "name"
+    paths = [literal(join(location.folder, file.path)) for file in files if file.part == files[0].part]
+    path = f"hf_hub_download({literal(location.repo)}, name)" if location.repo else "name"
     lines = [
         *["from huggingface_hub import hf_hub_download"] * bool(location.repo),
         "from safetensors.torch import load_file",

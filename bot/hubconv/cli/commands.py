@@ -107,6 +107,9 @@ def convert(
     arch: Annotated[
         str | None, typer.Option(metavar="NAME", help="The GGUF architecture of an unknown denoiser.")
     ] = None,
+    imatrix: Annotated[
+        str | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix, for GGUF.")
+    ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Default: 5GB, where the loader reads shards.")
     ] = None,

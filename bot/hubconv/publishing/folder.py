@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from hubconv.card.usage import Location
+from hubconv.card.snippets import Location
 from hubconv.failures import explaining_os_errors
 from hubconv.publishing.publication import Publication, plan_publications
 from hubconv.publishing.rights import Account

@@ -11,7 +11,7 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants
 
 from hubconv.card.render import CARD_NAME, PICTURE_NAME, pull_request_description, render_documents
-from hubconv.card.usage import Location
+from hubconv.card.snippets import Location
 from hubconv.hub.client import ATTEMPTS, NotFound, is_passing, status_of
 from hubconv.hub.snapshot import open_snapshot
 from hubconv.planning import default_name

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +22,7 @@ CONNECTIONS = 8
 AHEAD_BYTES = 96 << 20
 # Blocks beyond this go to a scratch file.
 MEMORY_BYTES = 192 << 20
+_WORTH_A_REQUEST = 1 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -66,9 +68,13 @@ class FetchPlan:
 
 
 def _merged(extents: Sequence[Extent]) -> Iterator[Extent]:
-    run = None
-    for extent in sorted(extents, key=lambda extent: (id(extent.blob), extent.offset)):
-        if run and run.blob is extent.blob and extent.offset <= run.end:
+    """Large neighbours that are read far apart in time stay separate, or one would wait for the other."""
+    run, last_time = None, 0
+    timed = zip(extents, accumulate(extent.size for extent in extents), strict=True)
+    for extent, end_time in sorted(timed, key=lambda pair: (id(pair[0].blob), pair[0].offset)):
+        is_apart = extent.size >= _WORTH_A_REQUEST and abs(end_time - extent.size - last_time) > AHEAD_BYTES
+        last_time = end_time
+        if run and run.blob is extent.blob and extent.offset <= run.end - is_apart:
             run = Extent(run.blob, run.offset, max(run.end, extent.end) - run.offset)
             continue
         if run:

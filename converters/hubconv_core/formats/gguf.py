@@ -8,6 +8,9 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hubconv_core.blob import Blob, Extent
 from hubconv_core.dtypes import gguf_block
 from hubconv_core.errors import HubconvError
@@ -23,10 +26,43 @@ _UINT32, _STRING, _ARRAY = 4, 8, 9
 _SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
 
-def field(value: str | int) -> bytes:
+Value = str | bool | int | float | np.integer[Any] | list[str] | list[bool] | list[int] | list[float]
+_KINDS = {"<u2": 2, "<u4": _UINT32, "<i4": 5, "<f4": 6, "|b1": 7}
+
+
+def field(value: Value) -> bytes:
+    """Whole numbers are uint32, and int32 in a list, as llama.cpp reads them."""
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + _string(value)
-    return struct.pack("<II", _UINT32, value)
+    if not isinstance(value, list):
+        types = {bool: np.bool_, float: np.float32, int: np.uint32}
+        scalar = np.array(value, types.get(type(value)))
+        return struct.pack("<I", _KINDS[scalar.dtype.str]) + scalar.tobytes()
+    if not value or isinstance(value[0], str):
+        return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(
+            _string(str(each)) for each in value
+        )
+    array: NDArray[Any] = np.array(value, {bool: np.bool_, float: np.float32, int: np.int32}[type(value[0])])
+    return struct.pack("<IIQ", _ARRAY, _KINDS[array.dtype.str], len(value)) + array.tobytes()
+
+
+def fields_of(values: Mapping[str, Value]) -> dict[str, bytes]:
+    try:
+        return {key: field(value) for key, value in values.items()}
+    except (UnicodeEncodeError, OverflowError) as error:
+        raise HubconvError(
+            f"A setting or token of the model cannot be stored in GGUF ({error}). Repair it."
+        ) from error
+
+
+def text_of(stored: bytes) -> str:
+    return stored[12:].decode() if stored[:1] == bytes([_STRING]) else ""
+
+
+def first_integer(stored: bytes) -> int:
+    """Of a 32-bit number, or of a list of them."""
+    start = 16 if stored[0] == _ARRAY else 4
+    return int.from_bytes(stored[start : start + 4], "little")
 
 
 def _string(text: str) -> bytes:
@@ -76,7 +112,7 @@ def read(blob: Blob) -> Checkpoint:
         if tensors and end > blob.size:
             raise EOFError
         texts = {
-            key: value[12:].decode()
+            key: text_of(value)
             for key, value in fields.items()
             if value[0] == _STRING and not key.startswith("tokenizer.")
         }

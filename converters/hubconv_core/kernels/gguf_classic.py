@@ -64,7 +64,7 @@ def q8_0(values: Floats, out: Bytes) -> tuple[float, float]:
 
 
 @inlined
-def _put_codes(out: Bytes, offset: int, low: Any, high: Any, bits: int) -> None:
+def put_codes(out: Bytes, offset: int, low: Any, high: Any, bits: int) -> None:
     """Value i shares a byte with value i + 16. Fifth bits come first, as one 32-bit word."""
     if bits == 5:
         fifth = np.uint32(bits_where_less(15, low)) | np.uint32(bits_where_less(15, high)) << 16
@@ -99,7 +99,7 @@ def symmetric(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
             stored, inverse = put_fp16(out, block * size, scale), _inverse(scale)
             low = truncated(lesser(greater(first * inverse + middle, 0), top_code))
             high = truncated(lesser(greater(second * inverse + middle, 0), top_code))
-            _put_codes(out, block * size + 2, low, high, bits)
+            put_codes(out, block * size + 2, low, high, bits)
             errors = _squares(errors, (low - half) * stored - first, (high - half) * stored - second)
             squares = _squares(squares, first, second)
         noise, signal = noise + total(errors), signal + total(squares)
@@ -120,7 +120,7 @@ def with_minimum(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
             floor = put_fp16(out, block * size + 2, bottom)
             low = truncated(lesser((first - bottom) * inverse + 0.5, top_code))
             high = truncated(lesser((second - bottom) * inverse + 0.5, top_code))
-            _put_codes(out, block * size + 4, low, high, bits)
+            put_codes(out, block * size + 4, low, high, bits)
             errors = _squares(
                 errors, multiply_add(low, stored, floor - first), multiply_add(high, stored, floor - second)
             )

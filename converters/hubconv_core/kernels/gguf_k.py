@@ -29,14 +29,14 @@ BLOCK = 256
 
 
 @inlined
-def _transpose(block: Floats, length: int, tile: Floats, first_lane: int) -> None:
+def transpose(block: Floats, length: int, tile: Floats, first_lane: int) -> None:
     for lane in range(BLOCK // length):
         for index in range(length):
             tile[np.uint64(index * WIDTH + first_lane + lane)] = block[np.uint64(lane * length + index)]
 
 
 @inlined
-def _in_order(codes: Bytes, length: int, first_lane: int, ordered: Bytes) -> None:
+def in_order(codes: Bytes, length: int, first_lane: int, ordered: Bytes) -> None:
     for lane in range(BLOCK // length):
         for index in range(length):
             ordered[np.uint64(lane * length + index)] = codes[np.uint64(index * WIDTH + first_lane + lane)]
@@ -58,7 +58,7 @@ def _pack(codes: Bytes, shift: int, bits: int, stride: int, out: Bytes) -> None:
 @inlined
 def _load_weights(importance: Any, start: int, length: int, weights: Any, first_lane: int) -> None:
     if importance is not None:
-        _transpose(importance[start % importance.size :], length, weights, first_lane)
+        transpose(importance[start % importance.size :], length, weights, first_lane)
 
 
 @kernel
@@ -72,7 +72,7 @@ def symmetric(
     noise, signal = 0.0, 0.0
     for number in range(values.size // BLOCK):
         block = out[number * size : (number + 1) * size]
-        _transpose(values[number * BLOCK :], 16, tile, 0)
+        transpose(values[number * BLOCK :], 16, tile, 0)
         _load_weights(importance, number * BLOCK, 16, weights, 0)
         fitted = fit_scale(tile, weights, half, stretches)
         top, bottom = largest(fitted), smallest(fitted)
@@ -80,7 +80,7 @@ def symmetric(
         multiples = nearest(lesser(greater(ratio(fitted, fill(unit)), -steps), steps - 1))
         errors, squares = round_tile(tile, multiples * unit, fill(0), -half, half - 1, codes)
         noise, signal = noise + total(errors), signal + total(squares)
-        _in_order(codes, 16, 0, ordered)
+        in_order(codes, 16, 0, ordered)
         if bits == 3:
             _pack(ordered, 2, 1, 32, block)
             _pack(ordered, 0, 2, 32, block[32:])
@@ -107,7 +107,7 @@ def q2_k(
     noise, signal = 0.0, 0.0
     for number in range(values.size // BLOCK):
         block = out[number * 84 : (number + 1) * 84]
-        _transpose(values[number * BLOCK :], 16, tile, 0)
+        transpose(values[number * BLOCK :], 16, tile, 0)
         _load_weights(importance, number * BLOCK, 16, weights, 0)
         scale, floor = fit_scale_and_floor(tile, weights, 3, stretches, refinements)
         scale_unit = fill(put_fp16(block, 80, largest(scale) / f32(15)))
@@ -116,7 +116,7 @@ def q2_k(
         errors, squares = round_tile(tile, scales * scale_unit, 0 - floors * floor_unit, 0, 3, codes)
         noise, signal = noise + total(errors), signal + total(squares)
         put(block, 0, floors * 16 + scales)
-        _in_order(codes, 16, 0, ordered)
+        in_order(codes, 16, 0, ordered)
         _pack(ordered, 0, 2, 32, block[16:])
     return noise, signal
 
@@ -143,8 +143,8 @@ def with_floors(
     for first in range(0, count, 2):
         # An odd block at the end goes in both halves.
         pair = (first, min(first + 1, count - 1))
-        _transpose(values[pair[0] * BLOCK :], 32, tile, 0)
-        _transpose(values[pair[1] * BLOCK :], 32, tile, 8)
+        transpose(values[pair[0] * BLOCK :], 32, tile, 0)
+        transpose(values[pair[1] * BLOCK :], 32, tile, 8)
         _load_weights(importance, pair[0] * BLOCK, 32, weights, 0)
         _load_weights(importance, pair[1] * BLOCK, 32, weights, 8)
         scale, floor = fit_scale_and_floor(tile, weights, top, stretches, refinements)
@@ -168,7 +168,7 @@ def with_floors(
         for side in range(2):
             block = out[pair[side] * size : (pair[side] + 1) * size]
             _put_six_bit_scales(multiples[8 * side :], multiples[WIDTH + 8 * side :], block[4:])
-            _in_order(codes, 32, 8 * side, ordered)
+            in_order(codes, 32, 8 * side, ordered)
             _pack(ordered, 0, 4, 32, block[size - 128 :])
             if bits == 5:
                 _pack(ordered, 4, 1, 32, block[16:])

@@ -6,6 +6,7 @@ from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import BITS, NARROW_FLOATS
+from hubconv_core.errors import HubconvError
 from hubconv_core.families.recognition import Match, is_transformers
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint
@@ -27,6 +28,12 @@ class Part:
     checkpoint: Checkpoint
     config: Mapping[str, Any]
     was_quantized: bool = False
+    # Which of several files it is, where one set of weights gives several.
+    role: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.weights.label} ({self.role})" if self.role else self.weights.label
 
     @property
     def library(self) -> str | None:
@@ -63,3 +70,12 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
         if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:
             return f"it holds {tensor.name}"
     return None
+
+
+def refuse_quantized(part: Part) -> None:
+    """For a part that dequantizing has been through."""
+    if sign := sign_of_quantization(part.checkpoint, part.config):
+        raise HubconvError(
+            f"{part.weights.label} is already quantized ({sign}), in a form that hubconv cannot read. "
+            "Convert the full-precision original."
+        )

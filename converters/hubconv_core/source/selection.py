@@ -20,6 +20,8 @@ from hubconv_core.units import format_size
 # Telling loose files apart takes a header read for each.
 MAX_CANDIDATES = 64
 _DENOISER_FOLDER = re.compile(r"(\w+_)?(transformer|unet|dit|prior)(_\d+)?|(high|low)_noise_model", re.I)
+# sentence-transformers keeps these in numbered folders, and LFM2-Audio in one of its own.
+_FURTHER_LAYERS = re.compile(rf"\d+_|{lfm2_audio.DETOKENIZER_FOLDER}$")
 _NOISE_LEVEL = re.compile(r"(high|low)(?=[-_]?noise)", re.IGNORECASE)
 _FORMATS = "safetensors, GGUF, PyTorch pickles and PNGs of weights"
 _VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
@@ -39,8 +41,8 @@ class Choice:
             return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
         if not self.component:
             return self
-        if self.component.lower() == lfm2_audio.COMPONENT and _is_lfm2_audio(tree):
-            return replace(self, component=lfm2_audio.COMPONENT)
+        if self.component.lower() in lfm2_audio.ROLES and _is_lfm2_audio(tree):
+            return replace(self, component=self.component.lower())
         folders = {posixpath.dirname(path) for path in tree.files if set_of(path)}
         folders = {
             parent.as_posix() for folder in folders for parent in PurePosixPath(folder, "_").parents[:-1]
@@ -86,27 +88,25 @@ class _Selection:
     def model(self) -> Model:
         if self.choice.file:
             return self._from_file(self.choice.file)
-        if self.choice.component == lfm2_audio.COMPONENT and _is_lfm2_audio(self.tree):
-            return self._vocoder()
-        base = self.choice.component or ""
+        if self.choice.component in lfm2_audio.ROLES and _is_lfm2_audio(self.tree):
+            model = self._from_folder("")
+            return replace(
+                model, parts=(replace(model.parts[0], role=self.choice.component), *model.parts[1:])
+            )
+        return self._from_folder(self.choice.component or "")
+
+    def _from_folder(self, base: str) -> Model:
         prefix = self._narrow_to(base)
         if join(base, "model_index.json") in self.tree.files:
             return self._from_pipeline(base)
         standard = self._standard_sets()
         if base in standard and standard[base].config:
             main = standard.pop(base)
-            # sentence-transformers keeps further layers in numbered folders.
-            layers = [w for folder, w in standard.items() if re.match(r"\d+_", folder.removeprefix(prefix))]
+            layers = [
+                w for folder, w in standard.items() if _FURTHER_LAYERS.match(folder.removeprefix(prefix))
+            ]
             return self._assemble([main], layers, base, base)
         return self._from_loose_files(base)
-
-    def _vocoder(self) -> Model:
-        self._narrow_to("")
-        standard = self._standard_sets()
-        if "" not in standard:
-            raise self._no_weights("")
-        model = self._assemble([standard[""]], [], "", None)
-        return lfm2_audio.as_vocoder(model, standard.get(lfm2_audio.DETOKENIZER_FOLDER))
 
     def adapter(self) -> WeightSet:
         if self.choice.file:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hubconv_core.dtypes import BITS
+from hubconv_core.dtypes import BITS, Bytes, Floats
 from hubconv_core.encoders import Cast, Chunk, Deviation, Encoded, Encoder, not_finite
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.gguf import ALIGNMENT
+from hubconv_core.llama_cpp.imatrix import Importance
 from hubconv_core.tensor import Spec
 
 _REMEDY = "Give it a wider type with --tensor-type GLOB=f32."
@@ -17,6 +18,7 @@ _REMEDY = "Give it a wider type with --tensor-type GLOB=f32."
 @dataclass(frozen=True)
 class GgufEncoder(Encoder):
     dtype: str
+    importance: Importance | None = None
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         stored = Spec(tensor.name, self.dtype, tensor.shape)
@@ -32,11 +34,9 @@ class GgufEncoder(Encoder):
             return (chunk.raw,), None
         if self.dtype in BITS:
             return Cast(self.dtype, _REMEDY).encode(chunk)
-        from hubconv_core.kernels.gguf import quantize
-
         (raw,), _ = Cast("F32").encode(chunk)
         values = raw.view(np.float32)
-        blocks, noise, signal = quantize(values, self.dtype)
+        blocks, noise, signal = self._quantized(values, chunk)
         if not math.isfinite(noise + signal):
             if not np.isfinite(values).all():
                 raise not_finite(chunk.tensor.name)
@@ -44,3 +44,21 @@ class GgufEncoder(Encoder):
                 f"Tensor {chunk.tensor.name} has values too large for {self.dtype}'s fp16 scales. {_REMEDY}"
             )
         return (blocks,), Deviation(noise, signal)
+
+    def _quantized(self, values: Floats, chunk: Chunk) -> tuple[Bytes, float, float]:
+        from hubconv_core.kernels.gguf import quantize
+
+        if not self.importance:
+            return quantize(values, self.dtype)
+        # Each expert has an importance of its own, and a chunk may hold rows of several.
+        start, (rows, columns) = chunk.elements.start, chunk.tensor.shape[-2:]
+        size = rows * columns
+        pieces = np.split(values, range(size - start % size, values.size, size))
+        blocks, noises, signals = zip(
+            *(
+                quantize(piece, self.dtype, self.importance.of_matrix(number, columns))
+                for number, piece in enumerate(pieces, start // size)
+            ),
+            strict=True,
+        )
+        return np.concatenate(blocks), sum(noises), sum(signals)

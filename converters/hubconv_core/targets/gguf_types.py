@@ -14,8 +14,7 @@ class Mix:
     down: str | None = None
 
     def type_for(self, name: str) -> str:
-        if _LANGUAGE_MODEL_OUTPUT.fullmatch(name) and self.base[0] == "Q" and self.base != "Q8_0":
-            return "Q6_K"
+        """For a denoiser. Language models follow `llama_cpp/mixes.py`."""
         for lifted, role in ((self.qkv, _QKV), (self.value, _VALUE), (self.down, _DOWN)):
             if lifted and role.search(name):
                 return lifted
@@ -59,10 +58,9 @@ IMAGE_ARCHITECTURES = (
 TENSOR_TYPES = tuple(dict.fromkeys(mix.base for mix in MIXES.values()))
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
-_VALUE = re.compile(r"(^|\.)(attn_v|to_v|v|v_proj|add_v_proj)\.weight$")
+_VALUE = re.compile(r"(^|\.)(to_v|v|v_proj|add_v_proj)\.weight$")
 _QKV = re.compile(r"qkv(_proj)?\.weight$")
-_DOWN = re.compile(r"(ffn_down\w*|down_proj|\.net\.2|mlp\.2|mlp\.fc2|ffn\.2|\.w2)\.weight$")
-_LANGUAGE_MODEL_OUTPUT = re.compile(r"(output|token_embd)\.weight")
+_DOWN = re.compile(r"(down_proj|\.net\.2|mlp\.2|mlp\.fc2|ffn\.2|\.w2)\.weight$")
 
 
 def fitting(dtype: str, columns: int) -> str:

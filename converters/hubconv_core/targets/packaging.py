@@ -70,7 +70,7 @@ def package(
 def check_fits_output(job: Job, files: Sequence[PlannedFile]) -> None:
     if job.recipe.file_name and len(files) > 1:
         raise HubconvError(
-            f"{job.model.name} has {len(files)} denoisers, which do not fit in one file. "
+            f"{job.model.name} has {len(files)} parts, which do not fit in one file. "
             "Give a folder to --output, or choose one with --component."
         )
 
@@ -105,7 +105,7 @@ def _copied(job: Job, part: Part) -> Iterator[PlannedFile]:
 
 def _weight_files(job: Job, part: Part, items: Sequence[Item]) -> Iterator[PlannedFile]:
     stem = _stem(job, part)
-    shards = _shards(sorted(items, key=lambda item: item.tensor.position), _shard_limit(job, part))
+    shards = shards_of(sorted(items, key=lambda item: item.tensor.position), _shard_limit(job, part))
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         path = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
@@ -153,10 +153,10 @@ def _shard_limit(job: Job, part: Part) -> int | None:
     return limit if part.primary else None
 
 
-def _shards(items: Sequence[Item], limit: int | None) -> list[list[Item]]:
+def shards_of(items: Sequence[Item], limit: int | None, first_head: int = 0) -> list[list[Item]]:
     """A weight and its scales stay together; one larger than the limit gets a shard of its own."""
     shards: list[list[Item]] = [[]]
-    size = 0
+    size = first_head
     for item in items:
         if limit and shards[-1] and size + item.size > limit:
             shards.append([])

@@ -9,7 +9,8 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.families.recognition import recognise
 from hubconv_core.lora.adapter import Adapter
 from hubconv_core.lora.baking import bake
-from hubconv_core.source.model import Model, Part
+from hubconv_core.source.lfm2_audio import is_lfm2_audio
+from hubconv_core.source.model import Model, Part, refuse_quantized
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.comfy_names import (
@@ -41,7 +42,7 @@ class Wanted:
     comfyui_names: bool
     comfyui_prefix: bool
     primary_only: bool
-    # For GGUF: the denoiser alone, with no prefix, under this loader's names.
+    # For GGUF: the model alone, with no prefix, under this loader's names.
     bare_for: str | None = None
 
 
@@ -66,7 +67,10 @@ def transform(inputs: Inputs, wanted: Wanted) -> Model:
         notes += reports
     if wanted.comfyui_names:
         parts = [with_sizes_in_metadata(part) for part in parts]
-    if wanted.bare_for:
+    if wanted.bare_for == "llama.cpp":
+        parts, reports = _for_llama_cpp(parts[0], model)
+        notes += reports
+    elif wanted.bare_for:
         parts = [_bare(part, wanted.bare_for) for part in parts]
     if inputs.base:
         # The result is one file under other names, which the source's configs no longer describe.
@@ -78,6 +82,20 @@ def transform(inputs: Inputs, wanted: Wanted) -> Model:
         for path, blob in licences_of(files).items():
             side_files[f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{path}" if path in side_files else path] = blob
     return replace(model, side_files=side_files, parts=tuple(parts), notes=(*model.notes, *notes))
+
+
+def _for_llama_cpp(part: Part, model: Model) -> tuple[list[Part], list[str]]:
+    # Other targets never pay for importing gguf.
+    from hubconv_core.llama_cpp.language_model import as_language_model
+    from hubconv_core.llama_cpp.lfm2_audio import as_release
+
+    if part.weights.format == "gguf":
+        return [replace(part, checkpoint=replace(part.checkpoint, fields=part.weights.checkpoint.fields))], []
+    refuse_quantized(part)
+    if is_lfm2_audio(part.config):
+        return as_release(part, model)
+    converted, notes = as_language_model(part, model.side_files)
+    return [converted], notes
 
 
 def _bare(part: Part, loader: str) -> Part:

@@ -1,29 +1,37 @@
-"""Tensors that are other tensors renamed, retyped, cut or joined."""
+"""Tensors that are other tensors renamed, retyped, cut, joined or reordered."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from hubconv_core.dtypes import Bytes
+from hubconv_core.blob import Extent, MemoryBlob
+from hubconv_core.dtypes import BITS, Bytes, Floats
 from hubconv_core.errors import HubconvError
 from hubconv_core.tensor import Computed, Reader, Tensor
 
 Run = tuple[Tensor, range]
+Order = NDArray[np.intp]
 
 
 class _Joined(Computed):
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = runs
+        self._starts = [0, *accumulate(len(run) for _, run in runs)]
         dtypes = {tensor.read_dtype for tensor, _ in runs}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
 
     def inputs(self, elements: range) -> Iterator[Run]:
-        start = 0
-        for tensor, run in self._runs:
-            if overlap := run[max(elements.start - start, 0) : max(elements.stop - start, 0)]:
+        for index in range(bisect_right(self._starts, elements.start) - 1, len(self._runs)):
+            (tensor, run), start = self._runs[index], self._starts[index]
+            if start >= elements.stop:
+                return
+            if overlap := run[max(elements.start - start, 0) : elements.stop - start]:
                 yield tensor, overlap
-            start += len(run)
 
     def read(self, reader: Reader, elements: range) -> Bytes:
         pieces = [
@@ -41,6 +49,61 @@ def joined(name: str, shape: tuple[int, ...], runs: Sequence[Run]) -> Tensor:
         return Tensor(name, first.dtype, shape, first.extent_of(run))
     dtype = first.dtype if all(tensor.dtype == first.dtype for tensor, _ in runs) else "F32"
     return Tensor(name, dtype, shape, first.extent, _Joined(runs))
+
+
+class _Reordered(Computed):
+    def __init__(self, tensor: Tensor, unit: int, order: Order) -> None:
+        self._tensor, self._unit, self._order = tensor, unit, order
+        self.dtype = tensor.read_dtype
+
+    def _origins(self, elements: range) -> Order:
+        periods, places = np.divmod(
+            np.arange(elements.start // self._unit, elements.stop // self._unit), self._order.size
+        )
+        return np.asarray(periods * self._order.size + self._order[places])
+
+    def inputs(self, elements: range) -> Iterator[Run]:
+        if len(elements) == self._tensor.count:
+            yield self._tensor, elements
+            return
+        origins = np.sort(self._origins(elements))
+        for run in np.split(origins, np.flatnonzero(np.diff(origins) > 1) + 1):
+            yield self._tensor, range(int(run[0]) * self._unit, (int(run[-1]) + 1) * self._unit)
+
+    def read(self, reader: Reader, elements: range) -> Bytes:
+        raw = np.concatenate([tensor.read(reader, run) for tensor, run in self.inputs(elements)])
+        ranks = self._origins(elements).argsort().argsort()
+        return raw.reshape(-1, self._unit * BITS[self.dtype] // 8)[ranks].ravel()
+
+
+def reordered(tensor: Tensor, unit: int, order: Order) -> Tensor:
+    """Runs of `unit` elements, which must tile a row, taken in an order that repeats along the tensor."""
+    return replace(tensor, computed=_Reordered(tensor, unit, order))
+
+
+class _Mapped(Computed):
+    dtype = "F32"
+
+    def __init__(self, tensor: Tensor, function: Callable[[Floats], Floats]) -> None:
+        self._tensor, self._function = tensor, function
+
+    def inputs(self, elements: range) -> Iterator[Run]:
+        yield self._tensor, elements
+
+    def read(self, reader: Reader, elements: range) -> Bytes:
+        return self._function(self._tensor.values(reader, elements)).view(np.uint8)
+
+
+def mapped(tensor: Tensor, function: Callable[[Floats], Floats]) -> Tensor:
+    return replace(tensor, dtype="F32", computed=_Mapped(tensor, function))
+
+
+def constant(name: str, values: ArrayLike) -> Tensor:
+    array = np.asarray(values, np.float32)
+    content = array.tobytes()
+    # A receipt's key takes the names of the blobs that are read, so this one's tells its content.
+    blob = MemoryBlob(f"~{hashlib.sha256(content).hexdigest()}", memoryview(content))
+    return Tensor(name, "F32", array.shape, Extent(blob, 0, blob.size))
 
 
 def stored_as(tensor: Tensor, dtype: str) -> Tensor:

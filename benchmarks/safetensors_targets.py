@@ -1,0 +1,87 @@
+"""Speed and memory of the targets other than GGUF."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.measuring import HUBCONV, PEERS, Command, compare, measure, print_table
+from benchmarks.models import ltx_shapes, write_bf16
+
+
+def speed(folder: Path, rounds: int) -> None:
+    source, out = write_bf16(folder / "dit.safetensors", ltx_shapes(4096, 8)), folder / "out"
+    commands: dict[str, Command] = {
+        "Load all, cast, save, reload": [*PEERS, "fp8", source, out / "x.safetensors"],
+        "`cp`": ["cp", "--reflink=never", source, out],
+        **{
+            f"`--to {to}`": [*HUBCONV, "convert", source, "--to", to, "-o", out]
+            for to in ("fp8", "fp8-plain", "gguf:q8_0", "gguf:q4_k_m")
+        },
+    }
+    print_table(f"{source.stat().st_size / 1e9:.1f} GB bf16 DiT", compare(commands, out, rounds))
+    source.unlink()
+
+
+def memory(folder: Path, _rounds: int) -> None:
+    giant = {"model.diffusion_model.transformer_blocks.0.ff.net.2.weight": (32768, 32768)}
+    layouts = {
+        "4 GB": ltx_shapes(4096, 8),
+        "4 GB, ten times the tensors": ltx_shapes(1280, 82),
+        "One 2 GB tensor": ltx_shapes(64, 1) | giant,
+    }
+    print("| `--to fp8` of | Tensors | Peak memory |\n|---|---|---|")
+    for name, shapes in layouts.items():
+        source, out = write_bf16(folder / "dit.safetensors", shapes), folder / "out"
+        _, megabytes = compare({name: [*HUBCONV, "convert", source, "--to", "fp8", "-o", out]}, out, 1)[name]
+        print(f"| {name} | {len(shapes):,} | {megabytes:.0f} MB |")
+        source.unlink()
+
+
+def merge(folder: Path, rounds: int) -> None:
+    shapes = ltx_shapes(4096, 8)
+    half = {
+        name.replace(".diffusion_model", ""): shape
+        for name, shape in list(shapes.items())[: len(shapes) // 2]
+    }
+    base, tuned, out = (
+        write_bf16(folder / "base.safetensors", shapes),
+        write_bf16(folder / "tuned.safetensors", half),
+        folder / "out",
+    )
+    commands: dict[str, Command] = {
+        "`cp` of the base": ["cp", "--reflink=never", base, out],
+        "`--to comfy --onto`": [*HUBCONV, "convert", tuned, "--to", "comfy", "--onto", base, "-o", out],
+    }
+    sizes = [f"{path.stat().st_size / 1e9:.1f} GB" for path in (tuned, base)]
+    print_table(" onto ".join(sizes), compare(commands, out, rounds))
+    base.unlink()
+    tuned.unlink()
+
+
+def png(folder: Path, rounds: int) -> None:
+    source, out = folder / "model.safetensors", folder / "out"
+    generator = np.random.default_rng(0)
+    save_file(
+        {f"blocks.{n}.weight": generator.normal(0, 0.02, (1000, 1000)).astype(np.float32) for n in range(38)},
+        source,
+    )
+    commands: dict[str, Command] = {
+        "Load all, save with Pillow, read back": [*PEERS, "png", source, out / "model.png"],
+        "`--to png`": [*HUBCONV, "convert", source, "--to", "png", "-o", out],
+    }
+    print_table("38M fp32 parameters", compare(commands, out, rounds))
+    for name, command in commands.items():
+        measure(command, out)
+        print(f"\n{name}: {(out / 'model.png').stat().st_size / 1e6:.1f} MB")
+
+
+def startup(folder: Path, rounds: int) -> None:
+    commands: dict[str, Command] = {
+        "`python -c pass`": [sys.executable, "-c", "pass"],
+        "`hubconv --help`": [*HUBCONV, "--help"],
+    }
+    print("| Start | Seconds |\n|---|---|")
+    for name, (seconds, _) in compare(commands, folder / "out", 3 * rounds).items():
+        print(f"| {name} | {seconds:.2f} |")

@@ -1,0 +1,1 @@
+"""Language models as llama.cpp reads them: names, keys, vocabularies and type mixes."""

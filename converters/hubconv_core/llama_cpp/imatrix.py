@@ -1,0 +1,93 @@
+"""Importance matrices from llama-imatrix: each input column's mean square, for each tensor and expert."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from hubconv_core.blob import Blob, Extent
+from hubconv_core.dtypes import Floats
+from hubconv_core.errors import HubconvError, InvalidFile
+from hubconv_core.formats import gguf, lfs
+from hubconv_core.tensor import Reader, Spec, Tensor
+
+
+@dataclass(frozen=True)
+class Importance:
+    # Sums over the tokens seen. A fit needs only their ratios within a row.
+    sums: Tensor
+
+    def of_matrix(self, number: int, columns: int) -> Floats:
+        """For the tensor's expert of that number."""
+        sums = self.sums.values(Reader(), range(number * columns, (number + 1) * columns))
+        if not (np.isfinite(sums) & (sums >= 0)).all():
+            raise InvalidFile(
+                f"{self.sums.extent.blob.name} has negative or non-finite values for {self.sums.name}. Run "
+                "llama-imatrix again."
+            )
+        return sums
+
+
+@dataclass(frozen=True, eq=False)
+class ImportanceMatrix:
+    name: str
+    entries: Mapping[str, Tensor]
+
+    def for_tensor(self, tensor: Spec) -> Importance | None:
+        if (sums := self.entries.get(tensor.name)) is None:
+            return None
+        if sums.count * tensor.shape[-2] != tensor.count:
+            raise HubconvError(
+                f"{self.name} has {sums.count:,} values for {tensor.name} {list(tensor.shape)}, so it was "
+                "made for another model. Run llama-imatrix on this one."
+            )
+        return Importance(sums)
+
+
+def read_imatrix(blob: Blob) -> ImportanceMatrix:
+    start = blob.read(0, min(blob.size, lfs.MAX_POINTER_BYTES))
+    lfs.refuse_pointer(blob.name, start)
+    if start.startswith(b"GGUF"):
+        tensors = gguf.read(blob).tensors
+        entries = {
+            name.removesuffix(".in_sum2"): sums
+            for name, sums in tensors.items()
+            if name.endswith(".in_sum2") and sums.dtype == "F32"
+        }
+    else:
+        entries = _dat_entries(blob)
+    if not entries:
+        raise InvalidFile(
+            f"{blob.name} is not a whole importance matrix. Give the file that llama-imatrix wrote."
+        )
+    return ImportanceMatrix(blob.name, entries)
+
+
+def _dat_entries(blob: Blob) -> dict[str, Tensor]:
+    """The older form: a count, then each tensor's name, number of calls and values. Empty if damaged."""
+    cursor, entries = 0, {}
+
+    def take(size: int) -> Extent:
+        nonlocal cursor
+        extent, cursor = Extent(blob, cursor, size), cursor + size
+        if extent.end > blob.size:
+            raise EOFError
+        return extent
+
+    def number(most: int) -> int:
+        (value,) = struct.unpack("<I", blob.read(take(4).offset, 4))
+        if value > most:
+            raise EOFError
+        return int(value)
+
+    try:
+        for _ in range(number(gguf.MAX_ENTRIES)):
+            label = take(number(1000))
+            name = blob.read(label.offset, label.size).decode()
+            take(4)
+            values = take(4 * number(blob.size))
+            entries[name] = Tensor(name, "F32", (values.size // 4,), values)
+    except (EOFError, UnicodeDecodeError):
+        return {}
+    return entries

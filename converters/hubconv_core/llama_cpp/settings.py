@@ -1,0 +1,48 @@
+"""A language model's config.json, with each value checked as it is taken."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hubconv_core.errors import HubconvError
+
+MAX_LAYERS = 512
+_MAX_COUNT = 1 << 30
+
+
+class Settings:
+    def __init__(self, values: object) -> None:
+        given = values if isinstance(values, Mapping) else {}
+        self.values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+
+    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+        return Settings({**defaults, **self.values})
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.values.get(key))
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
+        value = self.values.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            raise invalid(key)
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise invalid(key)
+        return float(value)
+
+    def require(self, key: str, *supported: object) -> None:
+        """llama.cpp has no key for these, so with another value it would load and compute something else."""
+        if key in self.values and self.values[key] not in supported:
+            raise unsupported(f"{key} = {str(self.values[key])[:100]}")
+
+
+def invalid(key: str) -> HubconvError:
+    return HubconvError(f"config.json has no valid {key}. Restore it from the model's release.")
+
+
+def unsupported(setting: str) -> HubconvError:
+    return HubconvError(
+        f"llama.cpp cannot compute this architecture with {setting}. Choose a target other than GGUF."
+    )

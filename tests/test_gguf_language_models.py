@@ -1,0 +1,257 @@
+"""Language models as GGUF, judged by llama.cpp against transformers."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import hubconv
+from hubconv_core.targets.gguf_types import MIXES
+from tests.hub import ALICE
+from tests.support.files import load_all, randn, refused, relative_error, save, write
+from tests.support.llama_cpp import (
+    PROSE,
+    VOCABULARY,
+    fields_of,
+    last_logits,
+    run,
+    save_model,
+    tensors_of,
+    types_of,
+)
+
+TEXT = "It was 1234, and the clocks struck."
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 16, "rope_theta": 100.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, **SHORT}
+TOP_TWO = {"num_experts_per_tok": 2}
+GEMMA3 = {"sliding_window": 4, "num_hidden_layers": 6}
+GEMMA4 = {"sliding_window": 4, "global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+QWEN35 = {"head_dim": 64}
+CASES = {
+    "llama": ("llama", {}),
+    "llama, tied, with biases": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3 | SHORT}),
+    "llama, linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "llava": ("llava", {}),
+    "mistral": ("mistral", {"head_dim": 32}),
+    "mistral3": ("mistral3", {}),
+    "ministral": ("ministral", {}),
+    "ministral3": (
+        "ministral3",
+        {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "mixtral": ("mixtral", TOP_TWO),
+    "qwen2": ("qwen2", {}),
+    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
+    "qwen3, yarn": ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.5}, "head_dim": 32}),
+    "qwen3_moe": ("qwen3_moe", TOP_TWO | {"norm_topk_prob": True}),
+    "qwen3_5": ("qwen3_5", QWEN35),
+    "qwen3_5_text": ("qwen3_5_text", QWEN35),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN35 | TOP_TWO),
+    "qwen3_5_moe, fused": ("qwen3_5_moe_text", QWEN35 | TOP_TWO | {"fused_experts": True}),
+    "gemma3": ("gemma3", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma3_text": ("gemma3_text", GEMMA3 | {"layer_types": ["sliding_attention", "full_attention"] * 3}),
+    "gemma4": ("gemma4", GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4_text, moe": ("gemma4_text", GEMMA4 | GEMMA4_MOE | {"final_logit_softcapping": 3.0}),
+    "lfm2": ("lfm2", {"block_auto_adjust_ff_dim": True, "block_multiple_of": 48}),
+}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+
+
+@torch.no_grad()
+def error_in_llama_cpp(path, model):
+    found, tokens = last_logits(path, TEXT)
+    assert len(tokens) > 16
+    return relative_error(found, model(input_ids=torch.tensor([tokens])).logits[0, -1])
+
+
+def convert(dtype="f32", **options):
+    (output,) = hubconv.convert("source", f"gguf:{dtype}", output="out", overwrite=True, **options).outputs
+    return output.path / output.files[0].path
+
+
+def edit_config(change):
+    config = json.loads(Path("source/config.json").read_text())
+    change(config)
+    write("source/config.json", config)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_computes_what_transformers_does(case, hub):
+    model_type, settings = CASES[case]
+    model = save_model("source", model_type, **settings)
+    hub.add("lab/model", Path("source"))
+    (output,) = hubconv.convert("lab/model", "gguf:f32", output="out").outputs
+    assert error_in_llama_cpp("out/model-F32.gguf", model) < 2e-3
+    assert hubconv.verify("out").problems == []
+    assert any("Only the language model" in note for note in output.notes) == hasattr(
+        model.config, "vision_config"
+    )
+
+
+def test_chunks_that_cut_through_heads(monkeypatch, hub):
+    monkeypatch.setattr("hubconv_core.tensor.CHUNK_ELEMENTS", 700)
+    for model_type, settings in (CASES["llama"], CASES["qwen3_5_moe, fused"]):
+        model = save_model(model_type, model_type, **settings)
+        hub.add(f"lab/{model_type}", Path(model_type))
+        hubconv.convert(f"lab/{model_type}", "gguf:f32", output="out.gguf", overwrite=True)
+        assert error_in_llama_cpp("out.gguf", model) < 2e-3
+
+
+def test_configs_as_transformers_4_saved_them():
+    def llama(config):
+        config["rope_scaling"] = config.pop("rope_parameters")
+        config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+
+    def gemma(config):
+        old = {
+            key: value
+            for key, value in config["text_config"].items()
+            if key not in ("layer_types", "rope_parameters")
+        }
+        config["text_config"] = old | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+
+    for case, change in (("llama 3", llama), ("gemma3", gemma)):
+        model = save_model("source", CASES[case][0], **CASES[case][1])
+        edit_config(change)
+        assert error_in_llama_cpp(convert(), model) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {"num_hidden_layers": 17, "num_key_value_heads": 1}),
+        ("llama", {"tie_word_embeddings": True, "hidden_size": 96, "num_hidden_layers": 8}),
+        ("mixtral", {"num_experts": 8, "num_local_experts": 8}),
+        ("qwen3_5_moe_text", {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}),
+        ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 64}),
+        ("lfm2", {}),
+    ],
+)
+def test_each_mix_picks_llama_quantizes_types(model_type, settings):
+    save_model("source", model_type, **WIDE | settings)
+    mixes = [name for name in MIXES if name[0] == "q"]
+    hubconv.convert("source", [f"gguf:{name}" for name in ("f16", *mixes)], output="out")
+    for mix in map(str.upper, mixes):
+        run("llama-quantize", "out/source-F16.gguf", "theirs.gguf", mix, 2)
+        assert types_of(f"out/source-{mix}.gguf") == types_of("theirs.gguf"), mix
+
+
+def test_a_split_model_runs_and_replaces_its_older_shards(hub, scratch):
+    model = save_model("source", "llama")
+    hub.add("lab/model", Path("source"))
+    for size, count in (("100kB", 5), ("300kB", 3)):
+        hubconv.convert("lab/model", "gguf:f32", max_shard_size=size, push=True, token=ALICE, overwrite=True)
+        files = hub.repos["alice/model-GGUF"].files
+        shards = sorted(name for name in files if name.endswith(".gguf"))
+        assert shards == [f"model-F32-{number + 1:05}-of-{count:05}.gguf" for number in range(count)]
+    paths = [write(name, files[name]) for name in shards]
+    assert max(path.stat().st_size for path in paths) <= 300_000
+    assert error_in_llama_cpp(paths[0], model) < 2e-3
+    assert f"llama-cli --hf-repo alice/model-GGUF --hf-file {shards[0]}" in files["README.md"].decode()
+    assert hubconv.verify("alice/model-GGUF").problems == []
+    hubconv.convert("lab/model", "gguf:q8_0", push=True, token=ALICE)
+    assert (
+        "ollama run hf.co/alice/model-GGUF:Q8_0" in hub.repos["alice/model-GGUF"].files["README.md"].decode()
+    )
+
+
+@pytest.mark.parametrize("form", ["gguf", "dat"])
+def test_an_importance_matrix_fits_as_well_as_in_llama_quantize(form, hub):
+    save_model("source", "qwen3_moe", **WIDE, moe_intermediate_size=256, norm_topk_prob=True)
+    tensors = load_all("source")
+    # Some channels matter far more than others, as in a trained model.
+    save(
+        "source/model.safetensors",
+        {n: t * randn(*t.shape).mul(20).exp() if "layernorm" in n else t for n, t in tensors.items()},
+    )
+    wide = convert("f16").rename("f16.gguf")
+    for kind in {form, "gguf"}:
+        run(
+            "llama-imatrix",
+            "-m",
+            wide,
+            "-f",
+            PROSE,
+            "-c",
+            64,
+            "--chunks",
+            2,
+            "--output-format",
+            kind,
+            "-o",
+            f"imatrix.{kind}",
+        )
+    sums, original = tensors_of("imatrix.gguf"), tensors_of(wide)
+    hub.add("lab/data", {"sub/imatrix.dat": Path(f"imatrix.{form}").read_bytes()})
+
+    def weighted_error(path):
+        total = 0
+        for name, tensor in tensors_of(path).items():
+            if f"{name}.in_sum2" in sums:
+                error = gguf.dequantize(tensor.data, tensor.tensor_type) - original[name].data
+                weights = sums[f"{name}.in_sum2"].data.reshape(-1, 1, error.shape[-1])
+                total += (error**2 * weights / weights.sum()).sum()
+        return np.sqrt(total)
+
+    for mix in ("q4_k_m", "q2_k", "q4_0", "q5_1") if form == "gguf" else ("q3_k_m",):
+        run("llama-quantize", "--imatrix", f"imatrix.{form}", wide, "theirs.gguf", mix, 2)
+        plain = weighted_error(convert(mix))
+        path = convert(mix, imatrix="imatrix.gguf" if form == "gguf" else "hf://lab/data/sub/imatrix.dat")
+        assert types_of(path) == types_of("theirs.gguf")
+        print(mix, weighted_error(path) / weighted_error("theirs.gguf"), weighted_error(path) / plain)
+        assert weighted_error(path) < min(0.9 * plain, 1.02 * weighted_error("theirs.gguf"))
+        assert hubconv.verify("out", "source").problems == []
+    assert "--imatrix " in Path("out/README.md").read_text()
+    save_model("other", "qwen3")
+    refused("made for another model", "other", "gguf:q4_0", imatrix=f"imatrix.{form}", output="x")
+    refused("not a whole importance matrix", to="gguf", imatrix=PROSE, output="x")
+    refused("names no file", to="gguf", imatrix="absent.dat", output="x")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "phi3"}, "model type phi3 as GGUF. It writes: llama, mistral"),
+        ({"hidden_act": "gelu"}, "hidden_act = gelu"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = longrope"),
+        ({"num_hidden_layers": 3}, "nothing for blk.2.attn_norm"),
+        ({"num_hidden_layers": 1}, "no place for model.layers.1"),
+        ({"num_hidden_layers": 10**9}, "no valid num_hidden_layers"),
+        ({"num_key_value_heads": 4}, "attn_k.weight has the shape"),
+        ({"hidden_size": "64"}, "no valid hidden_size"),
+    ],
+)
+def test_a_config_that_llama_cpp_would_misread_is_refused(change, message):
+    save_model("source", "llama")
+    edit_config(lambda config: config.update(change))
+    refused(message, to="gguf")
+
+
+def test_a_missing_head_is_not_taken_for_a_tied_one():
+    save_model("source", "llama")
+    save("source/model.safetensors", {n: t for n, t in load_all("source").items() if "lm_head" not in n})
+    refused("no lm_head", to="gguf")
+
+
+def test_an_fp8_source_with_a_lora():
+    model = save_model("original", "llama")
+    hubconv.convert("original", "fp8", output="source")
+    up, down = randn(64, 4, dtype=torch.float32) * 8, randn(4, 64, dtype=torch.float32) * 8
+    module = "base_model.model.model.layers.1.self_attn.q_proj"
+    save("lora.safetensors", {f"{module}.lora_B.weight": up, f"{module}.lora_A.weight": down})
+    path = convert(lora="lora.safetensors")
+    without = error_in_llama_cpp(path, model)
+    model.model.layers[1].self_attn.q_proj.weight.data += up @ down
+    assert error_in_llama_cpp(path, model) < min(0.1, without / 2)
+    assert fields_of(path)["general.architecture"] == "llama"

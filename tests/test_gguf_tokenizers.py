@@ -1,0 +1,170 @@
+"""llama.cpp must cut text into the tokens that the model was trained on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+from tokenizers import normalizers, pre_tokenizers, processors
+
+import hubconv
+from hubconv_core.llama_cpp.pre_tokenizers import BYTE_LEVEL, CASE_SENSITIVE
+from tests.support.files import refused, write
+from tests.support.llama_cpp import (
+    MIXED_TEXT,
+    PROSE,
+    VOCABULARY,
+    byte_level_tokenizer,
+    fields_of,
+    save_model,
+    tokenize,
+)
+
+TEXT = MIXED_TEXT + PROSE.read_text(encoding="utf-8")[:600]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("model"), "llama")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _source(model, _own_working_folder):
+    shutil.copytree(model, "source")
+
+
+def converted():
+    (output,) = hubconv.convert("source", "gguf:f16", output="out.gguf", overwrite=True).outputs
+    return output
+
+
+def assert_same_tokens(tokenizer, text=TEXT):
+    tokenizer.save("source/tokenizer.json")
+    converted()
+    assert tokenize("out.gguf", text) == tokenizer.encode(text).ids
+
+
+def train_sentencepiece(**settings):
+    usual = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    usual |= {"remove_extra_whitespaces": False, "split_digits": True, "minloglevel": 2}
+    Path("source/tokenizer.json").unlink()
+    with open("source/tokenizer.model", "wb") as file:
+        lines = iter(PROSE.read_text(encoding="utf-8").splitlines())
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, vocab_size=600, **usual | settings
+        )
+    return sentencepiece.SentencePieceProcessor("source/tokenizer.model")
+
+
+@pytest.mark.parametrize("name", BYTE_LEVEL)
+def test_each_byte_level_split(name):
+    patterns, ignore_merges = BYTE_LEVEL[name]
+    text = TEXT.replace("ÅNGSTRÖM", "ANGSTROM") if name in CASE_SENSITIVE else TEXT
+    assert_same_tokens(byte_level_tokenizer(patterns, ignore_merges=ignore_merges), text)
+    assert fields_of("out.gguf")["tokenizer.ggml.pre"] == name
+
+
+@pytest.mark.parametrize(
+    ("maker", "name"),
+    [("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35"), ("GPT2Tokenizer", "gpt-2")],
+)
+def test_transformers_own_splits_are_recognised(maker, name):
+    tokenizer, real = byte_level_tokenizer(), getattr(transformers, maker)().backend_tokenizer
+    tokenizer.pre_tokenizer, tokenizer.normalizer = real.pre_tokenizer, real.normalizer
+    assert_same_tokens(tokenizer)
+    assert fields_of("out.gguf")["tokenizer.ggml.pre"] == name
+
+
+@pytest.mark.parametrize("adds_space", [True, False])
+def test_a_sentencepiece_model(adds_space):
+    original = train_sentencepiece(add_dummy_prefix=adds_space)
+    converted()
+    assert tokenize("out.gguf", TEXT) == original.encode(TEXT, add_bos=True)
+
+
+@pytest.mark.parametrize("style", ["llama", "legacy", "gemma3", "gemma4"])
+def test_sentencepiece_as_tokenizer_json(style):
+    train_sentencepiece()
+    tokenizer = transformers.LlamaTokenizer.from_pretrained("source", add_bos_token=True).backend_tokenizer
+    if style == "legacy":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        tokenizer.pre_tokenizer = None
+    elif style != "llama":
+        real = transformers.GemmaTokenizer().backend_tokenizer
+        tokenizer.normalizer, tokenizer.pre_tokenizer = real.normalizer, real.pre_tokenizer
+        save_model(
+            "source",
+            f"{style}_text",
+            **{"vocab_size_per_layer_input": VOCABULARY} if style == "gemma4" else {},
+        )
+    assert_same_tokens(tokenizer)
+    assert fields_of("out.gguf")["tokenizer.ggml.model"] == ("gemma4" if style == "gemma4" else "llama")
+
+
+def test_a_fine_tunes_tokens_template_and_stops():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<done>"])
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    done = tokenizer.token_to_id("<done>")
+    write("source/generation_config.json", {"eos_token_id": [2, done]})
+    write("source/chat_template.jinja", "\ufeff{{ messages }}\r\n<done>")
+    write("source/additional_chat_templates/tool_use.jinja", "{{ tools }}")
+    assert_same_tokens(tokenizer, "Well<think> yes<done>\n")
+    fields = {key.removeprefix("tokenizer."): value for key, value in fields_of("out.gguf").items()}
+    assert (fields["ggml.eos_token_id"], fields["ggml.eot_token_id"]) == (2, done)
+    assert (fields["chat_template"], fields["chat_template.tool_use"]) == (
+        "{{ messages }}\n<done>",
+        "{{ tools }}",
+    )
+    assert (len(fields["ggml.tokens"]), fields["ggml.token_type"][-1]) == (VOCABULARY, 5)
+
+
+def test_tokens_beyond_the_embedding():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(tokenizer.get_vocab_size(), VOCABULARY + 1)])
+    tokenizer.save("source/tokenizer.json")
+    assert f"<extra{VOCABULARY}>" in converted().notes[0]
+    write("source/chat_template.jinja", f"<extra{VOCABULARY}>")
+    refused("resize_token_embeddings", to="gguf")
+
+
+@pytest.mark.parametrize(
+    ("stage", "value"),
+    [
+        ("normalizer", normalizers.Lowercase()),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True)),
+        (
+            "pre_tokenizer",
+            pre_tokenizers.Sequence(
+                [
+                    pre_tokenizers.Split(tokenizers.Regex(r"\d\d"), "isolated"),
+                    pre_tokenizers.ByteLevel(add_prefix_space=False),
+                ]
+            ),
+        ),
+        ("pre_tokenizer", pre_tokenizers.Whitespace()),
+        ("model", tokenizers.models.WordPiece({"a": 0})),
+    ],
+)
+def test_a_tokenizer_with_no_equal_is_refused(stage, value):
+    setattr(tokenizer := byte_level_tokenizer(), stage, value)
+    tokenizer.save("source/tokenizer.json")
+    refused("no equal", to="gguf")
+
+
+def test_damaged_and_missing_tokenizers():
+    intact = json.loads(Path("source/tokenizer.json").read_text(encoding="utf-8"))
+    for change in ({"model": []}, {"added_tokens": [7]}, {"pre_tokenizer": "x"}):
+        write("source/tokenizer.json", intact | change)
+        refused("malformed", to="gguf")
+    train_sentencepiece(model_type="unigram", hard_vocab_limit=False)
+    refused("other than BPE", to="gguf")
+    write("source/tokenizer.model", "text")
+    refused("malformed", to="gguf")
+    Path("source/tokenizer.model").unlink()
+    refused("no tokenizer.json", to="gguf")
