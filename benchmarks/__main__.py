@@ -6,13 +6,25 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.gguf_targets import gguf_quality, kernels, llama
-from benchmarks.safetensors_targets import memory, merge, png, speed, startup
+from benchmarks.quality import quality
+from benchmarks.safetensors_targets import int8_and_nvfp4, memory, merge, png, speed, startup
 
 
 def main() -> None:
     benchmarks = {
         benchmark.__name__: benchmark
-        for benchmark in (speed, memory, merge, png, kernels, llama, gguf_quality, startup)
+        for benchmark in (
+            speed,
+            int8_and_nvfp4,
+            quality,
+            memory,
+            merge,
+            png,
+            kernels,
+            llama,
+            gguf_quality,
+            startup,
+        )
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=benchmarks)

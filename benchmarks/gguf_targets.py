@@ -15,10 +15,10 @@ import hubconv
 from benchmarks import ggml
 from benchmarks.measuring import HUBCONV, Command, compare, print_table, program
 from benchmarks.models import llama_folder
+from benchmarks.quality import PROSE, SMOLLM2
 from hubconv_core.kernels.gguf import quantize
 from hubconv_core.targets.gguf_types import TENSOR_TYPES
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 
 
@@ -98,9 +98,7 @@ def gguf_quality(folder: Path, _rounds: int) -> None:
             subprocess.run(
                 [program("llama-quantize"), *options, wide, files[1], dtype], check=True, capture_output=True
             )
-            ours, theirs = ggml.divergences(
-                program("llama-perplexity"), wide, files, ROOT / "tests/support/prose.txt", 4
-            )
+            ours, theirs = ggml.divergences(program("llama-perplexity"), wide, files, PROSE, 4)
             size = files[0].stat().st_size / files[1].stat().st_size
             print(
                 f"| {dtype} | {'yes' if importance else 'no'} | {ours:.4f} | {theirs:.4f} | "

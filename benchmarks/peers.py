@@ -32,5 +32,13 @@ def png(source: str, output: str) -> None:
         sys.exit("The saved picture differs.")
 
 
+def model_free_ptq(source: str, output: str, scheme: str) -> None:
+    import llmcompressor
+
+    llmcompressor.model_free_ptq(
+        source, output, scheme=scheme, ignore=["lm_head", "model.embed_tokens"], max_workers=2, device="cpu"
+    )
+
+
 if __name__ == "__main__":
-    {"fp8": fp8, "png": png}[sys.argv[1]](*sys.argv[2:])
+    {"fp8": fp8, "png": png, "model_free_ptq": model_free_ptq}[sys.argv[1]](*sys.argv[2:])

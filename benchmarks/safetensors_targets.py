@@ -1,5 +1,7 @@
 """Speed and memory of the targets other than GGUF."""
 
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.measuring import HUBCONV, PEERS, Command, compare, measure, print_table
-from benchmarks.models import ltx_shapes, write_bf16
+from benchmarks.models import llama_folder, ltx_shapes, write_bf16
 
 
 def speed(folder: Path, rounds: int) -> None:
@@ -22,6 +24,27 @@ def speed(folder: Path, rounds: int) -> None:
     }
     print_table(f"{source.stat().st_size / 1e9:.1f} GB bf16 DiT", compare(commands, out, rounds))
     source.unlink()
+
+
+def int8_and_nvfp4(folder: Path, rounds: int) -> None:
+    source, out = llama_folder(folder / "llama"), folder / "out"
+    for target, scheme in (("int8", "W8A16"), ("nvfp4", "NVFP4A16")):
+        commands: dict[str, Command] = {
+            f"llm-compressor's `model_free_ptq`, {scheme}": [
+                os.environ.get("LLMCOMPRESSOR_PYTHON", sys.executable),
+                PEERS[1],
+                "model_free_ptq",
+                source,
+                out,
+                scheme,
+            ],
+            f"`--to {target}`": [*HUBCONV, "convert", source, "--to", target, "-o", out],
+        }
+        if target == "nvfp4":
+            commands["`--to nvfp4 --no-scale-search`"] = [*commands["`--to nvfp4`"], "--no-scale-search"]
+        print_table("Llama with 1.2B parameters", compare(commands, out, rounds))
+        print()
+    shutil.rmtree(source)
 
 
 def memory(folder: Path, _rounds: int) -> None:

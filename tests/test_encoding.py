@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import hubconv
-from hubconv_core.encoders import E4M3, E5M2
+from hubconv_core.encoders.fp8 import E4M3, E5M2
 from hubconv_core.kernels import fp8, scalars
 from tests.support.files import (
     contents,

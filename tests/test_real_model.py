@@ -8,10 +8,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from benchmarks import ggml
+from benchmarks import ggml, quality
 from hubconv_core.kernels.gguf import quantize
 from tests.hub import ALICE
 from tests.support.files import cli, load_all, snippets
@@ -23,28 +22,23 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="module")
 def outputs(real_environment, tmp_path_factory):
-    """fp8, and an exact copy to compare it with, from one read."""
+    """Each quantized form, and an exact copy to compare them with, from one read."""
     folder = tmp_path_factory.mktemp("smollm2")
     result = cli(
-        "convert", MODEL, "--to", "fp8", "--to", "safetensors", "-o", folder, "--json", env=real_environment
+        "convert", MODEL, "--to", "fp8,int8,nvfp4,safetensors", "-o", folder, "--json", env=real_environment
     )
     assert result.returncode == 0, result.stderr
     return {output["target"]: Path(output["path"]) for output in json.loads(result.stdout)["outputs"]}
 
 
-@torch.no_grad()
-def log_probabilities(folder, tokens):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits[0].log_softmax(-1)
+@pytest.mark.parametrize(("target", "limit"), [("fp8", 0.02), ("int8", 0.005), ("nvfp4", 0.2)])
+def test_kl_in_transformers(outputs, target, limit):
+    assert 0 < quality.divergence(outputs["safetensors"], outputs[target]) <= limit
 
 
-def test_fp8_stays_within_kl_0_02(outputs):
-    prose = PROSE.read_text(encoding="utf-8")
-    tokens = AutoTokenizer.from_pretrained(outputs["fp8"])(prose, return_tensors="pt").input_ids[:, :1024]
-    assert tokens.numel() == 1024
-    original, converted = (log_probabilities(outputs[name], tokens) for name in ("safetensors", "fp8"))
-    kl = (original.exp() * (original - converted)).sum(-1).mean().item()
-    print(f"KL {kl:.4f}")
-    assert 0 < kl <= 0.02
+def test_nvfp4_weights_have_an_snr_of_21_6_db(outputs):
+    (record,) = json.loads((outputs["nvfp4"] / "hubconv.json").read_text())["outputs"]
+    assert -20 * np.log10(record["error"]["relative"]) >= 21.6
 
 
 def test_the_copy_matches_the_hubs_tensors(outputs, real_environment):

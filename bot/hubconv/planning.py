@@ -10,10 +10,11 @@ from hubconv.given_files import open_given_file
 from hubconv.request import Request
 from hubconv.results import OutputResult, Result, TensorGroup
 from hubconv.sources import Access, Source
+from hubconv_core.blob import Blob
 from hubconv_core.families.family import built_in
 from hubconv_core.plan import Item, Output, PlannedFile, Recipe
-from hubconv_core.receipt import OptionsRecord, OutputRecord, planned_record
-from hubconv_core.targets import TARGETS, format_of
+from hubconv_core.receipt import GivenFile, OptionsRecord, OutputRecord, planned_record
+from hubconv_core.targets import TARGETS, Target, format_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,39 +44,49 @@ class Bundle:
 
 
 def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundle]:
-    family = source.choice.family
-    recipe = Recipe(request.keep, request.exclude, request.max_shard_size, request.file_name)
-    family_name = request.family and request.family.lower()
+    imatrix = open_given_file("--imatrix", request.imatrix, access) if request.imatrix else None
+    planned = []
+    for target in map(TARGETS.__getitem__, request.to):
+        recipe, options = _recipe(request, source, target, imatrix)
+        output = source.planner.plan(target, request.loader, recipe)
+        output = replace(
+            output, notes=[*(note for each in source.with_others for note in each.notes), *output.notes]
+        )
+        planned.append(Planned(output, planned_record(output, source.origin, options)))
+    sharing = [entry for entry in planned if entry.output.shares_folder]
+    bundles = [Bundle([entry]) for entry in planned if entry not in sharing] + [Bundle(sharing)] * bool(
+        sharing
+    )
+    return sorted(bundles, key=lambda bundle: planned.index(bundle.members[0]))
+
+
+def _recipe(
+    request: Request, source: Source, target: Target, imatrix: tuple[Blob, GivenFile] | None
+) -> tuple[Recipe, OptionsRecord]:
+    """The options that concern this target, for the planner and for the receipt."""
+    family, family_name = source.choice.family, request.family and request.family.lower()
+    scale_search = request.scale_search if target.name == "nvfp4" else None
+    recipe = Recipe(
+        request.keep, request.exclude, request.max_shard_size, request.file_name, scale_search=scale_search
+    )
     options = OptionsRecord(
         keep=list(request.keep),
         exclude=list(request.exclude),
         family=request.family and (family_name if family_name in built_in() else Path(request.family).name),
         family_sha256=family.digest if family else None,
         max_shard_size=request.max_shard_size,
+        scale_search=scale_search,
     )
+    if not target.is_gguf:
+        return recipe, options
     types = tuple(
         (glob, dtype) for glob, _, dtype in (entry.rpartition("=") for entry in request.tensor_type)
     )
-    imatrix, imatrix_record = (
-        open_given_file("--imatrix", request.imatrix, access) if request.imatrix else (None, None)
+    blob, record = imatrix or (None, None)
+    own = {"tensor_type": list(request.tensor_type), "arch": request.arch, "imatrix": record}
+    return replace(recipe, tensor_types=types, arch=request.arch, imatrix=blob), options.model_copy(
+        update=own
     )
-    gguf_recipe = replace(recipe, tensor_types=types, arch=request.arch, imatrix=imatrix)
-    gguf_options = options.model_copy(
-        update={"tensor_type": list(request.tensor_type), "arch": request.arch, "imatrix": imatrix_record}
-    )
-    planned = []
-    for name in request.to:
-        own_recipe, own_options = (gguf_recipe, gguf_options) if TARGETS[name].is_gguf else (recipe, options)
-        output = source.planner.plan(TARGETS[name], request.loader, own_recipe)
-        output = replace(
-            output, notes=[*(note for each in source.with_others for note in each.notes), *output.notes]
-        )
-        planned.append(Planned(output, planned_record(output, source.origin, own_options)))
-    sharing = [entry for entry in planned if entry.output.shares_folder]
-    bundles = [Bundle([entry]) for entry in planned if entry not in sharing] + [Bundle(sharing)] * bool(
-        sharing
-    )
-    return sorted(bundles, key=lambda bundle: planned.index(bundle.members[0]))
 
 
 def default_name(source_name: str, label: str) -> str:

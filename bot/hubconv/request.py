@@ -170,6 +170,7 @@ class Request(Selection, Publishing):
     tensor_type: Texts = ()
     arch: Annotated[Text, AfterValidator(lambda name: name and name.lower())] = None
     imatrix: Text = None
+    scale_search: bool | None = None
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
     threads: Annotated[int, Field(gt=0, le=256)] | None = None
 
@@ -179,6 +180,8 @@ class Request(Selection, Publishing):
         arguments = {}
         for key, value in options.items():
             name = long_option(key)
+            if name == "no-scale-search" and str(value).lower() in ("true", "false"):
+                name, value = "scale-search", str(value).lower() == "false"
             if name not in cls.long_options():
                 guesses = difflib.get_close_matches(name, cls.long_options(), 1)
                 remedy = (
@@ -204,7 +207,11 @@ class Request(Selection, Publishing):
         words = ["hubconv", "convert", options.pop("source")]
         for name, given in sorted(options.items(), key=lambda option: option[0] != "to"):
             for value in given if isinstance(given, list) else [given]:
-                words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+                words += (
+                    [f"--{'' if value else 'no-'}{name}"]
+                    if isinstance(value, bool)
+                    else [f"--{name}", str(value)]
+                )
         return shlex.join(words)
 
     @property
@@ -245,6 +252,10 @@ class Request(Selection, Publishing):
         if (self.tensor_type or self.arch or self.imatrix) and "gguf" not in map(format_of, self.to):
             raise UsageError(
                 "--tensor-type, --arch and --imatrix are for GGUF. Leave them out, or add --to gguf."
+            )
+        if self.scale_search is not None and "nvfp4" not in self.to:
+            raise UsageError(
+                "--scale-search and --no-scale-search are for NVFP4. Leave it out, or add --to nvfp4."
             )
         suffix = {"png": ".png", "gguf": ".gguf"}.get(format_of(self.to[0]), ".safetensors")
         if self.file_name and not self.file_name.lower().endswith(suffix):

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import Bytes
-from hubconv_core.encoders import COPY, Encoder
+from hubconv_core.encoders.base import COPY, Encoder
 from hubconv_core.tensor import Spec, Tensor
 
 
@@ -25,6 +25,8 @@ class Recipe:
     tensor_types: tuple[tuple[str, str], ...] = ()
     arch: str | None = None
     imatrix: Blob | None = None
+    # For NVFP4: whether to search block scales by error. None is the loader's default.
+    scale_search: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,6 +37,8 @@ class Item:
     encoder: Encoder = COPY
     # Why it is stored as it was.
     kept: str | None = None
+    # The tensors whose largest value sets its scale, if not it alone.
+    scale_group: tuple[Tensor, ...] = ()
     specs: tuple[Spec, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,6 +47,10 @@ class Item:
     @property
     def size(self) -> int:
         return sum(spec.size for spec in self.specs)
+
+    @property
+    def peak_inputs(self) -> tuple[Tensor, ...]:
+        return (self.scale_group or (self.tensor,)) if self.encoder.needs_peak else ()
 
 
 class Assembler(ABC):

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from hubconv_core import __version__
 from hubconv_core.blob import Blob
-from hubconv_core.encoders import Deviation
+from hubconv_core.encoders.base import Deviation
 from hubconv_core.engine.sink import Written
 from hubconv_core.errors import HubconvError, InvalidFile, first_problem
 from hubconv_core.formats import json_file
@@ -84,6 +84,7 @@ class OptionsRecord(Record):
     tensor_type: list[str] = []
     arch: str | None = None
     imatrix: GivenFile | None = None
+    scale_search: bool | None = None
 
 
 class FileRecord(Record):

@@ -32,6 +32,14 @@ class Spec:
         return self.count * BITS[self.dtype] // 8
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Rearranged(Spec):
+    """Scales that are encoded row by row and stored in another order, once all are there."""
+
+    encoded_size: int
+    arrange: Callable[[Bytes], Bytes]
+
+
 class Computed(ABC):
     """Values made from other tensors as they are read. It must read exactly what it declares."""
 
@@ -91,10 +99,10 @@ class Tensor(Spec):
         offset = self.extent.offset + elements.start * bits // 8
         return Extent(self.extent.blob, offset, len(elements) * bits // 8)
 
-    def planned_reads(self, passes: int = 1) -> list[Extent]:
-        """Every extent that one `Reader` asks for, to go through the tensor that many times."""
+    def planned_reads(self) -> list[Extent]:
+        """Every extent that one `Reader` asks for, to go through the tensor."""
         if not self.computed:
-            return [self.extent] * passes
+            return [self.extent]
         wholes: dict[Tensor, None] = {}
         streamed = list(self._trace(range(self.count), wholes))
         # A reader's wholes stream their own inputs once each, and may need further wholes.
@@ -102,7 +110,7 @@ class Tensor(Spec):
         while pending := [tensor for tensor in wholes if tensor not in traced]:
             traced.update(pending)
             once += [extent for tensor in pending for extent in tensor._trace(range(tensor.count), wholes)]
-        return once + streamed * passes
+        return once + streamed
 
     def _trace(self, elements: range, wholes: dict["Tensor", None]) -> Iterator[Extent]:
         if not self.computed:

@@ -1,40 +1,32 @@
 """Checks an output against its receipt and its source, without the kernels that wrote it."""
 
-import math
+import posixpath
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from hubconv_core.blob import Blob, sha256_of
-from hubconv_core.dtypes import BITS, FULL_PRECISION, Floats, gguf_block, to_float32
+from hubconv_core.dtypes import FULL_PRECISION, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import gguf, safetensors
+from hubconv_core.formats import gguf, json_file, safetensors
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.globs import Globs
 from hubconv_core.receipt import FileRecord, OutputRecord
 from hubconv_core.source.model import Model, Part, sign_of_quantization
-from hubconv_core.source.tree import Tree
+from hubconv_core.source.tree import Tree, join
 from hubconv_core.source.weight_sets import set_name
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
-from hubconv_core.transforms.dequantize import Scaled, dequantize
+from hubconv_core.tolerances import LOSSY_TYPES, is_rounding_of
+from hubconv_core.transforms.dequantize import dequantize
 from hubconv_core.transforms.experts import split_experts
+from hubconv_core.transforms.scaled import Scaled
 
-# Half a step, relative to the value; half the smallest step; the value that larger ones are clamped to.
-_ROUNDING = {
-    "F8_E4M3": (2.0**-4, 2.0**-10, 448.0),
-    "F8_E5M2": (2.0**-3, 2.0**-17, 57344.0),
-    "F16": (2.0**-11, 2.0**-25, math.inf),
-    "BF16": (2.0**-8, 2.0**-134, math.inf),
-    "F32": (2.0**-24, 0.0, math.inf),
-}
-# The most that a value in a GGUF block may be off, as a share of the block's largest magnitude.
-_BLOCK_TOLERANCE = {"Q8_0": 0.005, "Q5_1": 0.035, "Q5_0": 0.065, "Q4_1": 0.07, "Q4_0": 0.13}
-_BLOCK_TOLERANCE |= {"Q6_K": 0.06, "Q5_K": 0.1, "Q4_K": 0.18, "Q3_K": 0.45, "Q2_K": 0.7}
 _READERS: dict[str, Callable[[Blob], Checkpoint]] = {
     "GGUF": gguf.read,
     "PNG": partial(png_reading.read, beside=None),
@@ -87,7 +79,7 @@ class Verifier:
                 stored = self._read(files)
                 # Scales that were only copied from the source are tensors like any other.
                 if not (part and sign_of_quantization(part.checkpoint, part.config)):
-                    stored = dequantize(stored, {}) or stored
+                    stored = dequantize(stored, self._config_beside(files[0])) or stored
             except HubconvError as error:
                 self.problems.append(str(error))
                 continue
@@ -137,6 +129,10 @@ class Verifier:
                 tensors.update(read(blob).tensors)
         return Checkpoint(tensors, {})
 
+    def _config_beside(self, file: FileRecord) -> Mapping[str, Any]:
+        blob = self._tree.files.get(join(posixpath.dirname(file.path), "config.json"))
+        return json_file.read_object(blob) if blob else {}
+
     def _pair(
         self, stored: Mapping[str, Tensor], part: Part, output: OutputRecord
     ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -159,9 +155,7 @@ class Verifier:
             if name not in stored:
                 continue
             tensor = stored[name]
-            convertible = (
-                original.dtype in FULL_PRECISION and tensor.dtype in _ROUNDING.keys() | _BLOCK_TOLERANCE
-            )
+            convertible = original.dtype in FULL_PRECISION and tensor.dtype in LOSSY_TYPES
             if tensor.shape == original.shape and (convertible or tensor.dtype == original.dtype):
                 yield stored[name], original
             else:
@@ -184,59 +178,20 @@ class Verifier:
         fault = "differs from the source by more than rounding" if original else "is not finite"
         try:
             if original is None or expected is None:
-                quantized = (
-                    is_scaled or tensor.dtype in (_ROUNDING.keys() | _BLOCK_TOLERANCE) - FULL_PRECISION
-                )
+                quantized = is_scaled or tensor.dtype in LOSSY_TYPES - FULL_PRECISION
                 sound = not quantized or bool(np.isfinite(tensor.values(output, elements)).all())
             elif original.read_dtype == tensor.dtype and not is_scaled:
                 sound = np.array_equal(expected, tensor.read(output, elements))
-            elif is_weighted and tensor.dtype in _BLOCK_TOLERANCE:
-                found = tensor.values(output, elements)
-                sound = _is_near_overall(found, to_float32(expected, original.read_dtype), tensor.dtype)
             else:
-                sound = _is_rounding_of(tensor, to_float32(expected, original.read_dtype), elements, output)
+                values = to_float32(expected, original.read_dtype)
+                sound = is_rounding_of(tensor, values, elements, output, is_weighted=is_weighted)
         except HubconvError:
             sound, fault = False, "cannot be decoded"
-        self._advance(len(elements) * (8 if is_scaled else BITS[tensor.dtype]) // 8)
+        self._advance(len(elements) * tensor.extent.size // max(tensor.count, 1))
         with self._lock:
             if not sound and tensor.name not in self._damaged:
                 self._damaged.add(tensor.name)
                 self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
-
-
-def _is_rounding_of(tensor: Tensor, expected: Floats, elements: range, output: Reader) -> bool:
-    if tensor.dtype in _BLOCK_TOLERANCE:
-        return _is_near_in_blocks(tensor.values(output, elements), expected, tensor.dtype)
-    scaled = tensor.computed if isinstance(tensor.computed, Scaled) else None
-    codes = scaled.codes if scaled else tensor
-    relative, floor, largest = _ROUNDING[codes.dtype]
-    found = codes.values(output, elements)
-    with np.errstate(all="ignore"):
-        # Scaled values are never clamped, so a scale that is too small shows as an error.
-        expected = (
-            expected / scaled.scales(output, elements) if scaled else np.clip(expected, -largest, largest)
-        )
-        close = np.abs(found - expected) <= np.maximum(np.abs(expected) * (relative * 1.0001), floor)
-        if scaled:
-            return bool(close.all() and np.isfinite(expected).all())
-        return bool(close.all() or (close | (found == expected) | np.isnan(found) & np.isnan(expected)).all())
-
-
-def _is_near_in_blocks(found: Floats, expected: Floats, dtype: str) -> bool:
-    blocks = expected.reshape(-1, gguf_block(dtype)[0])
-    # A scale below fp16's smallest step is lost, with all that it multiplies.
-    lost = 2.0**-24 * (4096 if "K" in dtype else 128)
-    allowed = np.abs(blocks).max(axis=1, keepdims=True) * _BLOCK_TOLERANCE[dtype] + lost
-    with np.errstate(all="ignore"):
-        return bool((np.abs(found.reshape(blocks.shape) - blocks) <= allowed).all())
-
-
-def _is_near_overall(found: Floats, expected: Floats, dtype: str) -> bool:
-    """An importance matrix lets single values go, for the sake of those that matter."""
-    allowed = min(2 * _BLOCK_TOLERANCE[dtype], 0.9) * np.linalg.norm(expected) + 2.0**-18 * math.sqrt(
-        expected.size
-    )
-    return bool(np.linalg.norm(found - expected) <= allowed)
 
 
 def _source_part(source: Model, label: str, count: int) -> Part:

@@ -169,7 +169,7 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         metadata = {**_inherited(record), **metadata}
         inherited = record.source.card.get("tags", [])
         tags += [*([inherited] if isinstance(inherited, str) else inherited), format_of(record.target)]
-        tags += ["compressed-tensors"] * (record.loader == "transformers" and record.target == "fp8")
+        tags += ["compressed-tensors"] * usage.is_compressed_tensors(record)
         tags += ["comfyui"] * (record.loader == "comfyui")
     if bases := list(
         dict.fromkeys(source.repo for record in records for source in record.sources if source.repo)

@@ -35,6 +35,8 @@ def command(record: OutputRecord) -> str:
     }
     for option, values in given.items():
         words += [word for value in values if value for word in (option, str(value))]
+    if options.scale_search is not None:
+        words.append("--scale-search" if options.scale_search else "--no-scale-search")
     return shlex.join(map(markdown.printable, words))
 
 
@@ -58,6 +60,10 @@ def loading(record: OutputRecord, location: Location) -> str:
     )
 
 
+def is_compressed_tensors(record: OutputRecord) -> bool:
+    return record.loader == "transformers" and record.target in ("fp8", "int8", "nvfp4", "mxfp8")
+
+
 def _transformers(record: OutputRecord, location: Location) -> str:
     name = class_name(record)
     source = (
@@ -65,10 +71,10 @@ def _transformers(record: OutputRecord, location: Location) -> str:
         f"model = {name}.from_pretrained(model_id{subfolder_argument(join(location.folder, record.folder))})"
     )
     remarks = []
-    if record.target == "fp8":
+    if is_compressed_tensors(record):
         remarks.append(
             "Install `compressed-tensors` beside `transformers`. It expands the weights at the first "
-            "forward pass; vLLM reads the same format and keeps them in 8 bits."
+            "forward pass; vLLM reads the same format and keeps them small."
         )
     elif record.target.startswith("fp8"):
         remarks.append("transformers upcasts these weights on load, so they save disk and no memory.")
@@ -120,10 +126,13 @@ def _comfyui(record: OutputRecord, location: Location) -> str:
     if "text_encoder" in record.hints:
         command = fetching(record, location, "ComfyUI/models/text_encoders")
         return f"{command}\n\nLoad it with the **Load CLIP** node."
+    version = {"int8": "0.27", "int8-convrot": "0.27", "mxfp8": "0.18", "nvfp4": "0.8"}.get(record.target)
     return (
         f"{fetching(record, location, 'ComfyUI/models/diffusion_models')}\n\n"
         "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that "
         "also holds the VAE can go in `models/checkpoints` instead."
+        + f" It needs ComfyUI {version} or later."
+        * bool(version)
     )
 
 

@@ -110,6 +110,9 @@ def convert(
     imatrix: Annotated[
         str | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix, for GGUF.")
     ] = None,
+    scale_search: Annotated[
+        bool | None, typer.Option(help="Search each NVFP4 block's scale by error. Default: on.")
+    ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Default: 5GB, where the loader reads shards.")
     ] = None,

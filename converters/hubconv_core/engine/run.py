@@ -9,7 +9,7 @@ from functools import partial
 
 from hubconv_core.blob import Extent
 from hubconv_core.dtypes import BITS
-from hubconv_core.encoders import Chunk
+from hubconv_core.encoders.base import Chunk
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.sink import Sink, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
@@ -24,10 +24,8 @@ class _Step:
 
     tensor: Tensor
     uses: list[tuple[PlannedFile, Item]]
-
-    @property
-    def needs_peak(self) -> bool:
-        return any(item.encoder.needs_peak for _, item in self.uses)
+    # The tensors whose largest values it needs, and no earlier step has found.
+    scans: list[Tensor]
 
 
 class Schedule:
@@ -38,11 +36,15 @@ class Schedule:
         steps: dict[Tensor, _Step] = {}
         for file in files:
             for item in file.items:
-                steps.setdefault(item.tensor, _Step(item.tensor, [])).uses.append((file, item))
+                steps.setdefault(item.tensor, _Step(item.tensor, [], [])).uses.append((file, item))
         self.steps = sorted(steps.values(), key=lambda step: step.tensor.position)
         reads: list[Extent] = []
+        scanned: set[Tensor] = set()
         for step in self.steps:
-            reads += step.tensor.planned_reads(1 + step.needs_peak)
+            wanted = dict.fromkeys(tensor for _, item in step.uses for tensor in item.peak_inputs)
+            step.scans.extend(tensor for tensor in wanted if tensor not in scanned)
+            scanned.update(step.scans)
+            reads += [extent for tensor in (*step.scans, step.tensor) for extent in tensor.planned_reads()]
         self.fetch = FetchPlan(reads)
         self.size = sum(step.tensor.size for step in self.steps)
         self.blobs = list(dict.fromkeys(extent.blob for extent in reads))
@@ -91,6 +93,7 @@ class _Run:
         self._source = Prefetcher(schedule.fetch, store.scratch)
         self._changed = threading.Condition()
         self._aborted = False
+        self._peaks: dict[Tensor, _Peak] = {}
 
     def tasks(self) -> Iterator[Task]:
         """A task waits only for earlier ones, so any number of workers gets through."""
@@ -105,17 +108,18 @@ class _Run:
                     closing.clear()
                     self.sinks[file].open()
                 items_left[file] -= 1
+            for tensor in step.scans:
+                reader = Reader(self._source.read)
+                self._peaks[tensor] = _Peak(sum(1 for _ in tensor.chunks()))
+                for elements in tensor.chunks():
+                    yield partial(self._scan, tensor, reader, elements, self._peaks[tensor])
             reader = Reader(self._source.read)
-            peak = _Peak(sum(1 for _ in step.tensor.chunks()) if step.needs_peak else 0)
-            if step.needs_peak:
-                for elements in step.tensor.chunks():
-                    yield partial(self._scan, step.tensor, reader, elements, peak)
             for elements in step.tensor.chunks():
                 tickets = []
                 for file, _ in step.uses:
                     tickets.append(issued[file])
                     issued[file] += 1
-                yield partial(self._encode, step, reader, elements, peak, tickets)
+                yield partial(self._encode, step, reader, elements, tickets)
             closing.extend(self.sinks[file] for file, _ in step.uses if not items_left[file])
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -134,17 +138,19 @@ class _Run:
             peak.chunks_left -= 1
             self._changed.notify_all()
 
-    def _encode(
-        self, step: _Step, reader: Reader, elements: range, peak: _Peak, tickets: Sequence[int]
-    ) -> None:
+    def _encode(self, step: _Step, reader: Reader, elements: range, tickets: Sequence[int]) -> None:
         raw = step.tensor.read(reader, elements)
-        self._wait_until(lambda: not peak.chunks_left)
-        chunk = Chunk(step.tensor, elements, raw, peak.value)
         for (file, item), ticket in zip(step.uses, tickets, strict=True):
+            chunk = Chunk(step.tensor, elements, raw, self._peak_of(item.peak_inputs))
             self.sinks[file].put(ticket, item, item.encoder.encode(chunk), elements.stop == step.tensor.count)
         with self._changed:
             self.done += len(elements) * BITS[step.tensor.dtype] // 8
             self._changed.notify_all()
+
+    def _peak_of(self, tensors: Sequence[Tensor]) -> float:
+        peaks = [self._peaks[tensor] for tensor in tensors]
+        self._wait_until(lambda: not any(peak.chunks_left for peak in peaks))
+        return max((peak.value for peak in peaks), default=0.0)
 
     def abort(self) -> None:
         with self._changed:

@@ -10,11 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Generic, Protocol, TypeVar
 
+import numpy as np
+
 from hubconv_core.dtypes import Bytes
-from hubconv_core.encoders import Deviation, Encoded
+from hubconv_core.encoders.base import Deviation, Encoded
 from hubconv_core.errors import Cancelled
 from hubconv_core.plan import Assembler, Item, PlannedFile
-from hubconv_core.tensor import Spec
+from hubconv_core.tensor import Rearranged, Spec
 
 # How far encoding may run ahead of writing. Without slack, a bias would wait for the weight before it.
 WINDOW_CHUNKS = 8
@@ -71,11 +73,18 @@ class _InLayoutOrder(Assembler):
     def __init__(self, layout: Sequence[Spec]) -> None:
         self._layout = layout
         self._early: dict[Spec, list[Bytes]] = defaultdict(list)
+        self._unarranged: dict[Spec, bytearray] = defaultdict(bytearray)
         self._cursor = self._filled = 0
 
     def due(self, item: Item, pieces: Sequence[Bytes]) -> list[Bytes]:
         for spec, piece in zip(item.specs, pieces, strict=True):
-            if piece.size:
+            if isinstance(spec, Rearranged):
+                self._unarranged[spec] += piece.data
+                if len(self._unarranged[spec]) == spec.encoded_size:
+                    self._early[spec].append(
+                        spec.arrange(np.frombuffer(self._unarranged.pop(spec), np.uint8))
+                    )
+            elif piece.size:
                 self._early[spec].append(piece)
         due: list[Bytes] = []
         while self._cursor < len(self._layout):

@@ -39,6 +39,8 @@ class Family(BaseModel):
     expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     keep: dict[str, tuple[str, ...]] = {}
     renamed_on_load: tuple[str, ...] = ()
+    measured_by_comfyui: tuple[str, ...] = ()
+    needs_unpacked_weights: bool = False
     never_cast: tuple[str, ...] = ()
     gguf_architecture: str | None = None
     renames: dict[str, str | tuple[str, ...]] = {}

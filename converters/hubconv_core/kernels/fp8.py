@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from hubconv_core.dtypes import Bytes, Floats
-from hubconv_core.kernels.peak import peak_of
 from hubconv_core.kernels.scalars import (
     INFINITY,
     MAGNITUDE,
@@ -87,11 +86,3 @@ def encode(
             signal += (tile_signal + cut_signal) * scale * scale
             clamped += cut
     return noise, signal, clamped
-
-
-@kernel
-def row_peaks(values: Elements) -> Floats:
-    peaks = np.empty(values.shape[0], np.float32)
-    for row in range(values.shape[0]):
-        peaks[row] = peak_of(values[row])
-    return peaks

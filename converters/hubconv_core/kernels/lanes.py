@@ -113,6 +113,40 @@ def truncated(builder: Any, value: Any) -> Any:
     return _call(builder, "trunc", _FLOATS, value)
 
 
+def _masked(builder: Any, value: Any, mask: int) -> Any:
+    return builder.and_(builder.bitcast(value, _INTEGERS), _INTEGERS([mask] * WIDTH))
+
+
+@_lanewise()
+def magnitude(builder: Any, value: Any) -> Any:
+    return builder.bitcast(_masked(builder, value, 0x7FFFFFFF), _FLOATS)
+
+
+@_lanewise()
+def binade(builder: Any, value: Any) -> Any:
+    """The power of two at or below the magnitude."""
+    return builder.bitcast(_masked(builder, value, 0x7F800000), _FLOATS)
+
+
+@_lanewise()
+def biased_exponent(builder: Any, value: Any) -> Any:
+    return builder.sitofp(builder.lshr(_masked(builder, value, 0x7F800000), _INTEGERS([23] * WIDTH)), _FLOATS)
+
+
+@_lanewise()
+def hadamard(builder: Any, value: Any) -> Any:
+    """Across the lanes, unnormalized. Of each four, output i is their sum less twice input 3 - i."""
+
+    def swapped(lanes: Any, mask: int) -> Any:
+        return builder.shuffle_vector(lanes, lanes, _INTEGERS([lane ^ mask for lane in range(WIDTH)]))
+
+    for stride in (1, 4):
+        pairs = builder.fadd(value, swapped(value, stride))
+        differences = builder.fsub(value, swapped(value, stride))
+        value = builder.fadd(pairs, swapped(differences, 2 * stride))
+    return value
+
+
 @_lanewise(types.float32)
 def largest(builder: Any, value: Any) -> Any:
     return _fold(

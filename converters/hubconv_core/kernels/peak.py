@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hubconv_core.dtypes import Floats
 from hubconv_core.kernels.scalars import Elements, as_float, inlined, kernel, load
 
 
@@ -22,3 +23,11 @@ def peak_of(values: Elements) -> Any:
 def peak(values: Elements) -> float:
     """Infinity or NaN if the values hold one."""
     return float(np.float64(peak_of(values)))
+
+
+@kernel
+def row_peaks(values: Elements) -> Floats:
+    peaks = np.empty(values.shape[0], np.float32)
+    for row in range(values.shape[0]):
+        peaks[row] = peak_of(values[row])
+    return peaks

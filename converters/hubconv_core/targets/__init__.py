@@ -6,6 +6,7 @@ from hubconv_core.errors import UsageError
 from hubconv_core.targets.gguf_types import MIXES
 
 LOADERS = ("transformers", "diffusers", "comfyui", "native", "llama.cpp")
+_SCALING_LOADERS = ("transformers", "comfyui")
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ def format_of(target: str) -> str:
 TARGETS = {
     target.name: target
     for target in (
-        Target("fp8", "8-bit float (E4M3), scaled where the loader applies scales", "fp8", quantizes=True),
+        Target(
+            "fp8", "8-bit float (E4M3), scaled where the loader applies scales", "quantized", quantizes=True
+        ),
         Target(
             "fp8-e5m2",
             "8-bit float with more range and less precision",
-            "fp8",
+            "quantized",
             ("diffusers", "comfyui", "native"),
             quantizes=True,
         ),
@@ -48,6 +51,28 @@ TARGETS = {
             "fp8-plain",
             "Unscaled E4M3 for every tensor with 2+ dimensions and 1024+ elements",
             "fp8_plain",
+            quantizes=True,
+        ),
+        Target("int8", "8-bit integers with a scale per row", "quantized", _SCALING_LOADERS, quantizes=True),
+        Target(
+            "int8-convrot",
+            "INT8 after a Hadamard rotation, for ComfyUI",
+            "quantized",
+            ("comfyui",),
+            quantizes=True,
+        ),
+        Target(
+            "nvfp4",
+            "4-bit float with a scale for each 16; also `fp4`",
+            "quantized",
+            _SCALING_LOADERS,
+            quantizes=True,
+        ),
+        Target(
+            "mxfp8",
+            "8-bit float with a power of two for each 32",
+            "quantized",
+            _SCALING_LOADERS,
             quantizes=True,
         ),
         Target("bf16", "16-bit brain float", "cast"),
@@ -83,7 +108,7 @@ def find_target(name: str) -> Target:
         if format_of(typed) == "gguf"
         else typed.replace("_", "-")
     )
-    if target := TARGETS.get(key):
+    if target := TARGETS.get("nvfp4" if key == "fp4" else key):
         return target
     raise UsageError(f"There is no target called {name!r}. The targets are: {', '.join(TARGETS)}.")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hubconv_core.dtypes import FULL_PRECISION
-from hubconv_core.encoders import Cast
+from hubconv_core.encoders.base import Cast
 from hubconv_core.globs import Globs
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part, sign_of_quantization
@@ -41,18 +41,18 @@ def plan(job: Job) -> Output:
             return Encoding(items)
         if dtype == "F16" and config["model_type"].startswith(_OVERFLOW_IN_FP16):
             note = f"{config['model_type']} overflows when it computes in fp16, so its config asks for bf16."
-            return Encoding(items, _with_dtype(config, "bfloat16"), [note])
-        return Encoding(items, _with_dtype(config, torch_name))
+            return Encoding(items, with_dtype(config, "bfloat16"), [note])
+        return Encoding(items, with_dtype(config, torch_name))
 
     return package(job, encode, f"floating-point tensors cast to {torch_name}", all_parts=True)
 
 
-def _with_dtype(config: Mapping[str, Any], torch_name: str) -> dict[str, Any]:
+def with_dtype(config: Mapping[str, Any], torch_name: str) -> dict[str, Any]:
     """transformers loads in the config's dtype, and sub-models in their own config's."""
     updated = dict(config)
     for key, value in config.items():
         if key in ("dtype", "torch_dtype"):
             updated[key] = torch_name
         elif key.endswith("_config") and isinstance(value, dict):
-            updated[key] = _with_dtype(value, torch_name)
+            updated[key] = with_dtype(value, torch_name)
     return updated

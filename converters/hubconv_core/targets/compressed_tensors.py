@@ -8,41 +8,80 @@ from typing import Any
 from hubconv_core.errors import HubconvError
 from hubconv_core.families.family import Family
 from hubconv_core.plan import Item
+from hubconv_core.source.model import Part
+from hubconv_core.targets.cast import with_dtype
+from hubconv_core.targets.linear import fused_name
+from hubconv_core.tensor import Spec
 
 # The loader matches its own module names, which differ from the file's in these prefixes.
 _WRAPPERS = re.compile(r"^((model|language_model|bert|roberta|distilbert|electra|mpnet)\.)+")
 # Covers tied heads and new task heads, which are Linear modules with no tensor in the file.
 _OUTSIDE_BLOCKS = r"(?!.*\.\d+\.).*"
 _EXPERT = re.compile(r"(.*\.experts)\.")
-_FUSED_BY_VLLM = re.compile(r"(.*\.)(?:[qkv]|(gate|up))_proj$")
+# Each target's format, and how its weights are scaled.
+_SCHEMES: dict[str, tuple[str, dict[str, object]]] = {
+    "fp8": ("float-quantized", {"num_bits": 8, "type": "float", "strategy": "channel"}),
+    "int8": ("pack-quantized", {"num_bits": 8, "type": "int", "strategy": "channel"}),
+    "nvfp4": (
+        "nvfp4-pack-quantized",
+        {
+            "num_bits": 4,
+            "type": "float",
+            "strategy": "tensor_group",
+            "group_size": 16,
+            "scale_dtype": "torch.float8_e4m3fn",
+        },
+    ),
+    "mxfp8": (
+        "mxfp8-quantized",
+        {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
+    ),
+}
 
 
-def quantization_config(items: Sequence[Item], family: Family) -> dict[str, Any]:
+def is_expert(tensor: Spec) -> bool:
+    return bool(_EXPERT.match(tensor.name))
+
+
+def quantized_config(part: Part, items: Sequence[Item], target: str) -> dict[str, Any]:
     _check_experts_agree(items)
-    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True, "dynamic": False}
-    group = {
-        "targets": ["Linear"],
-        "format": "float-quantized",
-        "input_activations": None,
-        "weights": weights,
-    }
+    if target == "mxfp8" and any(is_expert(item.tensor) and not item.kept for item in items):
+        raise HubconvError("transformers cannot load experts in MXFP8. Use --to fp8, or --keep '*.experts'.")
+    # These two are expanded to bf16 whatever the rest of the model is.
+    config = with_dtype(part.config, "bfloat16") if target in ("nvfp4", "mxfp8") else part.config
+    return {**config, "quantization_config": _quantization_config(items, part.match.family, target)}
+
+
+def _quantization_config(items: Sequence[Item], family: Family, target: str) -> dict[str, Any]:
+    format, scaling = _SCHEMES[target]
+    format = "int-quantized" if target == "int8" and family.needs_unpacked_weights else format
+    weights = {**scaling, "symmetric": True, "dynamic": False}
+    group = {"targets": ["Linear"], "format": format, "input_activations": None, "weights": weights}
     return {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": format,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": _ignore_list(items, family),
     }
 
 
-def vllm_notes(items: Sequence[Item]) -> list[str]:
-    groups: dict[tuple[str, bool], set[bool]] = defaultdict(set)
+def loader_notes(items: Sequence[Item], target: str) -> list[str]:
+    groups: dict[str, set[bool]] = defaultdict(set)
     for item in items:
-        if fused := _FUSED_BY_VLLM.match(_module(item)):
-            groups[fused[1], bool(fused[2])].add(bool(item.kept))
+        if fused := fused_name(item):
+            groups[fused].add(bool(item.kept))
+    notes = []
     if any(len(kinds) > 1 for kinds in groups.values()):
-        return ["vLLM cannot load this: it fuses q, k and v, and gate and up, and --keep took only some."]
-    return []
+        notes.append(
+            "vLLM cannot load this: it fuses q, k and v, and gate and up, and only some are quantized."
+        )
+    if target == "nvfp4" and any(is_expert(item.tensor) and not item.kept for item in items):
+        notes.append(
+            "Experts have an overall scale of 1, since transformers ignores any other. That costs some "
+            "precision."
+        )
+    return notes
 
 
 def _module(item: Item) -> str:

@@ -1,7 +1,7 @@
 """`fp8-plain`: one rule for every model, as in the widely copied conversion script."""
 
 from hubconv_core.dtypes import FULL_PRECISION
-from hubconv_core.encoders import E4M3, UnscaledFp8
+from hubconv_core.encoders.fp8 import E4M3, UnscaledFp8
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets.job import KEPT_BY_USER, Job

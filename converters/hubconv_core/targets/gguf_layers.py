@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.encoders.gguf import GgufEncoder
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf
 from hubconv_core.globs import Globs
@@ -12,7 +13,6 @@ from hubconv_core.llama_cpp.imatrix import ImportanceMatrix
 from hubconv_core.llama_cpp.mixes import LanguageModelMix
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
-from hubconv_core.targets.gguf_encoder import GgufEncoder
 from hubconv_core.targets.gguf_types import MIXES, fitting
 from hubconv_core.targets.job import KEPT_BY_USER, Job
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor

@@ -1,34 +1,80 @@
 """Picks the Linear weights for a quantizer, and refuses models that it would mostly miss."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from hubconv_core.encoders import Encoder
+from hubconv_core.encoders.base import Encoder
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.families.family import NOT_UNDERSTOOD
 from hubconv_core.globs import Globs
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.targets.job import KEPT_BY_USER, Job
+from hubconv_core.tensor import Spec, Tensor
 from hubconv_core.transforms.experts import split_experts
 
+_FUSED = [
+    re.compile(rf"(.*\.)(?:{names})\.weight")
+    for names in (
+        "[qkv]_proj",
+        "gate_proj|up_proj",
+        "w[13]",
+        "in_proj_(?:qkv|z)",
+        "q_a_proj|kv_a_proj_with_mqa",
+        "to_[qkv]",
+        "add_[qkv]_proj",
+    )
+]
 _REMEDY = "Describe its layers with --family FILE (see docs/families.md), or use --to fp8-plain or bf16."
 
 
-def quantize_linears(job: Job, part: Part, encoder: Encoder) -> list[Item]:
+def quantize_linears(job: Job, part: Part, encoder_for: Callable[[Spec], Encoder]) -> list[Item]:
     family = part.match.family
     # Only transformers and vLLM put split experts together again.
     fused = Globs(family.fused_experts if job.loader == "transformers" else ())
+    measured = Globs(family.measured_by_comfyui if job.loader == "comfyui" else ())
+
+    def item_for(weight: Tensor) -> Item:
+        encoder = encoder_for(weight)
+        if reason := encoder.misfit(weight):
+            return Item(weight, kept=reason)
+        item = Item(weight, encoder)
+        if item.specs[0].shape != weight.shape and measured.match(weight.name, part.match.prefix):
+            return Item(weight, kept="ComfyUI detects the model by its width")
+        return item
+
     items: list[Item] = []
     for tensor, keep in job.tensors(part):
         reason = KEPT_BY_USER if keep else family.reason_to_keep(tensor, part.match.prefix)
         is_fused = reason == NOT_UNDERSTOOD and fused.match(tensor.name)
         if is_fused and (experts := split_experts(tensor, family.expert_names)):
-            items += [Item(expert, encoder) for expert in experts]
+            items += map(item_for, experts)
         else:
-            items.append(Item(tensor, kept=reason) if reason else Item(tensor, encoder))
+            items.append(Item(tensor, kept=reason) if reason else item_for(tensor))
     check_coverage(job, part, items)
     return items
+
+
+def fused_name(item: Item) -> str | None:
+    """The same for the layers that vLLM joins into one matrix."""
+    for number, pattern in enumerate(_FUSED):
+        if found := pattern.fullmatch(item.tensor.name):
+            return f"{found[1]}{number}"
+    return None
+
+
+def sharing_scales(items: Sequence[Item]) -> list[Item]:
+    """A joined matrix can have only one overall scale."""
+    names = [fused_name(item) if item.encoder.needs_peak else None for item in items]
+    groups: dict[str | None, list[Tensor]] = defaultdict(list)
+    for name, item in zip(names, items, strict=True):
+        groups[name].append(item.tensor)
+    return [
+        replace(item, scale_group=tuple(groups[name])) if name else item
+        for name, item in zip(names, items, strict=True)
+    ]
 
 
 def check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:

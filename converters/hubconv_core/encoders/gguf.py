@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hubconv_core.dtypes import BITS, Bytes, Floats
-from hubconv_core.encoders import Cast, Chunk, Deviation, Encoded, Encoder, not_finite
+from hubconv_core.encoders.base import Cast, Chunk, Deviation, Encoded, Encoder, not_finite
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.gguf import ALIGNMENT
 from hubconv_core.llama_cpp.imatrix import Importance

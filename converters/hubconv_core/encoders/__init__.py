@@ -1,0 +1,1 @@
+"""Encoders: what one source tensor is stored as, and how a chunk of it gets there."""

@@ -1,0 +1,166 @@
+"""The encoder interface, copies and casts, and what quantizers share."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hubconv_core.dtypes import BITS, Bytes, Floats
+from hubconv_core.errors import HubconvError
+from hubconv_core.tensor import Spec, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    tensor: Tensor
+    elements: range
+    raw: Bytes
+    # For encoders that ask: the largest magnitude in the tensor, and in those that share its scale.
+    peak: float
+
+    def once(self, values: NDArray[Any]) -> Bytes:
+        """The bytes of a small tensor that goes out whole, with the first chunk."""
+        return values.view(np.uint8)[: 0 if self.elements.start else None]
+
+    def rows(self) -> NDArray[Any]:
+        """In the form that kernels load."""
+        from hubconv_core.kernels.scalars import elements
+
+        return elements(self.raw, self.tensor.read_dtype).reshape(-1, self.tensor.shape[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Deviation:
+    """Sums of squared errors and of squared values."""
+
+    noise: float = 0.0
+    signal: float = 0.0
+    clamped: int = 0
+
+    def __add__(self, other: "Deviation") -> "Deviation":
+        return Deviation(self.noise + other.noise, self.signal + other.signal, self.clamped + other.clamped)
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.noise / self.signal) if self.signal else 0.0
+
+
+# The next bytes of each of the encoder's specs, in their order, and the error if there can be one.
+Encoded = tuple[tuple[Bytes, ...], Deviation | None]
+
+
+class Encoder(ABC):
+    @property
+    def needs_peak(self) -> bool:
+        return False
+
+    def misfit(self, tensor: Spec) -> str | None:
+        """Why a Linear weight of this shape must stay as it is."""
+        return None
+
+    @abstractmethod
+    def specs(self, tensor: Spec) -> tuple[Spec, ...]: ...
+
+    @abstractmethod
+    def encode(self, chunk: Chunk) -> Encoded: ...
+
+
+class Copy(Encoder):
+    """Stores a tensor in its own dtype, which for a computed one is its only rounding."""
+
+    def specs(self, tensor: Spec) -> tuple[Spec, ...]:
+        return (tensor,)
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        if chunk.tensor.read_dtype != chunk.tensor.dtype:
+            return Cast(chunk.tensor.dtype, "Convert to bf16 or fp32.").encode(chunk)
+        return (chunk.raw,), None
+
+
+COPY = Copy()
+
+
+@dataclass(frozen=True)
+class Cast(Encoder):
+    dtype: str
+    remedy: str = "Use --to bf16 or fp32, or leave that tensor as it is with --keep."
+
+    def specs(self, tensor: Spec) -> tuple[Spec, ...]:
+        return (Spec(tensor.name, self.dtype, tensor.shape),)
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        from hubconv_core.kernels.cast import cast
+        from hubconv_core.kernels.scalars import elements
+
+        values = elements(chunk.raw, chunk.tensor.read_dtype)
+        result = np.empty(values.size * BITS[self.dtype] // 8, np.uint8)
+        noise, signal, overflowed = cast(values, elements(result, self.dtype))
+        if chunk.tensor.read_dtype == "F64":
+            overflowed += int(np.sum(np.isfinite(chunk.raw.view("<f8")) & np.isinf(values.view("<f4"))))
+        if overflowed:
+            raise HubconvError(
+                f"Tensor {chunk.tensor.name} has values too large for {self.dtype}, and they would overflow "
+                f"to infinity. {self.remedy}"
+            )
+        return (result,), Deviation(noise, signal)
+
+
+@dataclass(frozen=True)
+class Marked(Encoder):
+    """Adds the marker that makes ComfyUI apply a layer's scales."""
+
+    encoder: Encoder
+    marker: bytes
+
+    @property
+    def needs_peak(self) -> bool:
+        return self.encoder.needs_peak
+
+    def misfit(self, tensor: Spec) -> str | None:
+        return self.encoder.misfit(tensor)
+
+    def specs(self, tensor: Spec) -> tuple[Spec, ...]:
+        return *self.encoder.specs(tensor), beside(tensor, "comfy_quant", "U8", (len(self.marker),))
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        pieces, deviation = self.encoder.encode(chunk)
+        return (*pieces, chunk.once(np.frombuffer(self.marker, np.uint8))), deviation
+
+
+def beside(weight: Spec, name: str, dtype: str, shape: tuple[int, ...]) -> Spec:
+    """Another tensor of the same layer."""
+    return Spec(weight.name.removesuffix("weight") + name, dtype, shape)
+
+
+def scales_for(peaks: ArrayLike, largest: float) -> Floats:
+    # Non-finite peaks get scale 1 too; the kernel then finds the value, and the job fails.
+    peaks = np.array(peaks, np.float32, ndmin=1)
+    scales = np.where(np.isfinite(peaks) & (peaks != 0), peaks, np.float32(largest)) / np.float32(largest)
+    return np.maximum(scales, np.finfo(np.float32).tiny, dtype=np.float32)
+
+
+def row_scale_spec(weight: Spec) -> Spec:
+    return beside(weight, "weight_scale", "BF16" if weight.dtype == "BF16" else "F32", (weight.shape[0], 1))
+
+
+def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Bytes]:
+    """And their bytes. The loader casts scales to the model's dtype, which is exact for bf16 values."""
+    bits = (scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
+    stored = (bits >> 16).astype(np.uint16) if weight.dtype == "BF16" else bits
+    return bits.view(np.float32), stored.view(np.uint8)
+
+
+def measured(chunk: Chunk, noise: float, signal: float, clamped: int = 0) -> Deviation:
+    if not math.isfinite(signal):
+        raise not_finite(chunk.tensor.name)
+    return Deviation(noise, signal, clamped)
+
+
+def not_finite(name: str) -> HubconvError:
+    return HubconvError(
+        f"Tensor {name} holds NaN or infinity, so it cannot be quantized. The source is probably damaged; "
+        "if the values are meant, leave the tensor as it is with --keep."
+    )
