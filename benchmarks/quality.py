@@ -25,7 +25,7 @@ def log_probabilities(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
     model = AutoModelForCausalLM.from_pretrained(folder)
     # compressed-tensors expands the weights at the first pass, some forms only to bf16.
     model(tokens[:, :1])
-    return model.float()(tokens).logits[0].log_softmax(-1)
+    return torch.nn.Module.float(model)(tokens).logits[0].log_softmax(-1)
 
 
 _of_the_original = cache(log_probabilities)
