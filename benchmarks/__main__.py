@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.gguf_targets import gguf_quality, kernels, llama
-from benchmarks.quality import quality
+from benchmarks.quality import calibration, quality
 from benchmarks.safetensors_targets import int8_and_nvfp4, memory, merge, png, speed, startup
 
 
@@ -17,6 +17,7 @@ def main() -> None:
             speed,
             int8_and_nvfp4,
             quality,
+            calibration,
             memory,
             merge,
             png,

@@ -42,7 +42,9 @@ def divergence(original: Path, converted: Path) -> float:
 
 
 def quality(folder: Path, _rounds: int) -> None:
-    original = hubconv.convert(SMOLLM2, "fp32", output=folder / "original", overwrite=True).outputs[0].path
+    original = (
+        hubconv.convert(SMOLLM2, "safetensors", output=folder / "original", overwrite=True).outputs[0].path
+    )
     print("| SmolLM2-135M | MB | Weight SNR, dB | KL |\n|---|---|---|---|")
     for number, (target, search) in enumerate(
         [("int8", None), ("fp8", None), ("mxfp8", None), ("nvfp4", None), ("nvfp4", False)]
@@ -56,3 +58,37 @@ def quality(folder: Path, _rounds: int) -> None:
             f"| `{name}` | {output.weight_bytes / 1e6:.0f} | {snr:.2f} | "
             f"{divergence(original, output.path):.4f} |"
         )
+
+
+def calibrated_divergence(original: Path, folder: Path, **options: object) -> float:
+    """Calibrated on the built-in texts, and judged on the prose with inputs quantized too."""
+    hubconv.calibrate(
+        original,
+        model_dtype="Float",
+        output=folder / "calibration.safetensors",
+        hf_ckpt_dir=folder / "calibrated",
+        overwrite=True,
+        **options,
+    )
+    with torch.no_grad():
+        logits = hubconv.load_quantized(folder / "calibrated", dtype=torch.float32)(
+            prose_tokens(original)
+        ).logits
+    return kl_from(original, logits[0].log_softmax(-1))
+
+
+def calibration(folder: Path, _rounds: int) -> None:
+    original = (
+        hubconv.convert(SMOLLM2, "safetensors", output=folder / "original", overwrite=True).outputs[0].path
+    )
+    print("| SmolLM2-135M, inputs quantized too | KL | Against max |\n|---|---|---|")
+    for format, better in (
+        ("int8", {"quant_algo": "smoothquant", "alpha": 0.8}),
+        ("fp8", {}),
+        ("fp4", {"quant_algo": "svdquant"}),
+    ):
+        plain = calibrated_divergence(original, folder, format=format)
+        print(f"| {format}, max | {plain:.3f} | |")
+        if better:
+            found = calibrated_divergence(original, folder, format=format, **better)
+            print(f"| {format}, {' '.join(map(str, better.values()))} | {found:.3f} | {found / plain:.2f} |")

@@ -31,7 +31,8 @@ TOP_TWO = {"num_experts_per_tok": 2}
 GEMMA3 = {"sliding_window": 4, "num_hidden_layers": 6}
 GEMMA4 = {"sliding_window": 4, "global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY}
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+# All experts are used: llama.cpp's GELU is a table in fp16, which tips near ties in a random router.
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 4, "moe_intermediate_size": 32}
 GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 QWEN35 = {"head_dim": 64}
 CASES = {

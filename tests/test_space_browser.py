@@ -75,7 +75,7 @@ def test_paste_a_url_see_the_plan_convert_and_open_the_result(hub, upstream, vis
     choose(page, f" {hub.url}/lab/model/tree/main ")
     expect(page.locator("#summary")).to_contain_text("Language model")
     size = hubconv.convert("source", "fp8").outputs[0].weight_bytes
-    expect(page.get_by_label(f"fp8 · {size / 1000:.1f} kB · transformers")).to_be_checked()
+    expect(page.get_by_label(f"fp8 · {size / 1000:.1f} kB · transformers", exact=True)).to_be_checked()
     expect(page.locator("#formats")).not_to_contain_text("fp8-e5m2")
     page.get_by_label("fp16 ·").check()
     status = convert(page)

@@ -7,13 +7,15 @@ from hubconv_core import __version__
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
 
 if TYPE_CHECKING:
+    from hubconv.calibration import calibrate, load_quantized
     from hubconv.conversion import convert
     from hubconv.inspection import inspect
     from hubconv.publishing.folder import push
-    from hubconv.results import Inspection, OutputResult, Progress, Result, Verification
+    from hubconv.results import CalibrationResult, Inspection, OutputResult, Progress, Result, Verification
     from hubconv.verification import verify
 
 __all__ = [
+    "CalibrationResult",
     "Cancelled",
     "HubconvError",
     "Inspection",
@@ -23,14 +25,18 @@ __all__ = [
     "UsageError",
     "Verification",
     "__version__",
+    "calibrate",
     "convert",
     "inspect",
+    "load_quantized",
     "push",
     "verify",
 ]
 
 # Imported at first use, so that `hubconv --help` loads neither NumPy nor pydantic.
 _MODULES = {
+    "calibrate": "calibration",
+    "load_quantized": "calibration",
     "convert": "conversion",
     "inspect": "inspection",
     "push": "publishing.folder",

@@ -29,6 +29,7 @@ def convert(
     tensor_type: str | Sequence[str] = (),
     arch: str | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     scale_search: bool | None = None,
     max_shard_size: str | int | None = None,
     push: bool = False,

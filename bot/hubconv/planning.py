@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubconv.given_files import open_given_file
-from hubconv.request import Request
+from hubconv.request import Request, takes_calibration
 from hubconv.results import OutputResult, Result, TensorGroup
 from hubconv.sources import Access, Source
 from hubconv_core.blob import Blob
@@ -45,9 +45,17 @@ class Bundle:
 
 def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundle]:
     imatrix = open_given_file("--imatrix", request.imatrix, access) if request.imatrix else None
+    calibration = (
+        open_given_file("--calibration", request.calibration, access) if request.calibration else None
+    )
     planned = []
     for target in map(TARGETS.__getitem__, request.to):
         recipe, options = _recipe(request, source, target, imatrix)
+        if calibration and takes_calibration(target.name):
+            recipe, options = (
+                replace(recipe, calibration=calibration[0]),
+                options.model_copy(update={"calibration": calibration[1]}),
+            )
         output = source.planner.plan(target, request.loader, recipe)
         output = replace(
             output, notes=[*(note for each in source.with_others for note in each.notes), *output.notes]

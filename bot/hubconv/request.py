@@ -47,6 +47,10 @@ def split_lora(text: str) -> tuple[str, float]:
     return source.strip(), float(strength)
 
 
+def takes_calibration(target: str) -> bool:
+    return "modelopt" in TARGETS[target].loaders
+
+
 def _stripped(value: object) -> object:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return value.strip() or None if isinstance(value, str) else value
@@ -170,6 +174,7 @@ class Request(Selection, Publishing):
     tensor_type: Texts = ()
     arch: Annotated[Text, AfterValidator(lambda name: name and name.lower())] = None
     imatrix: Text = None
+    calibration: Text = None
     scale_search: bool | None = None
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
     threads: Annotated[int, Field(gt=0, le=256)] | None = None
@@ -253,6 +258,8 @@ class Request(Selection, Publishing):
             raise UsageError(
                 "--tensor-type, --arch and --imatrix are for GGUF. Leave them out, or add --to gguf."
             )
+        if self.calibration and not any(map(takes_calibration, self.to)):
+            raise UsageError("--calibration is for int8, fp8 and nvfp4. Leave it out, or add one of them.")
         if self.scale_search is not None and "nvfp4" not in self.to:
             raise UsageError(
                 "--scale-search and --no-scale-search are for NVFP4. Leave it out, or add --to nvfp4."

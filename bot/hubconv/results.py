@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from hubconv.card.render import render_documents
 from hubconv.card.snippets import Location
+from hubconv_core.calibration.file import Evidence
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.receipt import ErrorRecord, FileRecord, LoraRecord, OutputRecord, Record, SourceRecord
 from hubconv_core.targets import format_of
@@ -15,25 +16,26 @@ from hubconv_core.targets import format_of
 
 @dataclass(frozen=True)
 class Progress:
-    """Bytes done in a stage: `converting`, `uploading` or `verifying`."""
+    """How far a stage, such as `converting`, `uploading` or `calibrating`, has come."""
 
     stage: str
     done: int
     total: int
+    unit: str = "bytes"
 
 
 OnProgress = Callable[[Progress], None]
 
 
 def reporter(
-    stage: str, progress: OnProgress | None, cancel: threading.Event | None
+    stage: str, progress: OnProgress | None, cancel: threading.Event | None, unit: str = "bytes"
 ) -> Callable[[int, int], None]:
     """A function that passes progress on, and raises once the caller has cancelled."""
 
     def report(done: int, total: int) -> None:
         check_cancel(cancel)
         if progress:
-            progress(Progress(stage, done, total))
+            progress(Progress(stage, done, total, unit))
 
     return report
 
@@ -98,6 +100,21 @@ class Result(Record):
     left_out: dict[str, str] = {}
     fetch_bytes: int = 0
     scratch_bytes: int = 0
+
+
+class CalibrationResult(Record):
+    source: SourceRecord
+    format: str
+    algorithm: str
+    # How many are quantized in each backbone.
+    layers: dict[str, int]
+    evidence: Evidence | None
+    # The calibration file; None if it was restored and no `output` was given.
+    path: Path | None
+    checkpoints: list[Path]
+    hf_checkpoint: Path | None
+    onnx: list[Path]
+    notes: list[str]
 
 
 class JobResult(Record):

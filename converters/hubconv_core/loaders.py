@@ -11,6 +11,7 @@ from hubconv_core.transforms.text_encoders import is_text_encoder
 _NEEDS = {
     "transformers": "transformers needs a config.json with a model_type beside model.safetensors",
     "diffusers": "diffusers needs a pipeline, or a component with its config.json and diffusers' names",
+    "modelopt": "modelopt needs a transformers or diffusers model with its config.json",
     "llama.cpp": "llama.cpp reads only GGUF",
     "comfyui": "ComfyUI is not known to detect a model under these tensor names",
 }
@@ -31,6 +32,8 @@ def choose_loader(model: Model, target: Target, loader: str | None, *, wants_sha
         return _gguf_loader(model, loader)
     _check_has_plain_tensors(model.primary_parts[0])
     fitting = loaders_for(model)
+    if loader == "modelopt" and fitting[0] in ("transformers", "diffusers"):
+        fitting.append("modelopt")
     if target.name == "comfy" and all(map(_is_unknown, model.primary_parts)):
         # It adds a prefix and no scales, so a model that we do not know cannot come to harm.
         fitting.append("comfyui")

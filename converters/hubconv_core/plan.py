@@ -25,6 +25,7 @@ class Recipe:
     tensor_types: tuple[tuple[str, str], ...] = ()
     arch: str | None = None
     imatrix: Blob | None = None
+    calibration: Blob | None = None
     # For NVFP4: whether to search block scales by error. None is the loader's default.
     scale_search: bool | None = None
 

@@ -36,6 +36,7 @@ class Planner:
         return self._transformed(Wanted(target.copies, for_comfyui, target.name == "comfy", primary_only))
 
     def plan(self, target: Target, loader: str | None, recipe: Recipe) -> Output:
+        loader = loader or ("modelopt" if recipe.calibration else None)
         loader = choose_loader(
             self._as_loaders_see_it(), target, loader, wants_shards=bool(recipe.max_shard_size)
         )
@@ -50,11 +51,14 @@ class Planner:
             blob = item.tensor.extent.blob
             if isinstance(blob, LocalBlob) and item.tensor.size == blob.size <= lfs.MAX_POINTER_BYTES:
                 lfs.refuse_pointer(blob.name, blob.read(0, blob.size))
+        changed = [
+            "The calibration was made before the merge or LoRAs, which may change the activations."
+        ] * bool(recipe.calibration and (self._inputs.base or self._inputs.adapters))
         base_size = sum(map(source_size, self._inputs.base.primary_parts)) if self._inputs.base else 0
         return replace(
             output,
             source_size=max(output.source_size, base_size),
-            notes=[*output.notes, *_notes(model, target)],
+            notes=[*output.notes, *_notes(model, target), *changed],
         )
 
     def _transformed(self, wanted: Wanted) -> Model:

@@ -84,6 +84,7 @@ class OptionsRecord(Record):
     tensor_type: list[str] = []
     arch: str | None = None
     imatrix: GivenFile | None = None
+    calibration: GivenFile | None = None
     scale_search: bool | None = None
 
 

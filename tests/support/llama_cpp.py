@@ -95,7 +95,10 @@ def _usual_tokenizer():
 
 def save_tokenizer(folder):
     write(f"{folder}/tokenizer.json", _usual_tokenizer())
-    write(f"{folder}/tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>"})
+    write(
+        f"{folder}/tokenizer_config.json",
+        {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"},
+    )
 
 
 def save_model(folder, model_type, *, fused_experts=False, **settings):

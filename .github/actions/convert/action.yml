@@ -32,6 +32,8 @@ inputs:
     description: The GGUF architecture of an unknown denoiser
   imatrix:
     description: An importance matrix from llama-imatrix, as a path or a Hub URL
+  calibration:
+    description: A file from `hubconv calibrate`, as a path or a Hub URL
   scale-search:
     description: false to scale each NVFP4 block by its largest value
   max-shard-size:
@@ -110,6 +112,7 @@ runs:
         INPUT_TENSOR_TYPE: ${{ inputs.tensor-type }}
         INPUT_ARCH: ${{ inputs.arch }}
         INPUT_IMATRIX: ${{ inputs.imatrix }}
+        INPUT_CALIBRATION: ${{ inputs.calibration }}
         INPUT_SCALE_SEARCH: ${{ inputs.scale-search }}
         INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}
         INPUT_PUSH: ${{ inputs.push }}

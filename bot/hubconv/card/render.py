@@ -116,12 +116,21 @@ def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
         yield "\n".join(_other_inputs(record))
     for note in record.notes:
         yield f"> Note: {markdown.text(note)}"
+    yield from _evidence(record)
     yield usage.loading(record, location)
     if record.error and record.error.relative:
         rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
         yield markdown.table(("Worst tensors", "Error"), rows)
     yield f"To reproduce it, with hubconv {markdown.text(record.hubconv)}:"
     yield markdown.block("sh", usage.command(record))
+
+
+def _evidence(record: OutputRecord) -> Iterator[str]:
+    if finding := record.hints.get("evidence"):
+        yield f"**Evidence:** {markdown.text(finding)}. Simulated in torch, with inputs quantized too."
+    for file in record.files:
+        if file.path.rpartition("/")[2] == record.hints.get("evidence_picture"):
+            yield f"![The original on the left, the quantized model on the right]({quote(file.path)})"
 
 
 def _credits(records: Sequence[OutputRecord]) -> str:

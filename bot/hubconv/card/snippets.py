@@ -36,6 +36,12 @@ def class_name(record: OutputRecord) -> str:
     return name if _CLASS_NAME.fullmatch(name) and "custom_code" not in record.hints else "AutoModel"
 
 
+def pipeline_name(record: OutputRecord) -> str:
+    """`DiffusionPipeline` ignores a given component that is optional, as Wan's denoisers are."""
+    name = record.hints.get("pipeline", "")
+    return name if _CLASS_NAME.fullmatch(name) and name.endswith("Pipeline") else "DiffusionPipeline"
+
+
 def subfolder_argument(folder: str) -> str:
     return f", subfolder={literal(folder)}" if folder else ""
 

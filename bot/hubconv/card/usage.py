@@ -6,7 +6,15 @@ from urllib.parse import quote
 
 from hubconv.card import markdown
 from hubconv.card.gguf_usage import loading_gguf
-from hubconv.card.snippets import Location, class_name, fetching, literal, model_id_line, subfolder_argument
+from hubconv.card.snippets import (
+    Location,
+    class_name,
+    fetching,
+    literal,
+    model_id_line,
+    pipeline_name,
+    subfolder_argument,
+)
 from hubconv_core.formats.png import THUMBNAIL_NAME, manifest_path
 from hubconv_core.receipt import GivenFile, OutputRecord, SourceRecord
 from hubconv_core.source.tree import join
@@ -31,6 +39,7 @@ def command(record: OutputRecord) -> str:
         "--tensor-type": options.tensor_type,
         "--arch": [options.arch],
         "--imatrix": [_given(options.imatrix)],
+        "--calibration": [_given(options.calibration)],
         "--max-shard-size": [options.max_shard_size],
     }
     for option, values in given.items():
@@ -52,7 +61,12 @@ def loading(record: OutputRecord, location: Location) -> str:
     """Markdown with a snippet that runs as written: against the repo, or else in the output folder."""
     if format_of(record.target) == "gguf":
         return loading_gguf(record, location)
-    writers = {"transformers": _transformers, "diffusers": _diffusers, "comfyui": _comfyui}
+    writers = {
+        "transformers": _transformers,
+        "diffusers": _diffusers,
+        "comfyui": _comfyui,
+        "modelopt": _modelopt,
+    }
     return (
         _png(record, location)
         if record.target == "png"
@@ -102,9 +116,9 @@ def _diffusers(record: OutputRecord, location: Location) -> str:
             subfolder += f", variant={literal(record.hints['variant'])}" if "variant" in record.hints else ""
             lines.append(f"{name} = {imports[0]}.from_pretrained(model_id{subfolder}, dtype={dtype})")
         if denoisers and origin:
-            imports.append("DiffusionPipeline")
+            imports.append(pipeline_name(record))
             given = "".join(f", {name}={name}" for name in denoisers)
-            lines.append(f"pipe = DiffusionPipeline.from_pretrained({literal(origin)}{given}, dtype={dtype})")
+            lines.append(f"pipe = {imports[-1]}.from_pretrained({literal(origin)}{given}, dtype={dtype})")
     remarks = []
     if record.target.startswith("fp8"):
         storage = "torch.float8_e5m2" if record.target == "fp8-e5m2" else "torch.float8_e4m3fn"
@@ -120,6 +134,26 @@ def _diffusers(record: OutputRecord, location: Location) -> str:
         model_id_line(location),
     ]
     return "\n\n".join([*remarks, markdown.block("python", "\n".join(opening + lines))])
+
+
+def _modelopt(record: OutputRecord, location: Location) -> str:
+    folder = join(location.folder, record.folder)
+    names = [name for name in record.hints.get("folders", "").split(",") if name.isidentifier()]
+    lines = [
+        "import hubconv",
+        *[f"from diffusers import {pipeline_name(record)}"] * bool(names),
+        "",
+        model_id_line(location),
+    ]
+    for name in names or [""]:
+        component = f", component={literal(join(folder, name))}" if folder or name else ""
+        lines.append(f"{name or 'model'} = hubconv.load_quantized(model_id{component})")
+    if names:
+        rest = literal(record.source.repo) if folder and record.source.repo else "model_id"
+        given = "".join(f", {name}={name}" for name in names)
+        lines.append(f"pipe = {pipeline_name(record)}.from_pretrained({rest}{given}, dtype={names[0]}.dtype)")
+    advice = "SGLang and vLLM read this layout. hubconv's `calibrate` extra simulates it in torch:"
+    return f"{advice}\n\n" + markdown.block("python", "\n".join(lines))
 
 
 def _comfyui(record: OutputRecord, location: Location) -> str:

@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 
-from hubconv.cli import scripts
+from hubconv.cli import calibrate, scripts
 from hubconv.cli.commands import app
 
 __all__ = ["main", "prepare_process"]
 
+app.command(epilog=calibrate.EPILOG)(calibrate.calibrate)
 app.add_typer(scripts.app, name="script")
 
 

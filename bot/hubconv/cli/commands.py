@@ -110,8 +110,13 @@ def convert(
     imatrix: Annotated[
         str | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix, for GGUF.")
     ] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A file from `hubconv calibrate`, to quantize inputs too."),
+    ] = None,
     scale_search: Annotated[
-        bool | None, typer.Option(help="Search each NVFP4 block's scale by error. Default: on.")
+        bool | None,
+        typer.Option(help="Search each NVFP4 block's scale by error. Default: on, but for modelopt."),
     ] = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Default: 5GB, where the loader reads shards.")

@@ -25,10 +25,14 @@ def progress_display() -> Iterator[OnProgress]:
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
+    lines = PlainLines()
     tasks: dict[str, progress.TaskID] = {}
     with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
 
         def update(state: Progress) -> None:
+            if state.unit != "bytes":
+                lines(state)
+                return
             if state.stage not in tasks:
                 tasks[state.stage] = bar.add_task(state.stage.capitalize(), total=state.total)
             bar.update(tasks[state.stage], completed=state.done, total=state.total)
@@ -53,7 +57,9 @@ class PlainLines:
             return
         self._printed[state.stage] = (now, state.done)
         line = f"{state.stage.capitalize()}: {format_size(state.done)} of {format_size(state.total)}"
-        if state.done and now > started:
+        if state.unit != "bytes":
+            line = f"{state.stage.capitalize()}: {state.done} of {state.total} {state.unit}"
+        elif state.done and now > started:
             speed = state.done / (now - started)
             line += f", {format_size(speed)}/s, {(state.total - state.done) / speed:.0f} s left"
         print(line, file=sys.stderr, flush=True)

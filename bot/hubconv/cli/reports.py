@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from hubconv.results import BatchResult, Inspection, OutputResult, Result, TensorGroup, Verification
+from hubconv.results import (
+    BatchResult,
+    CalibrationResult,
+    Inspection,
+    OutputResult,
+    Result,
+    TensorGroup,
+    Verification,
+)
 from hubconv_core.errors import some_of
 from hubconv_core.receipt import SourceRecord
 from hubconv_core.units import format_size
@@ -66,6 +74,19 @@ def _plan_lines(output: OutputResult) -> Iterator[str]:
     )
     if others := [file.path for file in output.files if not file.part]:
         yield f"  With: {some_of(others, 8)}"
+
+
+def calibration_report(result: CalibrationResult) -> Iterator[str]:
+    counts = ", ".join(f"{count:,} layers of {name}" for name, count in result.layers.items())
+    yield f"{result.format} with {result.algorithm}: {counts}"
+    if result.evidence:
+        yield f"  {result.evidence}"
+    yield from (f"  Note: {note}" for note in result.notes)
+    yield from (
+        f"  Written to {path}"
+        for path in (result.path, *result.checkpoints, result.hf_checkpoint, *result.onnx)
+        if path
+    )
 
 
 def inspection_report(result: Inspection) -> Iterator[str]:

@@ -24,9 +24,10 @@ class Placement:
 
     def variant(self, record: OutputRecord) -> str | None:
         """A pipeline downloads weights with standard names from every folder, though it loads none."""
-        return (
-            record.target.replace("-", "_") if self.beside_original and record.loader == "diffusers" else None
+        in_pipeline = record.loader == "diffusers" or (
+            record.loader == "modelopt" and "pipeline" in record.hints
         )
+        return record.target.replace("-", "_") if self.beside_original and in_pipeline else None
 
     def renamed_index(self, record: OutputRecord, content: bytes) -> bytes:
         index = json.loads(content)
@@ -48,7 +49,9 @@ class Placement:
             if is_licence(file.path)
             else join(self.folder, _as_variant(file.path, variant))
             for file in record.files
-            if is_licence(file.path) or file.path.startswith(wanted)
+            if is_licence(file.path)
+            or file.path.startswith(wanted)
+            or file.path == record.hints.get("evidence_picture")
         }
 
     def apply(self, record: OutputRecord) -> OutputRecord:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hubconv_core.dtypes import BITS, Bytes, Floats
 from hubconv_core.errors import HubconvError
-from hubconv_core.tensor import Spec, Tensor
+from hubconv_core.tensor import Reader, Spec, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +109,11 @@ class Cast(Encoder):
 
 
 @dataclass(frozen=True)
-class Marked(Encoder):
-    """Adds the marker that makes ComfyUI apply a layer's scales."""
+class WithExtras(Encoder):
+    """Adds small tensors that are known already, each named within the layer."""
 
     encoder: Encoder
-    marker: bytes
+    extras: tuple[Tensor, ...]
 
     @property
     def needs_peak(self) -> bool:
@@ -123,11 +123,14 @@ class Marked(Encoder):
         return self.encoder.misfit(tensor)
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
-        return *self.encoder.specs(tensor), beside(tensor, "comfy_quant", "U8", (len(self.marker),))
+        return *self.encoder.specs(tensor), *(beside(tensor, e.name, e.dtype, e.shape) for e in self.extras)
 
     def encode(self, chunk: Chunk) -> Encoded:
         pieces, deviation = self.encoder.encode(chunk)
-        return (*pieces, chunk.once(np.frombuffer(self.marker, np.uint8))), deviation
+        extras = (
+            extra.read(Reader(), range(0 if chunk.elements.start else extra.count)) for extra in self.extras
+        )
+        return (*pieces, *extras), deviation
 
 
 def beside(weight: Spec, name: str, dtype: str, shape: tuple[int, ...]) -> Spec:

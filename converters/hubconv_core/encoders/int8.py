@@ -44,7 +44,7 @@ class Int8(Encoder):
 
 @dataclass(frozen=True)
 class CompressedInt8(Encoder):
-    """As compressed-tensors reads it. vLLM needs it packed: four codes, each plus 128, in an int32."""
+    """For compressed-tensors. Without input scales vLLM needs it packed: four codes, plus 128, an int32."""
 
     packs: bool
 

@@ -55,6 +55,7 @@ class Model:
     # Source path to the reason.
     left_out: Mapping[str, str]
     notes: tuple[str, ...]
+    pipeline_class: str = ""
 
     @property
     def primary_parts(self) -> list[Part]:

@@ -188,7 +188,8 @@ class _Selection:
         if not denoisers:
             raise HubconvError(f"{self.name} has no denoiser with weights. Name a part with --component.")
         companions = [weights for weights in components if weights not in denoisers]
-        return self._assemble(denoisers, companions, base, base, is_pipeline=True)
+        model = self._assemble(denoisers, companions, base, base)
+        return replace(model, is_pipeline=True, pipeline_class=str(index.get("_class_name"))[:200])
 
     def _from_loose_files(self, base: str) -> Model:
         standard = self._standard_sets()
@@ -238,8 +239,6 @@ class _Selection:
         companions: Sequence[WeightSet],
         base: str,
         side_folder: str | None,
-        *,
-        is_pipeline: bool = False,
     ) -> Model:
         """`base` becomes the output's root. Side files come from `side_folder`, licences from the top."""
         parts = tuple(
@@ -262,7 +261,7 @@ class _Selection:
             for path, reason in sorted(self.tree.withheld.items())
             if beside and path.startswith(prefix)
         )
-        return Model(self.name, parts, is_pipeline, carried, left_out, notes)
+        return Model(self.name, parts, False, carried, left_out, notes)
 
     def _no_weights(self, prefix: str) -> HubconvError:
         pickles = [path for path in self.tree.files if path.startswith(prefix) and is_pickle(path)]

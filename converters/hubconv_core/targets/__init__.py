@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hubconv_core.errors import UsageError
 from hubconv_core.targets.gguf_types import MIXES
 
-LOADERS = ("transformers", "diffusers", "comfyui", "native", "llama.cpp")
+LOADERS = ("transformers", "diffusers", "comfyui", "native", "llama.cpp", "modelopt")
 _SCALING_LOADERS = ("transformers", "comfyui")
 
 
@@ -38,7 +38,11 @@ TARGETS = {
     target.name: target
     for target in (
         Target(
-            "fp8", "8-bit float (E4M3), scaled where the loader applies scales", "quantized", quantizes=True
+            "fp8",
+            "8-bit float (E4M3), scaled where the loader applies scales",
+            "quantized",
+            (*LOADERS[:4], "modelopt"),
+            quantizes=True,
         ),
         Target(
             "fp8-e5m2",
@@ -53,7 +57,13 @@ TARGETS = {
             "fp8_plain",
             quantizes=True,
         ),
-        Target("int8", "8-bit integers with a scale per row", "quantized", _SCALING_LOADERS, quantizes=True),
+        Target(
+            "int8",
+            "8-bit integers with a scale per row",
+            "quantized",
+            (*_SCALING_LOADERS, "modelopt"),
+            quantizes=True,
+        ),
         Target(
             "int8-convrot",
             "INT8 after a Hadamard rotation, for ComfyUI",
@@ -65,7 +75,7 @@ TARGETS = {
             "nvfp4",
             "4-bit float with a scale for each 16; also `fp4`",
             "quantized",
-            _SCALING_LOADERS,
+            (*_SCALING_LOADERS, "modelopt"),
             quantizes=True,
         ),
         Target(

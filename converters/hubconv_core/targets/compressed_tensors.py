@@ -43,20 +43,37 @@ def is_expert(tensor: Spec) -> bool:
     return bool(_EXPERT.match(tensor.name))
 
 
-def quantized_config(part: Part, items: Sequence[Item], target: str) -> dict[str, Any]:
+def quantized_config(
+    part: Part, items: Sequence[Item], target: str, *, has_input_scales: bool
+) -> dict[str, Any]:
     _check_experts_agree(items)
     if target == "mxfp8" and any(is_expert(item.tensor) and not item.kept for item in items):
         raise HubconvError("transformers cannot load experts in MXFP8. Use --to fp8, or --keep '*.experts'.")
     # These two are expanded to bf16 whatever the rest of the model is.
     config = with_dtype(part.config, "bfloat16") if target in ("nvfp4", "mxfp8") else part.config
-    return {**config, "quantization_config": _quantization_config(items, part.match.family, target)}
+    return {
+        **config,
+        "quantization_config": _quantization_config(items, part.match.family, target, has_input_scales),
+    }
 
 
-def _quantization_config(items: Sequence[Item], family: Family, target: str) -> dict[str, Any]:
+def _quantization_config(
+    items: Sequence[Item], family: Family, target: str, has_input_scales: bool
+) -> dict[str, Any]:
     format, scaling = _SCHEMES[target]
-    format = "int-quantized" if target == "int8" and family.needs_unpacked_weights else format
+    format = (
+        "int-quantized"
+        if target == "int8" and (family.needs_unpacked_weights or has_input_scales)
+        else format
+    )
     weights = {**scaling, "symmetric": True, "dynamic": False}
-    group = {"targets": ["Linear"], "format": format, "input_activations": None, "weights": weights}
+    inputs = weights | ({"dynamic": "local"} if target == "nvfp4" else {"strategy": "tensor"})
+    group = {
+        "targets": ["Linear"],
+        "format": format,
+        "input_activations": inputs if has_input_scales else None,
+        "weights": weights,
+    }
     return {
         "quant_method": "compressed-tensors",
         "format": format,
@@ -69,7 +86,7 @@ def _quantization_config(items: Sequence[Item], family: Family, target: str) -> 
 def loader_notes(items: Sequence[Item], target: str) -> list[str]:
     groups: dict[str, set[bool]] = defaultdict(set)
     for item in items:
-        if fused := fused_name(item):
+        if fused := fused_name(item.tensor):
             groups[fused].add(bool(item.kept))
     notes = []
     if any(len(kinds) > 1 for kinds in groups.values()):

@@ -27,17 +27,20 @@ _FUSED = [
         "add_[qkv]_proj",
     )
 ]
+NOT_CALIBRATED = "not calibrated"
 _REMEDY = "Describe its layers with --family FILE (see docs/families.md), or use --to fp8-plain or bf16."
 
 
-def quantize_linears(job: Job, part: Part, encoder_for: Callable[[Spec], Encoder]) -> list[Item]:
+def quantize_linears(job: Job, part: Part, encoder_for: Callable[[Tensor], Encoder | None]) -> list[Item]:
+    """`encoder_for` gives None for a layer that has no calibration."""
     family = part.match.family
     # Only transformers and vLLM put split experts together again.
     fused = Globs(family.fused_experts if job.loader == "transformers" else ())
     measured = Globs(family.measured_by_comfyui if job.loader == "comfyui" else ())
 
     def item_for(weight: Tensor) -> Item:
-        encoder = encoder_for(weight)
+        if (encoder := encoder_for(weight)) is None:
+            return Item(weight, kept=NOT_CALIBRATED)
         if reason := encoder.misfit(weight):
             return Item(weight, kept=reason)
         item = Item(weight, encoder)
@@ -57,17 +60,17 @@ def quantize_linears(job: Job, part: Part, encoder_for: Callable[[Spec], Encoder
     return items
 
 
-def fused_name(item: Item) -> str | None:
+def fused_name(weight: Spec) -> str | None:
     """The same for the layers that vLLM joins into one matrix."""
     for number, pattern in enumerate(_FUSED):
-        if found := pattern.fullmatch(item.tensor.name):
+        if found := pattern.fullmatch(weight.name):
             return f"{found[1]}{number}"
     return None
 
 
 def sharing_scales(items: Sequence[Item]) -> list[Item]:
     """A joined matrix can have only one overall scale."""
-    names = [fused_name(item) if item.encoder.needs_peak else None for item in items]
+    names = [fused_name(item.tensor) if item.encoder.needs_peak else None for item in items]
     groups: dict[str | None, list[Tensor]] = defaultdict(list)
     for name, item in zip(names, items, strict=True):
         groups[name].append(item.tensor)

@@ -177,7 +177,7 @@ def hints_for(job: Job) -> dict[str, str]:
     if isinstance(name, str):
         hints["class"] = name[:200]
     if job.model.is_pipeline:
-        hints["pipeline"] = "yes"
+        hints["pipeline"] = job.model.pipeline_class
     changed = [
         part for part in job.model.parts if part.primary or part.checkpoint is not part.weights.checkpoint
     ]

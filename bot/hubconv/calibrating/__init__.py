@@ -1,0 +1,1 @@
+"""`hubconv.calibrate` and `hubconv.load_quantized`, which need torch."""

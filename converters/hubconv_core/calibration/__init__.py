@@ -1,0 +1,1 @@
+"""Calibrated quantization. Only `file.py` works without torch, and only it is imported to convert."""

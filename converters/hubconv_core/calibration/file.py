@@ -1,0 +1,149 @@
+"""The calibration file: what running a model on prompts found out. See docs/calibration.md."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from hubconv_core.blob import Blob, MemoryBlob
+from hubconv_core.dtypes import FULL_PRECISION, Floats
+from hubconv_core.errors import HubconvError, InvalidFile, first_problem
+from hubconv_core.formats import json_file, safetensors
+from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Reader, Tensor
+
+METADATA_KEY = "hubconv_calibration"
+PICTURE = "evidence.png"
+Format = Literal["int8", "fp8", "fp4"]
+Algorithm = Literal["max", "smoothquant", "svdquant"]
+CollectMethod = Literal["default", "global_min", "min-max", "min-mean", "mean-max"]
+BlockSize = Literal[16, 32, 64, 128]
+TARGET_OF: dict[Format, str] = {"int8": "int8", "fp8": "fp8", "fp4": "nvfp4"}
+# What a tensor's largest magnitude is divided by to give its scale.
+RANGES: dict[Format, int] = {"int8": 127, "fp8": 448, "fp4": 6 * 448}
+SMOOTHING, UP, DOWN = "pre_quant_scale", "svdquant_lora_b", "svdquant_lora_a"
+_SAMPLE_SIZE = 32
+# Rounding the weights to another float type stays below it.
+_SAME_WEIGHTS = 0.006
+_MAX_REMOTE_SAMPLES = 24
+Peak = Annotated[float, Field(ge=0, lt=1e38)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Layer(_Strict):
+    shape: tuple[int, ...]
+    # The largest input magnitude to expect, after any smoothing.
+    input_peak: Peak
+    # Layers that loaders fuse have one group, and share their smoothing and overall fp4 scale.
+    group: str
+    # Its first weights, to tell the model by.
+    sample: tuple[float, ...]
+
+
+class Component(_Strict):
+    """Under the names that the checkpoint has, less `.weight`."""
+
+    layers: dict[str, Layer]
+    # Peaks of attention's own operands, under Model-Optimizer's tensor names.
+    attention: dict[Annotated[str, Field(pattern=r"_quantizer\._amax$")], Peak] = {}
+
+
+class Evidence(_Strict):
+    """The quantized model against the original, on prompts that were not calibrated on."""
+
+    measure: Literal["KL divergence", "PSNR"]
+    value: float
+    prompts: int
+
+    def __str__(self) -> str:
+        figure = f"{self.value:.1f} dB" if self.measure == "PSNR" else f"{self.value:.3g}"
+        return f"{self.measure} {figure} against the original, on {self.prompts} held-out prompts"
+
+
+class CalibrationRecord(_Strict):
+    version: Literal[1] = 1
+    source: str
+    format: Format
+    algorithm: Algorithm
+    block_size: BlockSize = 16
+    components: dict[str, Component]
+    # How it was made. Converting needs none of these.
+    settings: dict[str, str | bool | int | float] = {}
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    name: str
+    record: CalibrationRecord
+    tensors: Mapping[str, Tensor]
+
+    def corrections(self, component: str, layer: str) -> dict[str, Tensor]:
+        """The layer's smoothing vector and low-rank factors, where it has them."""
+        names = {kind: tensor_name(component, layer, kind) for kind in (SMOOTHING, UP, DOWN)}
+        found = {kind: self.tensors[name] for kind, name in names.items() if name in self.tensors}
+        shape = self.record.components[component].layers[layer].shape
+        rank = found[DOWN].shape[:1] if DOWN in found else ()
+        expected = {SMOOTHING: shape[1:], UP: (*shape[:1], *rank), DOWN: (*rank, *shape[1:])}
+        if (UP in found) != (DOWN in found) or any(
+            len(shape) != 2 or tensor.shape != expected[kind] or tensor.dtype not in FULL_PRECISION
+            for kind, tensor in found.items()
+        ):
+            raise InvalidFile(f"{self.name} has tensors that do not fit {layer}. Calibrate again.")
+        return found
+
+
+def tensor_name(component: str, layer: str, kind: str) -> str:
+    return f"{component}/{layer}.{kind}"
+
+
+def read_calibration(blob: Blob) -> Calibration:
+    checkpoint = safetensors.read(blob)
+    return Calibration(
+        blob.name, parse_record(blob.name, checkpoint.metadata.get(METADATA_KEY)), checkpoint.tensors
+    )
+
+
+def parse_record(name: str, text: object) -> CalibrationRecord:
+    if not isinstance(text, str):
+        raise InvalidFile(f"{name} holds no calibration. Give a file that `hubconv calibrate` wrote.")
+    content = json_file.read_object(MemoryBlob(name, memoryview(text.encode())))
+    if isinstance(version := content.get("version"), int) and version > 1:
+        raise HubconvError(f"{name} is in format {version}, from a newer hubconv. Upgrade hubconv.")
+    try:
+        return CalibrationRecord.model_validate(content)
+    except ValidationError as error:
+        raise InvalidFile(
+            f"{name} is not a valid calibration ({first_problem(error)}). Calibrate again."
+        ) from error
+
+
+def sample_of(weight: Tensor) -> Floats:
+    return weight.values(Reader(), range(min(weight.count, _SAMPLE_SIZE)))
+
+
+def difference_from(component: Component, checkpoint: Checkpoint) -> str | None:
+    """Why these are not the weights that were calibrated."""
+    weights = {}
+    for name, layer in component.layers.items():
+        weight = checkpoint.tensors.get(f"{name}.weight")
+        if (
+            not weight
+            or weight.shape != layer.shape
+            or weight.dtype not in FULL_PRECISION
+            or max(weight.shape, default=0) > MAX_ROW_ELEMENTS
+        ):
+            return f"the source has no full-precision {name} of shape {list(layer.shape)}"
+        weights[name] = weight
+    is_remote = any(weight.extent.blob.remote for weight in weights.values())
+    for name in list(weights)[:: -(-len(weights) // _MAX_REMOTE_SAMPLES) if is_remote else 1]:
+        found, expected = sample_of(weights[name]), np.array(component.layers[name].sample)
+        if found.shape != expected.shape or not np.linalg.norm(
+            found - expected
+        ) <= _SAME_WEIGHTS * np.linalg.norm(expected):
+            return f"{name} has other weights"
+    return None
