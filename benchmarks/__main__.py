@@ -1,42 +1,68 @@
-"""Measures hubconv against its peers and prints Markdown. Needs Linux, torch, llama.cpp and 12 GB of disk."""
+"""Measures hubconv against its peers, and writes each table between its markers in docs/."""
 
 import argparse
+import io
 import os
+import re
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.gguf_targets import gguf_quality, kernels, llama
+from benchmarks.hostile_files import hostile_files
 from benchmarks.quality import calibration, quality
+from benchmarks.real_repos import real_repos
 from benchmarks.safetensors_targets import int8_and_nvfp4, memory, merge, png, speed, startup
+from benchmarks.scale import larger_than_memory, many_tensors, slow_hub
+
+DOCS = Path(__file__).parents[1] / "docs"
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        speed,
+        int8_and_nvfp4,
+        merge,
+        png,
+        llama,
+        kernels,
+        startup,
+        memory,
+        larger_than_memory,
+        many_tensors,
+        slow_hub,
+        quality,
+        gguf_quality,
+        calibration,
+        real_repos,
+        hostile_files,
+    )
+}
+
+
+def replace_table(name: str, table: str) -> None:
+    between = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    (page,) = [page for page in DOCS.glob("*.md") if between.search(page.read_text(encoding="utf-8"))]
+    text = between.sub(lambda found: f"{found[1]}{table}\n{found[2]}", page.read_text(encoding="utf-8"))
+    page.write_text(text, encoding="utf-8")
 
 
 def main() -> None:
-    benchmarks = {
-        benchmark.__name__: benchmark
-        for benchmark in (
-            speed,
-            int8_and_nvfp4,
-            quality,
-            calibration,
-            memory,
-            merge,
-            png,
-            kernels,
-            llama,
-            gguf_quality,
-            startup,
-        )
-    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=benchmarks)
+    parser.add_argument("--only", choices=BENCHMARKS, nargs="+", default=list(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scratch", help="the folder for generated files")
+    parser.add_argument("--dry-run", action="store_true", help="print the tables, and leave docs/ alone")
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        for name in [options.only] if options.only else benchmarks:
-            benchmarks[name](Path(folder), options.rounds)
-            print(flush=True)
+    for name in options.only:
+        with (
+            tempfile.TemporaryDirectory(dir=options.scratch) as folder,
+            redirect_stdout(io.StringIO()) as printed,
+        ):
+            BENCHMARKS[name](Path(folder), options.rounds)
+        print(printed.getvalue(), flush=True)
+        if not options.dry_run:
+            replace_table(name, printed.getvalue().strip() + "\n")
 
 
 main()

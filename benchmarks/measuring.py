@@ -12,7 +12,7 @@ PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
 Command = list[str | Path]
 
 
-def measure(command: Command, output_folder: Path) -> tuple[float, float]:
+def measure(command: Command, output_folder: Path, *, refusal: bool = False) -> tuple[float, float]:
     """Seconds and peak MB. Each run starts with an empty output folder and nothing waiting for the disk."""
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
@@ -20,10 +20,15 @@ def measure(command: Command, output_folder: Path) -> tuple[float, float]:
     # Launched from a small process: a child's peak memory starts at its parent's.
     launcher = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
-        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
-        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode;"
+        "print(status, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    seconds, kibibytes = subprocess.check_output([sys.executable, "-c", launcher, *command]).split()
+    result = subprocess.run(
+        [sys.executable, "-c", launcher, *command], capture_output=True, text=True, errors="replace"
+    )
+    status, seconds, kibibytes = result.stdout.split()
+    if (status != "0") != refusal or "hit a bug" in result.stderr:
+        sys.exit(f"{command} ended with status {status}:\n{result.stderr[-2000:]}")
     return float(seconds), int(kibibytes) * 1024 / 1e6
 
 

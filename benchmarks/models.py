@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +67,7 @@ def llama_folder(folder: Path, layers: int = 16) -> Path:
     return folder
 
 
-def write_bf16(path: Path, shapes: Shapes) -> Path:
+def write_bf16(path: Path, shapes: Shapes, *, sparse: bool = False) -> Path:
     header: dict[str, object] = {"__metadata__": {"format": "pt", "config": "{}"}}
     size = 0
     for name, shape in shapes.items():
@@ -75,11 +76,16 @@ def write_bf16(path: Path, shapes: Shapes) -> Path:
         size = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    # One pool of values, repeated: nothing measured here depends on their order.
-    pool = np.random.default_rng(0).normal(0, 0.02, 16_777_259).astype(np.float32)
-    block = (pool.view(np.uint32) >> 16).astype(np.uint16).tobytes()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for offset in range(0, size, len(block)):
-            file.write(block[: size - offset])
+        for offset in range(0, 0 if sparse else size, len(_pool())):
+            file.write(_pool()[: size - offset])
+        file.truncate(8 + len(text) + size)
     return path
+
+
+@cache
+def _pool() -> bytes:
+    """One run of values, repeated: nothing measured here depends on their order."""
+    values = np.random.default_rng(0).normal(0, 0.02, 16_777_259).astype(np.float32)
+    return (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()

@@ -105,6 +105,15 @@ def startup(folder: Path, rounds: int) -> None:
         "`python -c pass`": [sys.executable, "-c", "pass"],
         "`hubconv --help`": [*HUBCONV, "--help"],
     }
+    small, out = write_bf16(folder / "small.safetensors", ltx_shapes(256, 1)), folder / "out"
+    for target in ("fp8", "gguf:q4_k_m"):
+        command: Command = [*HUBCONV, "convert", small, "--to", target, "-o", out / "converted"]
+        commands[f"`--to {target}` of 2 MB"] = command
+        commands[f"`--to {target}` of 2 MB, the first time"] = [
+            "env",
+            f"NUMBA_CACHE_DIR={out / 'kernels'}",
+            *command,
+        ]
     print("| Start | Seconds |\n|---|---|")
-    for name, (seconds, _) in compare(commands, folder / "out", 3 * rounds).items():
+    for name, (seconds, _) in compare(commands, out, rounds).items():
         print(f"| {name} | {seconds:.2f} |")

@@ -122,7 +122,7 @@ def test_sources_with_nothing_to_convert():
     refused("does not exist", "models/typo.safetensors")
     write("source/photo.png", "x")
     refused("has no weights")
-    refused("no Linear layer.*convolution", save("cnn.safetensors", {"conv.weight": randn(32, 32, 3, 3)}))
+    refused("nearly all convolutions", save("cnn.safetensors", {"conv.weight": randn(32, 32, 3, 3)}))
     refused("no Linear layer.*adapter", save("lora.safetensors", {"blocks.0.lora_A.weight": randn(32, 64)}))
     refused("Most matrices.*experts.w", save("moe.safetensors", {**blocks(), "experts.w": randn(8, 64, 64)}))
 

@@ -131,6 +131,7 @@ def test_damaged_and_newer_files():
             to="int8",
             calibration=save("bad.safetensors", kept, {"hubconv_calibration": json.dumps(record | change)}),
         )
+    refused("would overwrite", calibration=FILE, output=FILE, overwrite=True)
     refused("holds no calibration", to="int8", calibration="source/model.safetensors")
 
     class Touches:

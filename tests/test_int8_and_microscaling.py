@@ -161,6 +161,11 @@ def error_in_transformers(model_type, target):
     """Against the model that hubconv decodes from the same file, so that no scale can go unapplied."""
     model = build(model_type)
     model.save_pretrained("source")
+    # Older repos, such as BERT's, name no dtype.
+    write(
+        "source/config.json",
+        {k: v for k, v in json.loads(Path("source/config.json").read_text()).items() if k != "dtype"},
+    )
     hubconv.convert("source", target, output="out")
     assert hubconv.verify("out", "source").problems == []
     hubconv.convert("out", "fp32", output="twin")

@@ -1,6 +1,7 @@
 """However a run ends, nothing looks finished that is not, and an older result survives."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -120,3 +121,30 @@ def test_a_source_that_changes_during_the_run_fails():
     with pytest.raises(hubconv.HubconvError, match="changed while it was being read"):
         hubconv.convert("source", "fp8", progress=lambda _: os.utime("source/model.safetensors", (1, 1)))
     assert os.listdir() == ["source"]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KILL_ROUNDS", 4))))
+def test_a_kill_at_a_random_moment(seed):
+    """The moment is a count of file operations, so that it is the same on every machine."""
+    hubconv.convert(llama_folder("source", layers=4), "fp16", output="out")
+    older = contents("out")
+    hubconv.convert("source", "safetensors", output="fresh", max_shard_size=9000)
+    script = f"""
+import itertools, os, sys, hubconv
+operations = itertools.count()
+def watch(event, arguments):
+    if event.startswith(("open", "os.")) and os.path.abspath("out") in str(arguments[0]):
+        if next(operations) == {random.Random(seed).randrange(55)}:
+            os._exit(9)
+hubconv.convert("source", "safetensors", dry_run=True)
+sys.addaudithook(watch)
+hubconv.convert("source", "safetensors", output="out", overwrite=True, max_shard_size=9000)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    left, fresh = contents("out"), contents("fresh")
+    visible = {name: content for name, content in left.items() if not name.startswith(".")}
+    assert visible.items() <= older.items() or visible.items() <= fresh.items()
+    assert "hubconv.json" not in visible or visible in (older, fresh)
+    assert visible == fresh or set(older.values()) <= set(left.values())
+    hubconv.convert("source", "safetensors", output="out", overwrite=True, max_shard_size=9000)
+    assert contents("out") == fresh

@@ -51,7 +51,9 @@ def test_fp8_computes_what_the_original_does(model_type):
 
 @pytest.mark.parametrize("model_type", RECIPES)
 def test_kept_layers_load_under_the_loaders_own_names(model_type):
-    first_block = "*layer.0" if model_type in ENCODERS else "*block.0" if "t5" in model_type else "*layers.0"
+    first_block = (
+        "*layer.0" if model_type in (*ENCODERS, "vit") else "*block.0" if "t5" in model_type else "*layers.0"
+    )
     assert 0 < error_after_fp8(build(model_type), keep=first_block, max_shard_size="40kB") < 0.2
 
 

@@ -32,3 +32,24 @@ jobs:
         env:
           # The CPU build of torch: the default one is several GB.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  other-platforms:
+    name: Test on ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
+        with:
+          python-version: "3.11"
+      - name: Test files, paths, kernels and the Hub
+        shell: bash
+        # These need no outside program.
+        run: >-
+          bash tests/run tests/test_{bad_input,card,encoding,files_as_saved,gguf_kernels,hub_reading,png,push,verify}.py

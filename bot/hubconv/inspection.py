@@ -9,6 +9,7 @@ from hubconv.request import Selection
 from hubconv.results import Inspection, PartSummary, TargetSummary, TensorSummary
 from hubconv.sources import Access, Source, open_source
 from hubconv_core.errors import HubconvError
+from hubconv_core.loaders import WrongLoader
 from hubconv_core.plan import Recipe
 from hubconv_core.source.model import Part, sign_of_quantization
 from hubconv_core.source.selection import AmbiguousSource
@@ -75,7 +76,11 @@ def _target_summary(source: Source, target: Target) -> TargetSummary:
     try:
         output = source.planner.plan(target, source.choice.loader, Recipe())
     except HubconvError as refusal:
-        return TargetSummary(target=target.name, refusal=str(refusal))
+        # The pairs that work are in the rest of the summary.
+        return TargetSummary(
+            target=target.name,
+            refusal=f"{refusal.cause}." if isinstance(refusal, WrongLoader) else str(refusal),
+        )
     size = sum(file.size for file in output.files if file.part)
     return TargetSummary(
         target=target.name,

@@ -267,6 +267,9 @@ class Request(Selection, Publishing):
         suffix = {"png": ".png", "gguf": ".gguf"}.get(format_of(self.to[0]), ".safetensors")
         if self.file_name and not self.file_name.lower().endswith(suffix):
             raise UsageError(f"For {self.to[0]}, --output must end in {suffix}, or be a folder.")
+        given = [Path(text).expanduser().resolve() for text in (self.imatrix, self.calibration) if text]
+        if self.output and self.output.expanduser().resolve() in given:
+            raise UsageError("--output would overwrite a file that another option names. Choose another.")
         if self.file_name and len(self.to) > 1:
             raise UsageError("Several targets do not fit in one file. Give a folder to --output.")
         if self.file_name and (is_hidden(self.file_name) or not is_safe_path(self.file_name)):

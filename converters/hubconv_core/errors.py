@@ -41,6 +41,6 @@ def some_of(names: Iterable[str], limit: int = 3) -> str:
 
 def first_problem(error: "ValidationError") -> str:
     """One of pydantic's findings, without the input, which may be huge or secret."""
-    problem = error.errors()[0]
+    problem = error.errors(include_url=False, include_context=False, include_input=False)[0]
     message = problem["msg"].removeprefix("Value error, ")
     return f"{'.'.join(map(str, problem['loc']))}: {message}" if problem["loc"] else message

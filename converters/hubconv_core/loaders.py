@@ -17,6 +17,12 @@ _NEEDS = {
 }
 
 
+class WrongLoader(HubconvError):
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 def loaders_for(model: Model) -> list[str]:
     """The default comes first."""
     parts = model.primary_parts
@@ -50,7 +56,7 @@ def choose_loader(model: Model, target: Target, loader: str | None, *, wants_sha
         f"--for {name} with --to {', '.join(each.name for each in plain if name in each.loaders)}"
         for name in fitting
     )
-    raise HubconvError(f"Cannot write {target.name} for {loader}: {cause}. This source works {pairs}.")
+    raise WrongLoader(f"Cannot write {target.name} for {loader}: {cause}. This source works {pairs}.", cause)
 
 
 def _gguf_loader(model: Model, loader: str | None) -> str:

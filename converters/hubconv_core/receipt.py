@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, FailFast, Field
 
 from hubconv_core import __version__
 from hubconv_core.blob import Blob
 from hubconv_core.encoders.base import Deviation
 from hubconv_core.engine.sink import Written
-from hubconv_core.errors import HubconvError, InvalidFile, first_problem
 from hubconv_core.formats import json_file
+from hubconv_core.formats.versioned import parse_versioned
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.source.tree import is_hidden, is_safe_path
 
@@ -118,13 +118,13 @@ class OutputRecord(Record):
     description: str
     source: SourceRecord
     base: SourceRecord | None = None
-    loras: list[LoraRecord] = []
+    loras: Annotated[list[LoraRecord], FailFast()] = []
     options: OptionsRecord
     # The folder that a loader is pointed at, if not the receipt's own.
     folder: RelativePath = ""
     shares_folder: bool
     source_bytes: int
-    files: list[FileRecord]
+    files: Annotated[list[FileRecord], FailFast()]
     error: ErrorRecord | None = None
     hints: dict[str, str] = {}
     notes: list[str] = []
@@ -153,22 +153,16 @@ class OutputRecord(Record):
 class Receipt(Record):
     version: Literal[1] = 1
     card_sha256: str | None = None
-    outputs: list[OutputRecord]
+    outputs: Annotated[list[OutputRecord], FailFast()]
 
     def dump(self) -> bytes:
         return json_file.dump(self.model_dump(mode="json"))
 
 
 def read_receipt(blob: Blob) -> Receipt:
-    content = json_file.read_object(blob)
-    if isinstance(version := content.get("version"), int) and version > 1:
-        raise HubconvError(f"{blob.name} is in format {version}, from a newer hubconv. Upgrade hubconv.")
-    try:
-        return Receipt.model_validate(content)
-    except ValidationError as error:
-        raise InvalidFile(
-            f"{blob.name} is not a valid receipt ({first_problem(error)}). Restore or delete it."
-        ) from error
+    return parse_versioned(
+        Receipt, json_file.read_object(blob), blob.name, "receipt", "Restore or delete it."
+    )
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,10 @@ RECIPES = {
     **{name: (hf.AutoModelForImageTextToText, options) for name, options in MULTIMODAL.items()},
     **{name: (hf.AutoModelForMaskedLM, options) for name, options in ENCODERS.items()},
     **{name: (hf.AutoModelForSeq2SeqLM, options) for name, options in SEQ2SEQ.items()},
+    "vit": (
+        hf.AutoModelForImageClassification,
+        TOWER | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "num_labels": 8},
+    ),
     "whisper": (hf.AutoModelForSpeechSeq2Seq, WHISPER),
 }
 MIXTURES = [name for name, (_, options) in RECIPES.items() if "_experts" in str(options)]
@@ -117,6 +121,8 @@ def build(model_type, **overrides):
 def output_of(model):
     tokens = torch.arange(3, 27).reshape(2, 12)
     inputs = {"input_ids": tokens}
+    if model.main_input_name == "pixel_values":
+        inputs = {"pixel_values": torch.arange(4704.0).sin().reshape(2, 3, 28, 28).to(model.dtype)}
     if model.config.model_type == "whisper":
         inputs = {"input_features": torch.linspace(-1, 1, 320).reshape(2, 8, 20).to(model.dtype)}
     if getattr(model.config, "is_encoder_decoder", False):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.families import family
 
 MAX_FILE_BYTES = 256_000
+MAX_ENTRIES = 12_000
+MAX_NESTING = 16
 MAX_JOBS = 1000
 MAX_MATRIX_JOBS = 256
 _MAX_PROBLEMS = 20
@@ -77,6 +81,13 @@ def _parse(path: Path) -> object:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Split it.")
+    # The YAML parser is slow, so what is plainly no jobs file does not reach it.
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in re.findall(rb"[][{}]", content))
+    if (
+        max(depths, default=0) > MAX_NESTING
+        or sum(map(content.count, (b",", b"\n", b"[", b"{"))) > MAX_ENTRIES
+    ):
+        raise UsageError(f"{path} nests too deeply, or has over {MAX_ENTRIES:,} lines and entries. Split it.")
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from hubconv_core.blob import Blob, MemoryBlob
 from hubconv_core.dtypes import FULL_PRECISION, Floats
-from hubconv_core.errors import HubconvError, InvalidFile, first_problem
+from hubconv_core.errors import InvalidFile
 from hubconv_core.formats import json_file, safetensors
+from hubconv_core.formats.versioned import parse_versioned
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Reader, Tensor
 
 METADATA_KEY = "hubconv_calibration"
@@ -47,7 +48,7 @@ class Layer(_Strict):
 class Component(_Strict):
     """Under the names that the checkpoint has, less `.weight`."""
 
-    layers: dict[str, Layer]
+    layers: Annotated[dict[str, Layer], Field(fail_fast=True)]
     # Peaks of attention's own operands, under Model-Optimizer's tensor names.
     attention: dict[Annotated[str, Field(pattern=r"_quantizer\._amax$")], Peak] = {}
 
@@ -70,7 +71,7 @@ class CalibrationRecord(_Strict):
     format: Format
     algorithm: Algorithm
     block_size: BlockSize = 16
-    components: dict[str, Component]
+    components: Annotated[dict[str, Component], Field(fail_fast=True)]
     # How it was made. Converting needs none of these.
     settings: dict[str, str | bool | int | float] = {}
     evidence: Evidence | None = None
@@ -111,15 +112,10 @@ def read_calibration(blob: Blob) -> Calibration:
 def parse_record(name: str, text: object) -> CalibrationRecord:
     if not isinstance(text, str):
         raise InvalidFile(f"{name} holds no calibration. Give a file that `hubconv calibrate` wrote.")
-    content = json_file.read_object(MemoryBlob(name, memoryview(text.encode())))
-    if isinstance(version := content.get("version"), int) and version > 1:
-        raise HubconvError(f"{name} is in format {version}, from a newer hubconv. Upgrade hubconv.")
-    try:
-        return CalibrationRecord.model_validate(content)
-    except ValidationError as error:
-        raise InvalidFile(
-            f"{name} is not a valid calibration ({first_problem(error)}). Calibrate again."
-        ) from error
+    content = json_file.read_object(
+        MemoryBlob(name, memoryview(text.encode())), most_values=safetensors.MAX_HEADER_VALUES
+    )
+    return parse_versioned(CalibrationRecord, content, name, "calibration", "Calibrate again.")
 
 
 def sample_of(weight: Tensor) -> Floats:

@@ -14,6 +14,7 @@ from hubconv_core.globs import Globs
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
 MAX_FAMILY_BYTES = 100_000
+CONVOLUTION = "convolution"
 NOT_UNDERSTOOD = "not known to be a Linear layer"
 
 
@@ -41,6 +42,7 @@ class Family(BaseModel):
     renamed_on_load: tuple[str, ...] = ()
     measured_by_comfyui: tuple[str, ...] = ()
     needs_unpacked_weights: bool = False
+    modules_on_load: dict[str, str] = {}
     never_cast: tuple[str, ...] = ()
     gguf_architecture: str | None = None
     renames: dict[str, str | tuple[str, ...]] = {}
@@ -66,7 +68,7 @@ class Family(BaseModel):
                 return reason
         is_weight = name.rpartition(".")[2] == "weight"
         if is_weight and len(tensor.shape) > 2 and "expert" not in name:
-            return "convolution"
+            return CONVOLUTION
         if is_weight and len(tensor.shape) == 2 and self._linear_globs.match(name):
             return None if tensor.shape[1] <= MAX_ROW_ELEMENTS else "rows too long"
         return NOT_UNDERSTOOD

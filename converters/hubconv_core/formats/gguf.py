@@ -23,6 +23,7 @@ MAX_ENTRIES = 100_000
 MAX_ARRAY_STRINGS = 2_000_000
 _MAX_DIMENSIONS = 8
 _UINT32, _STRING, _ARRAY = 4, 8, 9
+_LENGTH = struct.Struct("<Q").unpack_from
 _SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
 
@@ -160,13 +161,22 @@ class _Cursor:
             self._strings += count
             if self._strings > MAX_ARRAY_STRINGS:
                 raise ValueError(f"it has over {MAX_ARRAY_STRINGS:,} strings")
-            for _ in range(count):
-                self.skip(*self.unpack("<Q"))
+            self._skip_strings(count)
         elif kind in _SCALAR_BYTES:
             self.skip(count * _SCALAR_BYTES[kind])
         else:
             raise ValueError(f"{key} has an unknown type")
         return key, self.data[start : self.position]
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary has a million, so only the steps that need more data go through `skip`."""
+        while count:
+            self.skip(*self.unpack("<Q"))
+            count, data, position = count - 1, self.data, self.position
+            last = len(data) - 8
+            while count and position <= last and (end := position + 8 + _LENGTH(data, position)[0]) <= last:
+                count, position = count - 1, end
+            self.position = position
 
     def tensor(self) -> tuple[Spec, int]:
         import gguf

@@ -9,10 +9,13 @@ from hubconv_core.formats.lfs import refuse_pointer
 from hubconv_core.units import format_size
 
 MAX_CONFIG_BYTES = 16_000_000
+MAX_CONFIG_VALUES = 300_000
 MAX_DEPTH = 64
 
 
-def read_object(blob: Blob, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+def read_object(
+    blob: Blob, limit: int = MAX_CONFIG_BYTES, most_values: int = MAX_CONFIG_VALUES
+) -> dict[str, Any]:
     if blob.size > limit:
         raise InvalidFile(
             f"{blob.name} is {format_size(blob.size)}, over the limit of {format_size(limit)}. "
@@ -21,6 +24,7 @@ def read_object(blob: Blob, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     text = blob.read(0, blob.size)
     refuse_pointer(blob.name, text)
     try:
+        check_value_count(text, most_values)
         value = json.loads(text)
         if not isinstance(value, dict):
             raise ValueError("it is not an object")
@@ -30,6 +34,17 @@ def read_object(blob: Blob, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
             f"{blob.name} is not usable JSON ({error}). Repair it, or download it again."
         ) from error
     return value
+
+
+def count_values(text: bytes) -> int:
+    """At most this many, without parsing."""
+    return sum(map(text.count, (b",", b"[", b"{")))
+
+
+def check_value_count(text: bytes, most: int) -> None:
+    """Parsing costs about 100 bytes a value, and three bytes of text make one."""
+    if count_values(text) > most:
+        raise ValueError(f"it has over {most:,} values")
 
 
 def _check_depth(value: dict[str, Any]) -> None:

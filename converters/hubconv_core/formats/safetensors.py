@@ -9,12 +9,13 @@ from typing import Any
 from hubconv_core.blob import Blob, Extent
 from hubconv_core.dtypes import BITS
 from hubconv_core.errors import HubconvError
-from hubconv_core.formats import lfs
+from hubconv_core.formats import json_file, lfs
 from hubconv_core.tensor import Checkpoint, Spec, Tensor
 from hubconv_core.units import format_size
 
-# Room for about 250,000 tensors in one file. The Hub's own parser stops at 25 MB.
+# Room for about 200,000 tensors in one file. The Hub's own parser stops at 25 MB.
 MAX_HEADER_BYTES = 32_000_000
+MAX_HEADER_VALUES = 2_000_000
 MAX_DIMENSIONS = 16
 _MAX_DEFERRED_BYTES = 1024
 
@@ -24,7 +25,9 @@ def read(blob: Blob) -> Checkpoint:
     header_size = _header_size(blob)
     data_start = 8 + header_size
     try:
-        header = json.loads(blob.read(8, header_size).decode(), object_pairs_hook=_without_duplicates)
+        text = blob.read(8, header_size)
+        json_file.check_value_count(text, MAX_HEADER_VALUES)
+        header = json.loads(text.decode(), object_pairs_hook=_without_duplicates)
         if not isinstance(header, dict):
             raise ValueError("it is not a JSON object")
         metadata = _metadata(header.pop("__metadata__", None))
@@ -139,7 +142,7 @@ def header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
         entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
-    if len(text) > MAX_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES or json_file.count_values(text) > MAX_HEADER_VALUES:
         raise HubconvError(
             f"One file cannot list {len(specs):,} tensors. Write shards, with a smaller --max-shard-size."
         )

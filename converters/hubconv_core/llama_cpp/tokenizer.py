@@ -100,7 +100,11 @@ class _Tokenizer:
         return keys, self._notes
 
     def _json(self, name: str) -> dict[str, Any]:
-        return json_file.read_object(self._files[name], MAX_TOKENIZER_BYTES) if name in self._files else {}
+        return (
+            json_file.read_object(self._files[name], MAX_TOKENIZER_BYTES, 4 * MAX_TOKENS)
+            if name in self._files
+            else {}
+        )
 
     def _sentencepiece(self) -> Vocabulary:
         vocabulary = from_sentencepiece(self._files["tokenizer.model"])

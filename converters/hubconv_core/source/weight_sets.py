@@ -17,7 +17,7 @@ from hubconv_core.source.tree import Tree, is_safe_path, join
 from hubconv_core.tensor import Checkpoint, Tensor
 
 MAX_INDEX_BYTES = 64_000_000
-MAX_TENSORS = 1_000_000
+MAX_TENSORS = 500_000
 MAX_SHARDS = 10_000
 STANDARD_STEMS = ("model", "diffusion_pytorch_model")
 
@@ -74,7 +74,7 @@ class WeightSet:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         if len(self._shards) > MAX_SHARDS:
-            raise HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards. Save the model in larger ones.")
+            raise self._too_many_shards()
         if missing := [path for path in self._shards if path not in self.tree.files]:
             raise HubconvError(
                 f"{self.label} needs {some_of(missing)}, which the source lacks. Download every shard."
@@ -103,6 +103,9 @@ class WeightSet:
             tensors = {n: t for n, t in tensors.items() if n not in _TIED_COPIES or t.extent not in originals}
         return Checkpoint(tensors, metadata, fields)
 
+    def _too_many_shards(self) -> HubconvError:
+        return HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards. Save the model in larger ones.")
+
     def _read(self, blob: Blob) -> Checkpoint:
         if self.format == "png":
             return png_reading.read(blob, self.tree.files.get(manifest_path(blob.name)))
@@ -124,10 +127,14 @@ class WeightSet:
     def _weight_map(self) -> dict[str, str]:
         if not self.index:
             return {}
-        mapping = json_file.read_object(self.tree.files[self.index], MAX_INDEX_BYTES).get("weight_map")
+        mapping = json_file.read_object(self.tree.files[self.index], MAX_INDEX_BYTES, MAX_TENSORS + 100).get(
+            "weight_map"
+        )
         if not mapping or not isinstance(mapping, dict) or {type(v) for v in mapping.values()} != {str}:
             raise HubconvError(f"{self.index} has no valid weight_map. Download it again.")
-        paths = {file: join(self.folder, file.removeprefix("./")) for file in set(mapping.values())}
+        if len(files := set(mapping.values())) > MAX_SHARDS:
+            raise self._too_many_shards()
+        paths = {file: join(self.folder, file.removeprefix("./")) for file in files}
         if unsafe := sorted(file for file, path in paths.items() if not is_safe_path(path)):
             raise HubconvError(
                 f"{self.index} points outside its folder ({some_of(unsafe)}). Do not trust this source."

@@ -50,7 +50,11 @@ def quantized_config(
     if target == "mxfp8" and any(is_expert(item.tensor) and not item.kept for item in items):
         raise HubconvError("transformers cannot load experts in MXFP8. Use --to fp8, or --keep '*.experts'.")
     # These two are expanded to bf16 whatever the rest of the model is.
-    config = with_dtype(part.config, "bfloat16") if target in ("nvfp4", "mxfp8") else part.config
+    config = (
+        with_dtype({"dtype": None, **part.config}, "bfloat16")
+        if target in ("nvfp4", "mxfp8")
+        else part.config
+    )
     return {
         **config,
         "quantization_config": _quantization_config(items, part.match.family, target, has_input_scales),
@@ -105,6 +109,12 @@ def _module(item: Item) -> str:
     return item.tensor.name.removesuffix(".weight")
 
 
+def _as_loaded(module: str, family: Family) -> str:
+    for old, new in family.modules_on_load.items():
+        module = module.replace(old, new)
+    return module
+
+
 def _ignore_list(items: Sequence[Item], family: Family) -> list[str]:
     """Every Linear that the loader builds must either have a scale or be matched here."""
     quantized = [_module(item) for item in items if not item.kept]
@@ -118,7 +128,7 @@ def _ignore_list(items: Sequence[Item], family: Family) -> list[str]:
     endings = {name[dot.start() :] for name in quantized for dot in re.finditer(r"^|(?<=\.)", name)}
     ignore = ["lm_head"] if "lm_head" not in quantized else []
     ignore += [f"re:{pattern}" for pattern in broad]
-    for module in kept:
+    for module in dict.fromkeys([*kept, *(_as_loaded(name, family) for name in kept)]):
         if not covered.match(module):
             tail = _WRAPPERS.sub("", module)
             ignore.append(module if tail in endings else rf"re:(.*\.)?{re.escape(tail)}$")

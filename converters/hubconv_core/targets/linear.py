@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hubconv_core.encoders.base import Encoder
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.families.family import NOT_UNDERSTOOD
+from hubconv_core.families.family import CONVOLUTION, NOT_UNDERSTOOD
 from hubconv_core.globs import Globs
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
@@ -87,6 +87,11 @@ def check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:
     examples = some_of(f"{tensor.name} {list(tensor.shape)}" for tensor in unknown)
     kind = part.config.get("model_type")
     subject = f"{part.weights.label}" + (f" (model type {kind})" if isinstance(kind, str) else "")
+    if sum(item.tensor.size for item in items if item.kept == CONVOLUTION) > 9 * (converted + unknown_size):
+        raise HubconvError(
+            f"{subject} is nearly all convolutions, and {job.target.name} converts only Linear layers. Use "
+            "--to fp16 or bf16."
+        )
     if unknown_size > converted:
         raise HubconvError(
             f"Most matrices of {subject} would stay unconverted, because they are not known to be Linear "

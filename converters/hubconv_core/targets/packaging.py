@@ -76,12 +76,18 @@ def check_fits_output(job: Job, files: Sequence[PlannedFile]) -> None:
 
 
 def side_files(job: Job, files: Sequence[PlannedFile], *, licences_only: bool) -> list[PlannedFile]:
-    written = {file.path for file in files}
-    return [
-        PlannedFile.copy_of(blob, path)
-        for path, blob in job.model.side_files.items()
-        if path not in written and not job.recipe.file_name and (is_licence(path) or not licences_only)
-    ]
+    # On Windows and macOS, names that differ only in case are one file.
+    taken, copies = {file.path.casefold() for file in files}, []
+    # Lower case comes first, so config.json wins over Config.json.
+    for path, blob in sorted(job.model.side_files.items(), key=lambda entry: entry[0].swapcase()):
+        if (
+            path.casefold() not in taken
+            and not job.recipe.file_name
+            and (is_licence(path) or not licences_only)
+        ):
+            taken.add(path.casefold())
+            copies.append(PlannedFile.copy_of(blob, path))
+    return copies
 
 
 def source_size(part: Part) -> int:

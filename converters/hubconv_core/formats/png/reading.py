@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO, Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, FailFast, Field, ValidationError
 
 from hubconv_core.blob import Blob, Extent
 from hubconv_core.dtypes import NUMPY_INTEGERS, Bytes
@@ -29,6 +29,7 @@ from hubconv_core.tensor import Checkpoint, Computed, Reader, Tensor
 MAX_SIDE = 1 << 20
 _MAX_CHUNKS_BEFORE_PIXELS = 64
 _DEFLATE_RATIO = 1032
+_MAX_MANIFEST_VALUES = 2_000_000
 _STEP_BYTES = 8 << 20
 _REMEDY = "Use the original file: image hosts and editors do this to pictures."
 
@@ -41,7 +42,7 @@ class _Parameter(BaseModel):
 
 
 class _Manifest(BaseModel):
-    params: list[_Parameter]
+    params: Annotated[list[_Parameter], FailFast()]
     total_parameters: int
     side: int
     dtype: Literal["float16"] = "float16"
@@ -52,7 +53,11 @@ class _Manifest(BaseModel):
 
 def read(blob: Blob, beside: Blob | None) -> Checkpoint:
     side, texts, first_idat = _read_head(blob)
-    stated = _manifest(beside.name, json_file.read_object(beside)) if beside else None
+    stated = (
+        _manifest(beside.name, json_file.read_object(beside, most_values=_MAX_MANIFEST_VALUES))
+        if beside
+        else None
+    )
     manifest = _manifest(blob.name, texts[MANIFEST_KEYWORD]) if MANIFEST_KEYWORD in texts else stated
     if manifest is None:
         raise HubconvError(
@@ -89,13 +94,14 @@ def read(blob: Blob, beside: Blob | None) -> Checkpoint:
 
 def _manifest(name: str, content: object) -> _Manifest:
     try:
+        if isinstance(content, bytes):
+            json_file.check_value_count(content, _MAX_MANIFEST_VALUES)
         manifest = _Manifest.model_validate_json(
             content if isinstance(content, bytes) else json.dumps(content)
         )
-    except ValidationError as error:
-        raise HubconvError(
-            f"{name} has no valid manifest ({first_problem(error)}). Download it again."
-        ) from error
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        raise HubconvError(f"{name} has no valid manifest ({problem}). Download it again.") from error
     if manifest.hubconv_format > FORMAT_VERSION:
         raise HubconvError(
             f"{name} is in format {manifest.hubconv_format}, from a newer hubconv. Upgrade hubconv."
