@@ -50,7 +50,7 @@ def _output(folder: Path, original: Path) -> torch.Tensor:
     model, report = getattr(transformers, config.architectures[0]).from_pretrained(
         folder, output_loading_info=True
     )
-    if report["missing_keys"]:
+    if any("num_batches_tracked" not in key for key in report["missing_keys"]):
         raise SystemExit(f"{folder} lacks {report['missing_keys']}")
     inputs = {"pixel_values": picture}
     if model.main_input_name != "pixel_values":
@@ -85,7 +85,7 @@ def _error(original: Path, target: str, out: Path, expected: torch.Tensor) -> st
         shutil.copytree(original, out / "back", ignore=shutil.ignore_patterns("*.safetensors"))
         hubconv.convert(out / "converted", "safetensors", output=out / "back" / "model.safetensors")
     found = _output(out / ("back" if target == "png" else "converted"), original)
-    return f"{float((found - expected).norm() / expected.norm()) * 100:.2g}"
+    return f"{round(float((found - expected).norm() / expected.norm()) * 100, 2):.2g}"
 
 
 def real_repos(folder: Path, _rounds: int) -> None:

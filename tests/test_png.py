@@ -167,6 +167,16 @@ def test_buffers_are_named_and_integers_survive():
     )
 
 
+def test_a_trained_batch_norm_loads_without_its_counter():
+    norm = torch.nn.BatchNorm1d(4)
+    norm.running_mean += 0.5
+    norm.num_batches_tracked += 1_000_000
+    hubconv.convert(save("in.safetensors", dict(norm.state_dict())), "png", output="x.png")
+    assert hubconv.verify("x.png", "in.safetensors").ok
+    (loaded := torch.nn.BatchNorm1d(4)).load_state_dict(back("x.png"))
+    assert torch.equal(loaded.running_mean, norm.running_mean)
+
+
 def test_values_beyond_fp16_are_refused():
     refused(
         "Tensor big has values too large.*--exclude",

@@ -9,8 +9,9 @@ class Globs:
     """A pattern matches a whole name or the module above it: `lm_head` matches `lm_head.weight`."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        forms = [fnmatch.translate(form) for pattern in patterns for form in (pattern, f"{pattern}.*")]
-        self._regex = re.compile("|".join(forms) or "(?!)")
+        # Less the anchor that ends each translation.
+        forms = "|".join(fnmatch.translate(pattern)[:-2] for pattern in patterns)
+        self._regex = re.compile(rf"(?:{forms})(?:\.|\Z)" if forms else "(?!)")
 
     def match(self, name: str, prefix: str = "") -> bool:
         """Whether `name` matches, with or without its wrapper `prefix`."""

@@ -41,13 +41,11 @@ class Item:
     # The tensors whose largest value sets its scale, if not it alone.
     scale_group: tuple[Tensor, ...] = ()
     specs: tuple[Spec, ...] = field(init=False)
+    size: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "specs", self.encoder.specs(self.tensor))
-
-    @property
-    def size(self) -> int:
-        return sum(spec.size for spec in self.specs)
+        object.__setattr__(self, "size", sum(spec.size for spec in self.specs))
 
     @property
     def peak_inputs(self) -> tuple[Tensor, ...]:

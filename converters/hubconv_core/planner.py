@@ -32,8 +32,11 @@ class Planner:
         for_comfyui = loader == "comfyui"
         if target.is_gguf:
             return self._transformed(Wanted(False, for_comfyui, False, True, loader))
-        primary_only = for_comfyui or one_file or target.name == "png"
-        return self._transformed(Wanted(target.copies, for_comfyui, target.name == "comfy", primary_only))
+        is_png = target.name == "png"
+        primary_only = for_comfyui or one_file or is_png
+        return self._transformed(
+            Wanted(target.copies, for_comfyui, target.name == "comfy", primary_only, without_counters=is_png)
+        )
 
     def plan(self, target: Target, loader: str | None, recipe: Recipe) -> Output:
         loader = loader or ("modelopt" if recipe.calibration else None)

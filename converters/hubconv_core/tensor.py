@@ -22,14 +22,12 @@ class Spec:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    count: int = field(init=False)
+    size: int = field(init=False)
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def size(self) -> int:
-        return self.count * BITS[self.dtype] // 8
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", count := math.prod(self.shape))
+        object.__setattr__(self, "size", count * BITS[self.dtype] // 8)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
@@ -135,6 +136,8 @@ def convert(
 ) -> None:
     """Convert a model, and write it with a card and a receipt."""
     options = {name: value for name, value in locals().items() if name not in ("as_json", "verbose")}
+    # Where SciPy is installed, Numba spends a fifth of the start-up importing its BLAS, which no kernel uses.
+    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
     with session(verbose) as progress:
         from hubconv.cli.reports import conversion_report
 

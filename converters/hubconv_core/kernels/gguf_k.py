@@ -154,9 +154,9 @@ def with_floors(
             peak = f32(0)
             for lane in range(8 * quarter, 8 * quarter + 8):
                 peak = max(peak, fitted[lane])
-            units[8 * quarter : 8 * quarter + 8] = put_fp16(
-                out, pair[quarter % 2] * size + quarter // 2 * 2, peak / f32(63)
-            )
+            unit = put_fp16(out, pair[quarter % 2] * size + quarter // 2 * 2, peak / f32(63))
+            for lane in range(8 * quarter, 8 * quarter + 8):
+                units[lane] = unit
         scales, floors = _multiples(scale, floor, get(units, 0), get(units, WIDTH), top, 63)
         errors, squares = round_tile(
             tile, scales * get(units, 0), 0 - floors * get(units, WIDTH), 0, top, codes

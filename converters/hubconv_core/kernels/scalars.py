@@ -29,11 +29,15 @@ TILE = 4096
 
 
 def kernel(function: Function) -> Function:
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    return cast(
+        Function, numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    )
 
 
 def inlined(function: Function) -> Function:
-    return cast(Function, numba.njit(nogil=True, forceinline=True, error_model="numpy")(function))
+    """Only kernels call it, so it needs none of the wrappers that are slow to compile."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(nogil=True, forceinline=True, error_model="numpy", **options)(function))
 
 
 def elements(raw: Bytes, dtype: str) -> Elements:

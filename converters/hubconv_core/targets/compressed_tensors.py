@@ -125,13 +125,15 @@ def _ignore_list(items: Sequence[Item], family: Family) -> list[str]:
         if not any(map(re.compile(pattern).match, quantized))
     ]
     covered = re.compile("|".join(broad) or "(?!)")
-    endings = {name[dot.start() :] for name in quantized for dot in re.finditer(r"^|(?<=\.)", name)}
+    modules = dict.fromkeys([*kept, *(_as_loaded(name, family) for name in kept)])
+    tails = {module: _WRAPPERS.sub("", module) for module in modules if not covered.match(module)}
+    depths = {tail.count(".") + 1 for tail in tails.values()}
+    endings = {".".join(name.split(".")[-depth:]) for depth in depths for name in quantized}
     ignore = ["lm_head"] if "lm_head" not in quantized else []
     ignore += [f"re:{pattern}" for pattern in broad]
-    for module in dict.fromkeys([*kept, *(_as_loaded(name, family) for name in kept)]):
-        if not covered.match(module):
-            tail = _WRAPPERS.sub("", module)
-            ignore.append(module if tail in endings else rf"re:(.*\.)?{re.escape(tail)}$")
+    ignore += [
+        module if tail in endings else rf"re:(.*\.)?{re.escape(tail)}$" for module, tail in tails.items()
+    ]
     return ignore
 
 

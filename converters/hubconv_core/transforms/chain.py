@@ -25,6 +25,8 @@ from hubconv_core.transforms.renaming import to_diffusers_names
 from hubconv_core.transforms.text_encoders import as_comfyui_text_encoder, is_text_encoder
 from hubconv_core.transforms.views import by_new_name, stored_as
 
+_COUNTER = "num_batches_tracked"
+
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
@@ -44,6 +46,8 @@ class Wanted:
     primary_only: bool
     # For GGUF: the model alone, with no prefix, under this loader's names.
     bare_for: str | None = None
+    # For PNG, whose fp16 cannot hold a batch norm's count of training steps.
+    without_counters: bool = False
 
 
 def transform(inputs: Inputs, wanted: Wanted) -> Model:
@@ -67,6 +71,12 @@ def transform(inputs: Inputs, wanted: Wanted) -> Model:
         notes += reports
     if wanted.comfyui_names:
         parts = [with_sizes_in_metadata(part) for part in parts]
+    if wanted.without_counters and any(name.endswith(_COUNTER) for name in parts[0].checkpoint.tensors):
+        tensors = {name: t for name, t in parts[0].checkpoint.tensors.items() if not name.endswith(_COUNTER)}
+        parts[0] = replace(parts[0], checkpoint=replace(parts[0].checkpoint, tensors=tensors))
+        notes.append(
+            f"{_COUNTER} tensors were left out. Only training uses them, and torch loads without them."
+        )
     if wanted.bare_for == "llama.cpp":
         parts, reports = _for_llama_cpp(parts[0], model)
         notes += reports
