@@ -127,6 +127,13 @@ def test_sources_with_nothing_to_convert():
     refused("Most matrices.*experts.w", save("moe.safetensors", {**blocks(), "experts.w": randn(8, 64, 64)}))
 
 
+def test_a_convolutional_transformers_model_is_not_cast_to_unscaled_fp8_unasked():
+    save("source/model.safetensors", {"stages.0.convolution.weight": randn(64, 64, 3, 3)})
+    write("source/config.json", {"model_type": "resnet"})
+    refused("nearly all convolutions", to="fp8-plain")
+    assert hubconv.convert("source", "fp8-plain", loader="native").outputs[0].error.relative > 0
+
+
 def test_options_that_do_not_fit_the_source():
     llama_folder("source")
     refused("--keep 'nothing' matches no tensor", keep=["*.up_proj", "nothing"])

@@ -71,7 +71,9 @@ class Page:
             )
             self.component = gr.Textbox(label="Component", placeholder="transformer", max_lines=1)
             self.file = gr.Textbox(label="Weights file", placeholder="model.safetensors", max_lines=1)
-            self.loader = gr.Dropdown([("Follows the source", ""), *LOADERS], value="", label="Loader")
+            # modelopt needs a calibration, which the page does not take.
+            loaders = [name for name in LOADERS if name != "modelopt"]
+            self.loader = gr.Dropdown([("Follows the source", ""), *loaders], value="", label="Loader")
             self.keep = gr.Textbox(
                 label="Keep in full precision", placeholder="One glob on each line", lines=2
             )

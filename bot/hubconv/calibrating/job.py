@@ -120,6 +120,10 @@ class CalibrationJob:
         self._notes += request.idle_notes(
             is_pipeline=self._is_pipeline, has_convolutions=has_convolutions, on_cpu=self._device == "cpu"
         )
+        if (dtype := record.settings.get("model_dtype", request.model_dtype)) != request.model_dtype:
+            self._notes.append(
+                f"It was calibrated in {dtype}. For the same outputs, give that to --model-dtype."
+            )
         expected = [] if self._restored else self._outputs(subject, "judging the original")
         buffers = {name: unsaved_buffers(backbones[name]) for name in self._places.checkpoints}
         originals = {

@@ -2,6 +2,7 @@
 
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.encoders.fp8 import E4M3, UnscaledFp8
+from hubconv_core.errors import HubconvError
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets.job import KEPT_BY_USER, Job
@@ -13,7 +14,15 @@ _ENCODER = UnscaledFp8(E4M3)
 
 def plan(job: Job) -> Output:
     def encode(part: Part) -> Encoding:
-        return Encoding([_item(tensor, keep) for tensor, keep in job.tensors(part)])
+        items = [_item(tensor, keep) for tensor, keep in job.tensors(part)]
+        cast = [item.tensor for item in items if not item.kept]
+        convolutions = sum(tensor.size for tensor in cast if len(tensor.shape) == 4)
+        if job.loader == "transformers" and convolutions > 0.9 * sum(tensor.size for tensor in cast):
+            raise HubconvError(
+                f"{part.weights.label} is nearly all convolutions, and unscaled fp8 can ruin such a network. "
+                "Use --to fp16, or --for native to cast it anyway."
+            )
+        return Encoding(items)
 
     return package(
         job, encode, "unscaled float8_e4m3fn for every tensor with 2+ dimensions and 1024+ elements"
