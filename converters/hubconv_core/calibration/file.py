@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field
 
 from hubconv_core.blob import Blob, MemoryBlob
 from hubconv_core.dtypes import FULL_PRECISION, Floats
@@ -35,20 +35,31 @@ class _Strict(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
+def _one_by_one(kind: type[BaseModel]) -> BeforeValidator:
+    """pydantic would collect every fault of a map, and a hostile file has millions."""
+    return BeforeValidator(
+        lambda given: (
+            {key: kind.model_validate(value) for key, value in given.items()}
+            if isinstance(given, dict)
+            else given
+        )
+    )
+
+
 class Layer(_Strict):
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[int, ...], FailFast()]
     # The largest input magnitude to expect, after any smoothing.
     input_peak: Peak
     # Layers that loaders fuse have one group, and share their smoothing and overall fp4 scale.
     group: str
     # Its first weights, to tell the model by.
-    sample: tuple[float, ...]
+    sample: Annotated[tuple[float, ...], FailFast()]
 
 
 class Component(_Strict):
     """Under the names that the checkpoint has, less `.weight`."""
 
-    layers: Annotated[dict[str, Layer], Field(fail_fast=True)]
+    layers: Annotated[dict[str, Layer], _one_by_one(Layer)]
     # Peaks of attention's own operands, under Model-Optimizer's tensor names.
     attention: dict[Annotated[str, Field(pattern=r"_quantizer\._amax$")], Peak] = {}
 
@@ -71,7 +82,7 @@ class CalibrationRecord(_Strict):
     format: Format
     algorithm: Algorithm
     block_size: BlockSize = 16
-    components: Annotated[dict[str, Component], Field(fail_fast=True)]
+    components: Annotated[dict[str, Component], _one_by_one(Component)]
     # How it was made. Converting needs none of these.
     settings: dict[str, str | bool | int | float] = {}
     evidence: Evidence | None = None
