@@ -21,6 +21,7 @@ EXAMPLES = (
     "Qwen/Qwen3-0.6B",
     "Tongyi-MAI/Z-Image-Turbo",
 )
+_REMEMBERED_SESSIONS = 1000
 _TYPING_SECONDS = 0.5
 _WAITING = views.notice("Paste a model's ID or URL, and its formats and sizes appear here.")
 _NO_RESULT = views.notice("Progress, the link and the model card appear here.")
@@ -34,6 +35,7 @@ class Page:
         self._queue = queue
         # Each session's newest look-up, so that older ones give way while the visitor types.
         self._newest: dict[str | None, object] = {}
+        self._offered: dict[object, object] = {}
         with gr.Row(elem_id="top"):
             gr.HTML(views.HEADER, elem_id="title", scale=1, min_width=300)
             if has_oauth:
@@ -139,6 +141,13 @@ class Page:
         if self._newest.get(visitor.session) is not ticket:
             return gr.skip()
         del self._newest[visitor.session]
+        # One paste can start two look-ups, and the later must not undo what the visitor has ticked since.
+        offer = options["source"], update[self.to]["choices"]
+        if self._offered.pop(visitor.session, None) == offer:
+            del update[self.to]["value"]
+        self._offered[visitor.session] = offer
+        if len(self._offered) > _REMEMBERED_SESSIONS:
+            del self._offered[next(iter(self._offered))]
         return update
 
     def _describe(self, options: dict[str, Any], visitor: Visitor) -> Values:
