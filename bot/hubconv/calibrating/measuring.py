@@ -11,7 +11,7 @@ from hubconv.calibrating.subjects import Pipeline, Subject
 from hubconv_core.calibration.attention import OUTPUT
 from hubconv_core.calibration.file import Component
 from hubconv_core.calibration.fitting import Method, Watched, fit
-from hubconv_core.calibration.layers import QUANTIZABLE, unwrapped
+from hubconv_core.calibration.layers import QUANTIZABLE, modules_by_name, unwrapped
 from hubconv_core.calibration.numerics import Stored
 from hubconv_core.calibration.statistics import Watcher
 from hubconv_core.errors import HubconvError, some_of
@@ -146,9 +146,7 @@ class Measurement:
         return [name for name in names if blocks.get(name) not in kept]
 
     def _attention_modules(self, backbone: str) -> dict[str, nn.Module]:
-        modules = {
-            unwrapped(name): module for name, module in self._subject.backbone(backbone).named_modules()
-        }
+        modules = modules_by_name(self._subject.backbone(backbone))
         owners = [
             name.rpartition(".")[0] for name in self._layers[backbone] if name.rpartition(".")[2] in _QUERIES
         ]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from hubconv_core.calibration.layers import unwrapped
+from hubconv_core.calibration.layers import modules_by_name, unwrapped
 from hubconv_core.calibration.numerics import round_trip, scale_for
 
 OUTPUT = "bmm2_output_quantizer"
@@ -62,7 +62,7 @@ def quantize_attention(model: nn.Module, peaks: Mapping[str, float]) -> None:
     for name, peak in peaks.items():
         module, role, _ = name.rsplit(".", 2)
         scales[unwrapped(module)][role] = float(scale_for(peak, "fp8"))
-    modules = {unwrapped(name): module for name, module in model.named_modules()}
+    modules = modules_by_name(model)
     for name, own in scales.items():
         intercept(modules[name], _rounder(own))
 

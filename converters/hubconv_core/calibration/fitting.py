@@ -22,7 +22,7 @@ from hubconv_core.calibration.file import (
     sample_of,
     tensor_name,
 )
-from hubconv_core.calibration.layers import install, unwrapped
+from hubconv_core.calibration.layers import install, modules_by_name, unwrapped
 from hubconv_core.calibration.numerics import Stored, scale_for, stored_weight
 from hubconv_core.calibration.statistics import Inputs
 from hubconv_core.errors import HubconvError
@@ -118,7 +118,7 @@ def quantize(
     *,
     compress: bool,
 ) -> None:
-    modules = {unwrapped(name): module for name, module in model.named_modules()}
+    modules = modules_by_name(model)
     layers = record.components[component].layers
     groups: dict[str, list[str]] = defaultdict(list)
     for name, layer in layers.items():

@@ -28,6 +28,11 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """Under their unwrapped names."""
+    return {unwrapped(name): module for name, module in model.named_modules()}
+
+
 class Quantizer(nn.Module):
     def __init__(
         self, name: str, stored: Mapping[str, torch.Tensor], like: torch.Tensor, *, compress: bool

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hubconv_core.calibration.attention import quantize_attention
-from hubconv_core.calibration.layers import STORED_KINDS, install, unwrapped
+from hubconv_core.calibration.layers import STORED_KINDS, install, modules_by_name, unwrapped
 from hubconv_core.calibration.numerics import Stored, decoded_weight
 from hubconv_core.errors import HubconvError, some_of
 
@@ -42,7 +42,7 @@ def rebuild(
     else:
         dense = {f"{name}.weight": decoded_weight(stored).to(usual) for name, stored in layers.items()}
         model = _transformers_model(config, tensors | dense, usual)
-    modules = {unwrapped(name): module for name, module in model.named_modules()}
+    modules = modules_by_name(model)
     for name, stored in layers.items():
         install(modules[unwrapped(name)], name, stored, compress=compress)
     quantize_attention(model, peaks)
