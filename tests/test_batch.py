@@ -111,11 +111,66 @@ def test_bad_jobs_files(text, message):
         read_jobs(write("jobs.yaml", text))
 
 
+# Every Python process loads this. It logs where the process connects, and stops any other host being asked.
+WATCHER = """
+import sys
+
+def watch(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("ray_bootstrap_config.yaml"):
+        note("config", arguments[0])
+    elif event == "socket.getaddrinfo":
+        allow(arguments[0])
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        allow(arguments[1][0])
+
+def allow(host):
+    note("host", host)
+    if host not in {loopback!r}:
+        raise OSError("Only loopback may be reached.")
+
+def note(kind, value):
+    with open({log!r}, "a") as log:
+        print(kind, value, file=log)
+
+for word in sys.orig_argv:
+    if word.startswith("--node-ip-address="):
+        note("node", word.partition("=")[2])
+sys.addaudithook(watch)
+"""
+LOOPBACK = {"127.0.0.1", "::1", "localhost"}
+
+
 @pytest.fixture
-def cluster(monkeypatch):
+def ray_home(monkeypatch, tmp_path_factory):
+    """Unless its home has this file, Ray probes cloud metadata addresses as it starts."""
+    home = tmp_path_factory.mktemp("home")
+    write(home / "ray_bootstrap_config.yaml", "{}")
+    monkeypatch.setenv("HOME", str(home))
+    return home
+
+
+@pytest.fixture
+def watched(monkeypatch, tmp_path_factory):
+    """Gives what child processes have logged so far, of one kind."""
+    log = write(tmp_path_factory.mktemp("watcher") / "log", "")
+    write(log.with_name("sitecustomize.py"), WATCHER.format(log=str(log), loopback=LOOPBACK))
+    monkeypatch.setenv("PYTHONPATH", str(log.parent), prepend=os.pathsep)
+
+    def logged(kind):
+        lines = log.read_text().splitlines()
+        return {line.partition(" ")[2] for line in lines if line.startswith(kind)}
+
+    yield logged
+    assert logged("host") | logged("node") <= LOOPBACK
+
+
+@pytest.fixture
+def cluster(monkeypatch, ray_home, watched):
     # One node on loopback, which reports to nobody.
     for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
         monkeypatch.setenv(name, "0")
+    # `ray start` would still report that reports are off.
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     port = free_port()
     # Not under tmp_path: Ray's socket paths must be short.
@@ -165,3 +220,13 @@ def test_ray_gives_the_same_hashes_also_when_workers_are_killed(hub, upstream, c
     assert [job["error"] for job in on_ray.jobs] == [job["error"] for job in alone.jobs]
     assert (contents("out"), hub.repos["alice/model-FP8"].files) == (expected, published)
     assert not [name for name, data in contents(logs).items() if ALICE.encode() in data]
+
+
+def test_a_local_cluster_brings_its_own_settings_and_jobs_keep_the_real_home(upstream, ray_home, watched):
+    write("jobs.yaml", "jobs: [{source: lab/model, to: fp8, output: ~/out}]")
+    assert batch("--ray", "local").statuses == ["converted"]
+    assert (ray_home / "out/model.safetensors").is_file()
+    (config,) = wait_until(lambda: watched("config"))
+    assert Path(config).parent != ray_home
+    assert watched("node") == {"127.0.0.1"}
+    assert not (ray_home / ".ray").exists()

@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import ray
-
+from hubconv.batch import local_cluster
 from hubconv.batch.jobs_file import touch_same_files
 from hubconv.batch.running import Announce, failed, run_job
 from hubconv.request import Request
@@ -14,32 +15,27 @@ from hubconv.results import JobResult
 from hubconv.sources import Access
 from hubconv_core.errors import HubconvError
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
+
 RETRIES = 3
 # The token must go to the same Hub as the caller's would.
 _FORWARDED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT")
 
 
 def run_on_ray(requests: Sequence[Request], address: str, announce: Announce) -> list[JobResult]:
-    settings = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
     # An argument, since Ray's dashboard and logs show a task's environment.
     token = Access().hub.token or False
-    try:
-        ray.init(
-            address, runtime_env={"env_vars": settings}, log_to_driver=False, logging_level=logging.ERROR
-        )
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise HubconvError(
-            f"Cannot reach a Ray cluster at {address} ({str(error)[:200]}). Check the address, or start one "
-            "with `ray start --head`."
-        ) from error
-    try:
+    waits_for = {
+        index: {earlier for earlier in range(index) if touch_same_files(request, requests[earlier])}
+        for index, request in enumerate(requests)
+    }
+    with _connected_to(address):
+        import ray
+
         task = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_run_in)
         results: dict[int, JobResult] = {}
-        running: dict[ray.ObjectRef[JobResult], int] = {}
-        waits_for = {
-            index: {earlier for earlier in range(index) if touch_same_files(request, requests[earlier])}
-            for index, request in enumerate(requests)
-        }
+        running: dict[ObjectRef[JobResult], int] = {}
         while len(results) < len(requests):
             for index in [index for index, earlier in waits_for.items() if earlier <= results.keys()]:
                 del waits_for[index]
@@ -49,11 +45,41 @@ def run_on_ray(requests: Sequence[Request], address: str, announce: Announce) ->
             results[index] = _result(finished, requests[index])
             announce(f"{len(results)} of {len(requests)} jobs have ended: {requests[index].source}")
         return [results[index] for index in range(len(requests))]
-    finally:
-        ray.shutdown()
 
 
-def _result(task: "ray.ObjectRef[JobResult]", request: Request) -> JobResult:
+@contextmanager
+def _connected_to(address: str) -> Iterator[None]:
+    for_workers = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
+    options: dict[str, Any] = {}
+    with ExitStack() as stack:
+        if address.strip().lower() == "local":
+            address = "local"
+            options = local_cluster.INIT_OPTIONS
+            # Jobs need the real home, for `~` and the Hub cache.
+            for_workers[local_cluster.HOME_VARIABLE] = os.path.expanduser("~")
+            stack.enter_context(local_cluster.loopback_only())
+        import ray
+
+        try:
+            ray.init(
+                address,
+                runtime_env={"env_vars": for_workers},
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **options,
+            )
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise HubconvError(
+                f"Cannot reach a Ray cluster at {address} ({str(error)[:200]}). Check the address, or start "
+                "one with `ray start --head`."
+            ) from error
+        stack.callback(ray.shutdown)
+        yield
+
+
+def _result(task: "ObjectRef[JobResult]", request: Request) -> JobResult:
+    import ray
+
     try:
         return ray.get(task)
     except ray.exceptions.RayError as error:
