@@ -1,0 +1,84 @@
+"""What the released version wrote still opens, what it offered is still there, and its bytes repeat."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import hubconv
+from hubconv_core.targets import TARGETS
+from tests.hub import ALICE
+from tests.released import golden, sources, surface
+from tests.released.sources import FROZEN
+from tests.support.files import contents, load_all, relative_error
+from tests.support.space import running_space
+from tests.support.transformers_models import output_of
+
+RECEIPTS = sorted(path.relative_to(FROZEN).as_posix() for path in FROZEN.rglob("*hubconv.json"))
+
+
+@pytest.fixture
+def released(hub):
+    """The disk and the Hub as the release left them, after it had run the frozen jobs file."""
+    for name in ("small", "small-dit", "unknown"):
+        sources.add_to_hub(hub, name)
+    for repo in FROZEN.glob("published/*/*"):
+        hub.add(f"{repo.parent.name}/{repo.name}", repo)
+    shutil.copytree(FROZEN, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(("case", "hashes"), golden.expected().items(), ids=golden.expected())
+def test_golden_hashes(case, hashes):
+    found = golden.hashes_of(case)
+    assert found == hashes, f"The weights now hash to {found}. See tests/released/README.md."
+
+
+def test_every_target_has_a_golden_hash():
+    assert {case.split()[2] for case in golden.expected()} >= TARGETS.keys()
+
+
+def test_nothing_public_is_gone_or_changed(hub, tmp_path):
+    with running_space(hub, tmp_path) as space:
+        today = set(surface.everything(space.url))
+    assert [line for line in (FROZEN / "surface.txt").read_text().splitlines() if line not in today] == []
+
+
+@pytest.mark.parametrize("receipt", [path for path in RECEIPTS if "family" not in path])
+def test_outputs_verify_and_can_be_pushed(hub, released, receipt):
+    output = receipt.replace(".hubconv.json", ".safetensors").removesuffix("/hubconv.json")
+    result = hubconv.verify(output, "small" if output.endswith(("local", "GGUF")) else None)
+    assert (result.problems, result.compared) == ([], True)
+    pushed = hubconv.push(output, repo="copy", token=ALICE).outputs
+    assert all(file.path in hub.repos["alice/copy"].files for each in pushed for file in each.files)
+
+
+def test_a_new_type_joins_a_released_folder(released):
+    hubconv.convert("lab/small", "gguf:q5_0", output="outputs/llama-cpp")
+    result = hubconv.verify("outputs/llama-cpp")
+    assert (result.problems, result.files) == ([], 3)
+
+
+def test_the_picture_is_a_source(released):
+    hubconv.convert("outputs/png", "fp32", output="out")
+    found, expected = load_all("out"), load_all("unknown")
+    assert found.keys() == expected.keys()
+    assert all(torch.equal(found[name].float(), expected[name].float()) for name in expected)
+
+
+def test_the_family_file_gives_the_same_weights(released):
+    hubconv.convert("unknown", "comfy", family="family.toml", output="out")
+    name = "blocks_comfy.safetensors"
+    assert contents("out")[name] == contents("outputs/family")[name]
+
+
+def test_the_checkpoint_and_the_calibration_give_the_same_logits(released):
+    expected = load_file("checkpoint-logits.safetensors")["logits"]
+    hubconv.calibrate(
+        "small",
+        restore_from="calibration.safetensors",
+        model_dtype="Float",
+        quantized_torch_ckpt_save_path="again.pt",
+    )
+    for checkpoint in ("checkpoint.pt", "again.pt"):
+        assert relative_error(output_of(hubconv.load_quantized(checkpoint))[:, -1], expected) < 0.001
