@@ -24,10 +24,9 @@ jobs:
       - uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
         with:
           python-version: "3.11"
-      - name: Install micromamba
-        run: |
-          conda create --quiet --yes --prefix "$RUNNER_TEMP/mamba" --override-channels -c conda-forge micromamba
-          echo "$RUNNER_TEMP/mamba/bin" >>"$GITHUB_PATH"
+      - uses: mamba-org/setup-micromamba@d7c9bd84e824b79d2af72a2d4196c7f4300d3476 # v3.0.0
+        with:
+          init-shell: none
       - run: .ci/run
         env:
           # The CPU build of torch: the default one is several GB.
