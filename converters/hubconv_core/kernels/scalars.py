@@ -14,6 +14,7 @@ from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
 from hubconv_core.dtypes import Bytes, to_float32
+from hubconv_core.kernels.caching import cache_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Elements = NDArray[Any]
@@ -29,9 +30,9 @@ TILE = 4096
 
 
 def kernel(function: Function) -> Function:
-    return cast(
-        Function, numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    )
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher._cache = cache_for(function)
+    return cast(Function, dispatcher)
 
 
 def inlined(function: Function) -> Function:
