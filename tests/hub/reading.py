@@ -63,7 +63,9 @@ def resolve(hub, call, repo_id, revision, path):
     oid = hub.sha256(data)
     hub.objects[oid] = data
     headers |= {"X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(data)}
-    return 302, {**headers, "Location": f"{hub.cdn}/cdn/{oid}/{quote(path)}?signed={hub.link_epoch}"}, b""
+    # As on the real Hub, a link that was resolved with a Range serves that range alone.
+    signature = urlencode({"signed": hub.link_epoch, "range": call.headers.get("range", "")})
+    return 302, {**headers, "Location": f"{hub.cdn}/cdn/{oid}/{quote(path)}?{signature}"}, b""
 
 
 def page(hub, call, repo_id):
@@ -75,6 +77,8 @@ def cdn(hub, call, oid):
         raise Refusal(400, "A token was sent to the CDN")
     if call.query.get("signed") != str(hub.link_epoch):
         raise Refusal(403, "Request has expired")
+    if "range" in call.query and call.query["range"] != call.headers.get("range"):
+        raise Refusal(403, "invalid range")
     return _ranged(call, hub.objects[oid], {})
 
 

@@ -186,6 +186,23 @@ def edit_description(hub, call, repo_id, number):
     return 200, {}, {"updatedComment": _description(pr)}
 
 
+def rename(hub, call, repo_id, number):
+    pr = writable(hub, call, repo_id, f"refs/pr/{number}").prs[int(number) - 1]
+    data = {"from": pr.title, "to": call.json["title"]}
+    pr.title = data["to"]
+    return 200, {}, {"newTitle": {**_description(pr), "type": "title-change", "data": data}}
+
+
+def change_status(hub, call, repo_id, number):
+    pr = writable(hub, call, repo_id, f"refs/pr/{number}").prs[int(number) - 1]
+    pr.status = call.json["status"]
+    return (
+        200,
+        {},
+        {"newStatus": {**_description(pr), "type": "status-change", "data": {"status": pr.status}}},
+    )
+
+
 ROUTES = [
     ("POST", "/api/repos/create", create),
     ("DELETE", "/api/repos/delete", delete),
@@ -200,4 +217,6 @@ ROUTES = [
     ("GET", f"{MODEL}/discussions", discussions),
     ("GET", rf"{MODEL}/discussions/(\d+)", discussion),
     ("POST", rf"{MODEL}/discussions/(\d+)/comment/c0/edit", edit_description),
+    ("POST", rf"{MODEL}/discussions/(\d+)/title", rename),
+    ("POST", rf"{MODEL}/discussions/(\d+)/status", change_status),
 ]
