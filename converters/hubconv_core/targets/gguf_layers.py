@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 
-from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.dtypes import BITS, FULL_PRECISION
 from hubconv_core.encoders.gguf import GgufEncoder
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf
@@ -62,13 +62,6 @@ class Layers:
                 )
             return Item(tensor, GgufEncoder(tensor.dtype), "not floating point")
         reason = self._reason_to_keep(tensor)
-        if keep:
-            return Item(
-                tensor,
-                GgufEncoder("F16" if tensor.read_dtype == "F16" and not reason else "F32"),
-                KEPT_BY_USER,
-            )
-        chosen = next((dtype for globs, dtype in self._overrides if globs.match(tensor.name)), None)
         is_weight = (
             not self._for_llama_cpp
             and len(tensor.shape) > 1
@@ -79,9 +72,13 @@ class Layers:
         is_linear = reason == _SENSITIVE or (
             is_weight and len(tensor.shape) == 2 and not _TABLE.search(tensor.name)
         )
+        may_narrow = is_linear or (is_weight and len(tensor.shape) < 5)
+        if keep:
+            dtype = _type_as_it_is(tensor, is_unpacked=reason is None or is_linear, may_narrow=may_narrow)
+            return Item(tensor, GgufEncoder(dtype), KEPT_BY_USER)
+        chosen = next((dtype for globs, dtype in self._overrides if globs.match(tensor.name)), None)
         if reason is None or (chosen and is_linear):
             return Item(tensor, self._encoder(tensor, chosen or self._type_in_mix(tensor)))
-        may_narrow = is_linear or (is_weight and len(tensor.shape) < 5)
         narrows = may_narrow and (chosen or self._mix.base) not in ("F32", "BF16")
         return Item(tensor, GgufEncoder("F16" if narrows else "F32"), reason)
 
@@ -122,3 +119,12 @@ class Layers:
         if not is_plain or (tensor.read_dtype == "F32" and gguf.first_integer(file_type)):
             return "read only as F32"
         return _SENSITIVE if tensor.name == "per_layer_model_proj.weight" else None
+
+
+def _type_as_it_is(tensor: Tensor, *, is_unpacked: bool, may_narrow: bool) -> str:
+    """For `--keep`: the tensor's own type if the loader reads it there, and else F32, which is exact."""
+    is_in_blocks = tensor.read_dtype not in BITS
+    own = tensor.read_dtype if is_in_blocks else tensor.dtype
+    if is_unpacked and own != "F64":
+        return own
+    return "F16" if may_narrow and own == "F16" else "F32"
