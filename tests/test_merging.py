@@ -234,7 +234,7 @@ def test_everything_chains_in_one_pass_and_credits_every_source(hub, base):
         "ok": True,
         "compared": True,
     }
-    repo = hub.repos["alice/ft-FP8"]
+    repo = hub.repos["alice/ft-style-FP8"]
     card = ModelCard(repo.files["README.md"].decode())
     assert (card.data.base_model, card.data.base_model_relation, card.data.license_name) == (
         ["lab/base", "acme/style"],

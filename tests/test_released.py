@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import hubconv
+from hubconv.batch.jobs_file import read_jobs
 from hubconv_core.targets import TARGETS
 from tests.hub import ALICE
 from tests.released import golden, sources, surface
@@ -51,6 +52,16 @@ def test_outputs_verify_and_can_be_pushed(hub, released, receipt):
     assert (result.problems, result.compared) == ([], True)
     pushed = hubconv.push(output, repo="copy", token=ALICE).outputs
     assert all(file.path in hub.repos["alice/copy"].files for each in pushed for file in each.files)
+
+
+def test_the_jobs_file_finds_all_its_work_done(hub, released):
+    before = contents("outputs")
+    for request in read_jobs("jobs.yaml"):
+        result = hubconv.convert(**dict(request), skip_done=True, token=ALICE)
+        assert {output.status for output in result.outputs} == {"up to date"}, request.as_command()
+    assert contents("outputs") == before
+    assert not hub.matching("/commit/")
+    assert max(call.sent for call in hub.matching("GET /cdn/")) < 2000, "Only headers are read."
 
 
 def test_a_new_type_joins_a_released_folder(released):

@@ -16,7 +16,8 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
 from hubconv_core.plan import Recipe
 from hubconv_core.planner import Planner
-from hubconv_core.receipt import OptionsRecord, Origin, SourceRecord, finished_record, planned_record
+from hubconv_core.receipt import OptionsRecord, SourceRecord
+from hubconv_core.recording import Origin, finished_record, planned_record
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import Choice, select_model
 from hubconv_core.source.tree import Tree, local_tree

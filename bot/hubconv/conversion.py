@@ -2,14 +2,18 @@
 
 import os
 import threading
+import time
 from collections.abc import Sequence
 
 from hubconv.failures import explaining_os_errors
 from hubconv.local_conversion import LocalConversion
-from hubconv.planning import plan_bundles
+from hubconv.planning import Bundle, plan_bundles
 from hubconv.request import Request
 from hubconv.results import OnProgress, Result
-from hubconv.sources import Access, open_source
+from hubconv.sources import Access, Source, open_source
+from hubconv.staging import OutputBusy
+
+_SECONDS_BETWEEN_TRIES = 2
 
 
 def convert(
@@ -49,27 +53,45 @@ def convert(
 ) -> Result:
     """Convert a model on the Hub or on disk. The options are those of `hubconv convert`.
 
-    `loader` is `--for`. With `skip_done`, an output that is already on disk is no error. `hub_only` is for
-    servers: no source may be a local path or come from the cache.
+    `loader` is `--for`. With `skip_done`, an output that is already on disk, byte for byte, is no error.
+    `hub_only` is for servers: no source may be a local path or come from the cache.
 
     `token` is a Hub token, None for the logged-in user's, or False for none.
     `progress` is called in the calling thread. Setting `cancel` raises `Cancelled`; any other failure
     raises `HubconvError`. Either way nothing is left half-written.
     """
     options = {name: value for name, value in locals().items() if name in Request.model_fields}
-    return _carry_out(Request.of(**options), Access(token, cancel, hub_only), progress, skip_done=skip_done)
+    return carry_out(Request.of(**options), Access(token, cancel, hub_only), progress, skip_done=skip_done)
 
 
 @explaining_os_errors()
-def _carry_out(
+def carry_out(
     request: Request, access: Access, progress: OnProgress | None = None, *, skip_done: bool = False
 ) -> Result:
     source = open_source(request, access)
     bundles = plan_bundles(request, source, access)
+    while True:
+        try:
+            return _write(request, source, bundles, access, progress, skip_done=skip_done)
+        except OutputBusy:
+            if not access.waits_for_lock:
+                raise
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _write(
+    request: Request,
+    source: Source,
+    bundles: Sequence[Bundle],
+    access: Access,
+    progress: OnProgress | None,
+    *,
+    skip_done: bool,
+) -> Result:
     if request.publishes:
         # A local conversion never pays for importing the Hub client.
         from hubconv.publishing.conversion import convert_and_publish
 
         return convert_and_publish(request, source, bundles, access, progress)
     work = LocalConversion(request, source, bundles, skip_done=skip_done)
-    return work.result() if request.dry_run else work.run(access, progress)
+    return work.dry_run() if request.dry_run else work.run(access, progress)

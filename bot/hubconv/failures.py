@@ -1,7 +1,7 @@
-"""Operating-system errors as sentences."""
+"""Operating-system errors as sentences, and what a failed job leaves behind."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hubconv_core.errors import HubconvError
@@ -12,12 +12,28 @@ def explaining_os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise HubconvError(
-                "The disk filled up, and nothing was kept. Free some space, then run again."
-            ) from error
-        place = f" ({error.filename})" if error.filename else ""
-        raise HubconvError(
-            f"A file could not be read or written: {error.strerror or error}{place}. "
-            "Check the path and its permissions."
-        ) from error
+        explained = _explained(error)
+        add_remarks(explained, remarks_on(error))
+        raise explained from error
+
+
+def _explained(error: OSError) -> HubconvError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return HubconvError("The disk filled up. Free some space, then run again.")
+    place = f" ({error.filename})" if error.filename else ""
+    return HubconvError(
+        f"A file could not be read or written: {error.strerror or error}{place}. "
+        "Check the path and its permissions."
+    )
+
+
+def add_remarks(error: BaseException, remarks: Sequence[str]) -> None:
+    """Attaches sentences on what the job did finish, or left behind, to any failure, Ctrl-C included."""
+    for remark in remarks:
+        error.add_note(remark)
+    if isinstance(error, HubconvError):
+        error.args = (" ".join([str(error), *remarks]),)
+
+
+def remarks_on(error: BaseException) -> list[str]:
+    return list(getattr(error, "__notes__", ()))

@@ -22,7 +22,8 @@ def open_given_file(option: str, text: str, access: Access) -> tuple[Blob, Given
         blob, address = LocalBlob(path.name, path), None
     else:
         blob, address = _fetch(option, text, access)
-    return blob, GivenFile(name=blob.name, sha256=sha256_of(blob), address=address)
+    blob.digest = sha256_of(blob)
+    return blob, GivenFile(name=blob.name, sha256=blob.digest, address=address)
 
 
 def _fetch(option: str, text: str, access: Access) -> tuple[Blob, str | None]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES, PICTURE_NAME, render_documents
 from hubconv.occupancy import Occupancy, assess
+from hubconv.sameness import other_result, will_be_the_same
 from hubconv.sources import Source
 from hubconv.staging import Staging
 from hubconv_core.blob import LocalBlob, sha256_of
@@ -30,63 +31,80 @@ class LocalFolder:
         self.staging = Staging(path, is_file=is_file)
         self._is_file, self._overwrite = is_file, overwrite
 
+    def earlier_outputs(self) -> list[OutputRecord]:
+        """Those whose files are all still here."""
+        receipt = self._read_receipt()
+        return [
+            output
+            for output in (receipt.outputs if receipt else ())
+            if all((self.folder / file.path).is_file() for file in output.files)
+        ]
+
+    def assess(self, records: Sequence[OutputRecord]) -> Occupancy:
+        """What writing these would do to the files that are here now."""
+        old = self._read_receipt()
+        documents = []
+        if not self._is_file and not old:
+            documents = [name for name in DOCUMENT_NAMES if (self.folder / name).exists()]
+        elif self._overwrite and self._card_was_edited(old):
+            documents = [CARD_NAME]
+        return assess(self._existing_files(records, old), old, records, documents)
+
+    def check_before_work(self, records: Sequence[OutputRecord], source: Source) -> None:
+        self.check(records, source)
+        old = self._read_receipt()
+        joins = old and all(record.shares_folder for record in (*old.outputs, *records))
+        if not joins and not self._overwrite and self._has_content():
+            raise self._already_exists("")
+
     def check(self, records: Sequence[OutputRecord], source: Source) -> Occupancy:
+        """Refuses to replace anything without `overwrite`, and the source even with it."""
         paths = [file.path for record in records for file in record.files]
-        documents = [self.receipt_path.name] if self._is_file else list(DOCUMENT_NAMES)
-        self._check_room_for_names(paths + documents)
+        paths += [self.receipt_path.name] if self._is_file else DOCUMENT_NAMES
+        self._check_room_for_names(paths)
         if source.folder and not self._is_file and self.path.resolve() == source.folder.resolve():
             raise self._is_source()
-        existing = self._existing_files(paths)
-        old = self._old_receipt()
-        occupancy = assess(existing, old, records)
+        occupancy = self.assess(records)
         protected = _source_files(source)
-        if any(_entry(self.folder / path) in protected for path in (*paths, *documents, *occupancy.stale)):
+        if any(_entry(self.folder / path) in protected for path in (*paths, *occupancy.stale)):
             raise self._is_source()
-        joins = old and all(record.shares_folder for record in (*old.outputs, *records))
-        in_the_way = occupancy.replaced or occupancy.foreign or (not joins and self._has_content())
-        if in_the_way and (existing or not self._is_file) and not self._overwrite:
-            raise HubconvError(f"{self.path} already exists. Choose another --output, or pass --overwrite.")
+        if self._overwrite:
+            return occupancy
+        if occupancy.displaced:
+            raise self._already_exists(f", and holds {_described(*occupancy.displaced[0])}")
+        if occupancy.foreign:
+            raise self._already_exists(f", and hubconv did not write {some_of(occupancy.foreign)}")
         return occupancy
 
     def commit(
         self, records: Sequence[OutputRecord], staged: Mapping[str, Path], occupancy: Occupancy
     ) -> None:
         records = [*occupancy.remaining, *records]
+        stale = occupancy.stale
         if self._is_file:
             documents = {self.receipt_path.name: Receipt(outputs=records).dump()}
         else:
-            documents = render_documents(records, kept_card=self._receipt_of_edited_card())
+            old = self._read_receipt()
+            keeps_card = not self._overwrite and self._card_was_edited(old)
+            documents = render_documents(records, kept_card=old if keeps_card else None)
+            if old and PICTURE_NAME not in documents:
+                stale.append(PICTURE_NAME)
         files = dict(staged)
         for name, content in documents.items():
             files[name] = self.staging.new_file()
             files[name].write_bytes(content)
-        unused_picture = not self._is_file and occupancy.replaced and PICTURE_NAME not in documents
-        self.staging.commit(files, occupancy.stale + [PICTURE_NAME] * bool(unused_picture))
+        self.staging.commit(files, stale)
 
-    def up_to_date(self, planned: Sequence[OutputRecord], source: Source) -> list[OutputRecord] | None:
-        """The records of these very outputs, if an earlier run left them here."""
-        old = self._read_receipt()
-        by_recipe = {record.recipe: record for record in (old.outputs if old else ())}
-        found = [by_recipe[record.recipe] for record in planned if record.recipe in by_recipe]
-        sizes = {self.folder / file.path: file.bytes for record in found for file in record.files}
-        if len(found) < len(planned) or any(
-            not p.is_file() or p.stat().st_size != n for p, n in sizes.items()
-        ):
-            return None
-        # A local source has no commit to compare, so it goes by time, as in make.
-        statuses = (
-            []
-            if all(each.snapshot for each in source.with_others)
-            else [path.stat() for path in _source_files(source)]
+    def _card_was_edited(self, old: Receipt | None) -> bool:
+        card = self.folder / CARD_NAME
+        if self._is_file or not old or not card.is_file():
+            return False
+        return sha256_of(LocalBlob(CARD_NAME, card)) != old.card_sha256
+
+    def _already_exists(self, detail: str) -> HubconvError:
+        return HubconvError(
+            f"{self.path} already exists{detail}. Choose another --output, or pass --overwrite."
         )
-        changed = max((max(status.st_mtime_ns, status.st_ctime_ns) for status in statuses), default=0)
-        return found if changed <= self.receipt_path.stat().st_mtime_ns else None
-
-    def _receipt_of_edited_card(self) -> Receipt | None:
-        old, card = self._old_receipt(), self.folder / CARD_NAME
-        if self._overwrite or not old or not card.is_file():
-            return None
-        return None if sha256_of(LocalBlob(CARD_NAME, card)) == old.card_sha256 else old
 
     def _is_source(self) -> HubconvError:
         return HubconvError(f"Writing {self.path} would overwrite the source. Choose another --output.")
@@ -102,11 +120,10 @@ class LocalFolder:
                 "other way round. Move it, or choose another --output."
             )
 
-    def _existing_files(self, planned: Sequence[str]) -> set[str]:
+    def _existing_files(self, records: Sequence[OutputRecord], old: Receipt | None) -> set[str]:
+        known = [file.path for record in (*records, *(old.outputs if old else ())) for file in record.files]
         if self._is_file:
-            return {path for path in planned if (self.folder / path).exists()}
-        old = self._old_receipt()
-        known = [*planned, *(file.path for output in (old.outputs if old else ()) for file in output.files)]
+            return {path for path in known if (self.folder / path).exists()}
         folders = {(self.folder / path).parent for path in known}
         entries = (entry for folder in folders if folder.is_dir() for entry in folder.iterdir())
         return {entry.relative_to(self.folder).as_posix() for entry in entries if not entry.is_dir()}
@@ -115,10 +132,6 @@ class LocalFolder:
         if self._is_file or not self.folder.is_dir():
             return False
         return any(not entry.name.startswith(".") for entry in self.folder.iterdir())
-
-    def _old_receipt(self) -> Receipt | None:
-        """The earlier outputs of a folder. A lone file's receipt is simply replaced."""
-        return None if self._is_file else self._read_receipt()
 
     def _read_receipt(self) -> Receipt | None:
         if not self.receipt_path.is_file():
@@ -129,6 +142,15 @@ class LocalFolder:
             if self._overwrite:
                 return None
             raise
+
+
+def _described(old: OutputRecord, new: OutputRecord) -> str:
+    if other := other_result(old, new):
+        return other
+    described = f"{old.target} weights of {old.source.name}"
+    if will_be_the_same(old, new):
+        return f"the same {described}"
+    return f"{described}, perhaps from another version of it or of hubconv"
 
 
 def _entry(path: Path) -> Path:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hubconv.given_files import open_given_file
+from hubconv.occupancy import Changes
 from hubconv.request import Request, takes_calibration
 from hubconv.results import OutputResult, Result, TensorGroup
 from hubconv.sources import Access, Source
 from hubconv_core.blob import Blob
 from hubconv_core.families.family import built_in
 from hubconv_core.plan import Item, Output, PlannedFile, Recipe
-from hubconv_core.receipt import GivenFile, OptionsRecord, OutputRecord, planned_record
+from hubconv_core.receipt import GivenFile, OptionsRecord, OutputRecord
+from hubconv_core.recording import planned_record
 from hubconv_core.targets import TARGETS, Target, format_of
 
 
@@ -77,11 +79,13 @@ def _recipe(
     recipe = Recipe(
         request.keep, request.exclude, request.max_shard_size, request.file_name, scale_search=scale_search
     )
+    is_built_in = family_name in built_in()
     options = OptionsRecord(
         keep=list(request.keep),
         exclude=list(request.exclude),
-        family=request.family and (family_name if family_name in built_in() else Path(request.family).name),
+        family=request.family and (family_name if is_built_in else Path(request.family).name),
         family_sha256=family.digest if family else None,
+        family_rules=family.rules if family and not is_built_in else None,
         max_shard_size=request.max_shard_size,
         scale_search=scale_search,
     )
@@ -97,17 +101,17 @@ def _recipe(
     )
 
 
-def default_name(source_name: str, label: str) -> str:
-    """Valid for a folder and for a Hub repo."""
+def default_name(source_name: str, label: str, suffix: str = "") -> str:
+    """Valid for a folder and for a Hub repo. `suffix` names any LoRAs, and is never cut off."""
     name = re.sub(r"(?:[^A-Za-z0-9_]){2,}|[^A-Za-z0-9_.]", "-", source_name.rpartition("/")[2])
-    return f"{name[:80].strip('.-') or 'model'}-{format_of(label).upper()}"
+    return f"{name[: 80 - len(suffix)].strip('.-') or 'model'}{suffix}-{format_of(label).upper()}"
 
 
 def output_path(request: Request, source: Source, bundle: Bundle, bundles: Sequence[Bundle]) -> Path:
     if request.output is None:
         component = source.record.component
         name = source.record.name + (f"-{component.replace('/', '-')}" if component else "")
-        return Path(default_name(name, bundle.label)).absolute()
+        return Path(default_name(name, bundle.label, source.suffix)).absolute()
     path = request.output.expanduser()
     path = path.parent.resolve() / path.name if request.file_name else path.resolve()
     return path / bundle.label if len(bundles) > 1 else path
@@ -129,6 +133,20 @@ def job_result(source: Source, outputs: list[OutputResult], fetch_bytes: int, sc
 def output_result(output: Output, record: OutputRecord, path: Path | None, status: str) -> OutputResult:
     converted, kept = _tensor_groups(output)
     return OutputResult.of(record, path=path, status=status, converted=converted, kept=kept)
+
+
+def with_changes(result: OutputResult, changes: Changes, place: str = "") -> OutputResult:
+    """Adds what the output did to one destination. `place` goes before each path."""
+    replaced = [*result.replaced, *(place + path for path in changes.replaced)]
+    deleted = [*result.deleted, *(place + path for path in changes.deleted)]
+    return result.model_copy(
+        update={
+            "updated": bool(replaced or deleted),
+            "replaced": replaced,
+            "deleted": deleted,
+            "notes": list(dict.fromkeys([*result.notes, *changes.notes])),
+        }
+    )
 
 
 def _tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from hubconv.card.render import render_documents
 from hubconv.card.snippets import Location
 from hubconv_core.calibration.file import Evidence
@@ -59,6 +61,13 @@ class OutputResult(Record):
     # In a dry run, sizes are exact and hashes are None.
     files: list[FileRecord]
     status: Literal["planned", "converted", "published", "up to date"]
+    # Whether it took the place of earlier files, or in a dry run would.
+    updated: bool = False
+    # Those files. One in a repo starts with the repo's ID and a colon, if the output is also on disk.
+    replaced: list[str] = []
+    deleted: list[str] = []
+    # Who can see the repo; None if nothing is published.
+    visibility: Literal["public", "gated", "private"] | None = None
     description: str
     family: str
     source_bytes: int
@@ -79,6 +88,18 @@ class OutputResult(Record):
         result = self.model_copy()
         result._record, result._location = record, location
         return result
+
+    @property
+    def outcome(self) -> str:
+        """The status as people are told it: "updated" if earlier files gave way."""
+        return "updated" if self.updated and self.status != "planned" else self.status
+
+    @property
+    def remarks(self) -> list[str]:
+        """The notes, and the files that gave way, as sentences."""
+        verbs = ("Would replace", "Would delete") if self.status == "planned" else ("Replaced", "Deleted")
+        listed = zip(verbs, (self.replaced, self.deleted), strict=True)
+        return [*self.notes, *(f"{verb} {', '.join(paths)}." for verb, paths in listed if paths)]
 
     @classmethod
     def of(cls, record: OutputRecord, **outcome: Any) -> Self:
@@ -182,3 +203,5 @@ class Verification(Record):
     tensors: int
     # False if the source was local and none was given, so that values could not be compared.
     compared: bool
+    # What could not be checked, in sentences. JSON leaves it out when there is nothing.
+    not_compared: list[str] = Field(default=[], exclude_if=lambda sentences: not sentences)

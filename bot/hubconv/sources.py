@@ -1,6 +1,8 @@
 """Opens whatever SOURCE names: a local file or folder, or a place on the Hub."""
 
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,17 +11,21 @@ from typing import TYPE_CHECKING
 from hubconv.card.inherited import Inherited, inherited_fields
 from hubconv.hub.address import Address, is_url, parse_address
 from hubconv.request import Selection, split_lora
-from hubconv_core.blob import LocalBlob
+from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.families import family
+from hubconv_core.fingerprint import content_of
 from hubconv_core.formats.png import manifest_path
 from hubconv_core.lora.adapter import read_adapter
+from hubconv_core.naming import lora_suffix
 from hubconv_core.planner import Planner
-from hubconv_core.receipt import LoraRecord, Origin, SourceRecord
+from hubconv_core.receipt import LoraRecord, SourceRecord
+from hubconv_core.recording import Origin
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
+from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, local_tree
-from hubconv_core.source.weight_sets import STANDARD_STEMS, set_of
+from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, set_of
 from hubconv_core.transforms.chain import Inputs
 from hubconv_core.units import format_size
 
@@ -36,6 +42,10 @@ class Access:
     cancel: threading.Event | None = None
     # For a public server: no path, family file or cached repo of the machine's own.
     hub_only: bool = False
+    # The name of the token's owner, if the caller has asked the Hub already.
+    account_name: str | None = None
+    # For jobs that run at once: wait for an output that another is writing, and do not fail.
+    waits_for_lock: bool = False
 
     @cached_property
     def hub(self) -> "Hub":
@@ -61,31 +71,39 @@ class Source:
     def with_others(self) -> "list[Source]":
         return [self, *([self.base] if self.base else []), *(lora for lora, _ in self.loras)]
 
-    @property
+    @cached_property
     def origin(self) -> Origin:
+        """For the receipt. It reads local LoRAs whole, and a sample of a local model."""
+        models = [self.model, self.base.model] if self.base else [self.model]
+        contents = [content_of(_files_of(part.weights for part in model.primary_parts)) for model in models]
+        for weights in self._lora_weights:
+            # LoRAs are small. With their hashes known, a rerun need not fetch a model from the Hub.
+            for blob in [*_files_of([weights]), *licences_of(weights.tree.files).values()]:
+                blob.digest = blob.digest or sha256_of(blob)
+            contents.append(content_of(_files_of([weights])))
         loras = [LoraRecord(source=lora.record, strength=strength) for lora, strength in self.loras]
         hashes = self.snapshot.hashes if self.snapshot else {}
-        return Origin(self.record, self.base.record if self.base else None, loras, hashes)
+        return Origin(self.record, self.base.record if self.base else None, loras, hashes, contents)
+
+    @property
+    def suffix(self) -> str:
+        return lora_suffix(self.record, (lora.record for lora, _ in self.loras))
 
     @cached_property
     def planner(self) -> Planner:
         model = self.model
-        try:
+        with _asking_for_one_file():
             base = self.base.model if self.base else None
-            sets = [select_adapter(lora.tree, lora.name, lora.choice) for lora, _ in self.loras]
-        except AmbiguousSource as ambiguity:
-            listed = [
-                f"{option.partition(' ')[2]} ({format_size(size)})"
-                for option, size in ambiguity.candidates.items()
-            ]
-            raise HubconvError(
-                f"{ambiguity.source} holds several sets of weights: {some_of(listed, 10)}. Give one by its "
-                "path or URL, as in hf://org/model/file.safetensors."
-            ) from None
         adapters = [
-            read_adapter(w, lora.name, strength) for w, (lora, strength) in zip(sets, self.loras, strict=True)
+            read_adapter(weights, lora.name, strength)
+            for weights, (lora, strength) in zip(self._lora_weights, self.loras, strict=True)
         ]
-        return Planner(Inputs(model, base, adapters))
+        return Planner(Inputs(replace(model, suffix=self.suffix), base, adapters))
+
+    @cached_property
+    def _lora_weights(self) -> list[WeightSet]:
+        with _asking_for_one_file():
+            return [select_adapter(lora.tree, lora.name, lora.choice) for lora, _ in self.loras]
 
     @cached_property
     def record(self) -> SourceRecord:
@@ -124,6 +142,26 @@ class Source:
             for source in self.with_others
             for blob in source.tree.files.values()
         )
+
+
+@contextmanager
+def _asking_for_one_file() -> Iterator[None]:
+    """--file and --component choose within the source, so they are no remedy for a base or a LoRA."""
+    try:
+        yield
+    except AmbiguousSource as ambiguity:
+        listed = [
+            f"{option.partition(' ')[2]} ({format_size(size)})"
+            for option, size in ambiguity.candidates.items()
+        ]
+        raise HubconvError(
+            f"{ambiguity.source} holds several sets of weights: {some_of(listed, 10)}. Give one by its "
+            "path or URL, as in hf://org/model/file.safetensors."
+        ) from None
+
+
+def _files_of(sets: Iterable[WeightSet]) -> list[Blob]:
+    return [weights.tree.files[path] for weights in sets for path in weights.paths]
 
 
 def open_source(selection: Selection, access: Access) -> Source:

@@ -4,16 +4,22 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from hubconv_core.errors import HubconvError
 
+_PARTIAL = ".hubconv-partial"
+_LOCK = "lock"
 _JOURNAL = "journal.json"
 _SCRATCH_PREFIX = "hubconv-scratch-"
+
+
+class OutputBusy(HubconvError):
+    """Another run holds the lock on this output."""
 
 
 class Staging:
@@ -21,36 +27,60 @@ class Staging:
 
     def __init__(self, output: Path, *, is_file: bool = False) -> None:
         self.destination = output.parent if is_file else output
-        # Inside a folder that exists, which may be a mount point or have a read-only parent.
-        inside = not is_file and output.is_dir()
-        self.folder = (
-            output / ".hubconv-partial" if inside else output.with_name(f".{output.name}.hubconv-partial")
-        )
         self._output = output
-        self._lock = FileLock(self.folder / "lock", timeout=0)
+        self._is_file = is_file
+        self._beside = output.with_name(f".{output.name}{_PARTIAL}")
+        self.folder = self._beside
+        self._held = ExitStack()
         self._count = 0
-        self._made_parents = [parent for parent in self.folder.parents if not parent.exists()]
 
     def __enter__(self) -> Self:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise HubconvError(
-                f"Another hubconv is writing {self._output}. Wait for it, or choose another --output."
-            ) from None
-        self._clear()
+        """Files grow inside a folder that exists, since it may be a mount point or have a read-only parent.
+
+        Otherwise they grow beside it. The folder can appear at any moment, so both locks are checked.
+        """
+        with ExitStack() as held:
+            if not self._is_folder():
+                held.enter_context(self._locked(self._beside))
+            if self._is_folder():
+                held.close()
+                self.folder = self._output / _PARTIAL
+                held.enter_context(self._locked(self.folder))
+                if self._beside.exists():
+                    with self._locked(self._beside):
+                        pass
+            self._held = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def _is_folder(self) -> bool:
+        return not self._is_file and self._output.is_dir()
+
+    @contextmanager
+    def _locked(self, folder: Path) -> Iterator[None]:
+        made_parents = [parent for parent in folder.parents if not parent.exists()]
         try:
-            self._clear()
+            lock = _acquire(folder)
+        except Timeout as error:
+            raise OutputBusy(
+                f"Another hubconv is writing {self._output}. Wait for it, or choose another --output."
+            ) from error
+        try:
+            self._clear(folder)
+            yield
         finally:
-            self._lock.release()
-        with suppress(OSError):
-            (self.folder / "lock").unlink(missing_ok=True)
-            for folder in (self.folder, *self._made_parents):
-                folder.rmdir()
+            try:
+                self._clear(folder)
+                # While it is held, or the next run could lock a file that is about to vanish.
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()
+            finally:
+                lock.release()
+            with suppress(OSError):
+                for empty in (folder, *made_parents):
+                    empty.rmdir()
 
     def new_file(self) -> Path:
         self._count += 1
@@ -79,21 +109,21 @@ class Staging:
                 with suppress(OSError):
                     (self.destination / parent).rmdir()
 
-    def _clear(self) -> None:
-        journal = self.folder / _JOURNAL
+    def _clear(self, folder: Path) -> None:
+        journal = folder / _JOURNAL
         if journal.exists():
             moves = json.loads(journal.read_text(encoding="utf-8"))
             for path in set(moves["new"]) - set(moves["old"]):
                 with suppress(FileNotFoundError, NotADirectoryError):
                     (self.destination / path).unlink()
             for number, path in enumerate(moves["old"]):
-                if _exists(saved := self.folder / f"{number}.old"):
+                if _exists(saved := folder / f"{number}.old"):
                     _move(saved, self.destination / path)
             journal.unlink()
-        for entry in self.folder.iterdir():
+        for entry in folder.iterdir():
             if entry.is_dir():
                 shutil.rmtree(entry)
-            elif entry.name != "lock":
+            elif entry.name != _LOCK:
                 entry.unlink()
 
 
@@ -108,6 +138,21 @@ def scratch_folder() -> Iterator[Path]:
         FileLock(Path(folder, "lock")),
     ):
         yield Path(folder)
+
+
+def _acquire(folder: Path) -> BaseFileLock:
+    """A run that is just ending removes the folder, so it may have to be made twice."""
+
+    def attempt() -> BaseFileLock:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / _LOCK, timeout=0)
+        lock.acquire()
+        return lock
+
+    try:
+        return attempt()
+    except (FileNotFoundError, FileExistsError):
+        return attempt()
 
 
 def _exists(path: Path) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ class Blob(ABC):
     remote = False
     # What reading it costs, if it is decoded from another blob.
     unplanned_fetch = unplanned_scratch = 0
+    # A hash of its content, if one is known without reading the file.
+    digest: str | None = None
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name
@@ -38,6 +41,10 @@ class MemoryBlob(Blob):
     def __init__(self, name: str, content: memoryview) -> None:
         super().__init__(name, len(content))
         self._content = content
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return hashlib.sha256(self._content).hexdigest()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self._content[offset : offset + len(buffer)]

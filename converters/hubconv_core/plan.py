@@ -108,6 +108,8 @@ class Output:
     # Names that a loading snippet needs, such as the model's class.
     hints: Mapping[str, str]
     notes: Sequence[str]
+    # For GGUF: a hash of the settings and tokenizer that it takes from the source.
+    model_keys: str | None = None
 
     @property
     def items(self) -> Iterator[Item]:

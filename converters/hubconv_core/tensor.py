@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from hubconv_core.blob import Blob, Extent, read_directly
 from hubconv_core.dtypes import BITS, Bytes, Floats, to_float32
@@ -38,7 +39,19 @@ class Rearranged(Spec):
     arrange: Callable[[Bytes], Bytes]
 
 
-class Computed(ABC):
+class Procedure(ABC):
+    """Code that decides an output's bytes. It describes itself, so that a rerun can tell what changed."""
+
+    # Raise it in a subclass whenever the same settings come to give other bytes. Older outputs are then
+    # converted again.
+    revision: ClassVar[int] = 1
+
+    @abstractmethod
+    def settings(self) -> Sequence[object]:
+        """A label that never changes, then all that the bytes depend on: tensors, procedures and literals."""
+
+
+class Computed(Procedure):
     """Values made from other tensors as they are read. It must read exactly what it declares."""
 
     # The type of the bytes that `read` returns.

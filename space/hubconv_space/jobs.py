@@ -15,8 +15,10 @@ from typing import Any
 import hubconv
 import hubconv_core
 from hubconv import Cancelled, HubconvError, Progress, Result
+from hubconv.failures import add_remarks
 from hubconv.planning import default_name
 from hubconv.request import Request
+from hubconv_core.naming import lora_suffix
 from hubconv_core.targets import format_of
 from hubconv_space import worker
 from hubconv_space.downloads import Downloads
@@ -24,6 +26,7 @@ from hubconv_space.limits import Limits
 
 # A job that nobody has asked about for this long has lost its visitor.
 _ABANDONED_SECONDS = 120
+_SECONDS_TO_CLEAN_UP = 10
 _SECRET_WORDS = ("TOKEN", "SECRET", "OIDC")
 
 
@@ -113,16 +116,18 @@ class JobQueue:
         if "result" in last:
             job.result, job.cards = Result.model_validate(last["result"]), last["cards"]
             if not job.request.publishes:
-                name = default_name(
-                    job.result.source.name, "-".join(dict.fromkeys(map(format_of, job.request.to)))
-                )
+                formats = "-".join(dict.fromkeys(map(format_of, job.request.to)))
+                suffix = lora_suffix(job.result.source, (lora.source for lora in job.result.loras))
+                name = default_name(job.result.source.name, formats, suffix)
                 job.download = self.downloads.keep(folder / worker.ARCHIVE_NAME, f"{name}.zip")
-        elif job.is_unwanted:
-            raise Cancelled
+            return
+        error = HubconvError(last.get("error", "The job stopped unexpectedly. Try again, or report it."))
+        if job.is_unwanted:
+            error = Cancelled()
         elif time.monotonic() > deadline:
-            raise HubconvError("The job passed this server's time limit. Run hubconv on your own machine.")
-        else:
-            raise HubconvError(last.get("error", "The job stopped unexpectedly. Try again, or report it."))
+            error = HubconvError("The job passed this server's time limit. Run hubconv on your own machine.")
+        add_remarks(error, last.get("remarks", ()))
+        raise error
 
 
 def _note_progress(job: Job, message: dict[str, Any]) -> dict[str, Any]:
@@ -136,6 +141,10 @@ def _note_progress(job: Job, message: dict[str, Any]) -> dict[str, Any]:
 def _kill_when_due(process: "subprocess.Popen[str]", job: Job, deadline: float) -> None:
     while process.poll() is None:
         if job.is_unwanted or time.monotonic() > deadline:
+            # It gets the time to remove a repo that it made and left empty.
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_CLEAN_UP)
             process.kill()
         time.sleep(0.05)
 

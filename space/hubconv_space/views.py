@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from hubconv import Cancelled, HubconvError, Inspection, OutputResult, Progress
 from hubconv.card.markdown import printable
 from hubconv.card.render import percent
+from hubconv.failures import remarks_on
 from hubconv_core.targets import TARGETS
 from hubconv_core.units import format_size
 from hubconv_space.jobs import Job
@@ -43,7 +44,9 @@ def notice(sentence: str) -> str:
 
 def failure(error: HubconvError) -> str:
     if isinstance(error, Cancelled):
-        return notice("Cancelled. The work has stopped, and its files are gone.")
+        return notice(
+            " ".join(["Cancelled. The work has stopped, and its files are gone.", *remarks_on(error)])
+        )
     command = f"<pre>{_text(error.command)}</pre>" if isinstance(error, RunItYourself) else ""
     sentence = str(error).replace(" (`hf auth login` or HF_TOKEN)", "")
     return _panel(f"<p>{_text(' '.join(sentence.split()))}</p>{command}", "error")
@@ -140,13 +143,14 @@ def finished(job: Job, keep_seconds: float) -> str:
 def _outcome(output: OutputResult, card: dict[str, str]) -> str:
     sizes = f"{format_size(output.source_bytes)} → {format_size(output.weight_bytes)}"
     error = f", weight error {percent(output.error.relative)}" if output.error else ""
-    parts = [f"<h3>{_text(output.target)}: {_text(output.status)}</h3><p>{sizes}{error}</p>"]
+    parts = [f"<h3>{_text(output.target)}: {_text(output.outcome)}</h3><p>{sizes}{error}</p>"]
     if output.url:
         label = output.url.split("/", 3)[-1]
         parts.append(
             f'<a class="go" href="{_text(output.url)}" target="_blank" rel="noopener">Open {_text(label)}</a>'
         )
-    parts += [f'<p class="hint">{_text(note)}</p>' for note in output.notes]
+        parts.append(f'<p class="hint">The repo is {_text(str(output.visibility))}.</p>')
+    parts += [f'<p class="hint">{_text(note)}</p>' for note in output.remarks]
     if card["picture"]:
         # Inline: Gradio serves its cached files to anyone, and the source may be private.
         parts.append(f'<img alt="Relative error by layer" src="data:image/png;base64,{card["picture"]}">')

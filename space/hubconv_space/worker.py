@@ -1,6 +1,7 @@
 """One job, in a process of its own, so that killing it really stops the work.
 
-It reads a line of JSON on stdin, and writes one for each update. The last has `result` or `error`.
+It reads a line of JSON on stdin, and writes one for each update. The last has `result` or `error`, or after
+a request to stop, `remarks` on what reached the Hub.
 """
 
 import base64
@@ -15,7 +16,8 @@ from typing import Any
 
 import hubconv
 from hubconv.card.render import CARD_NAME, PICTURE_NAME
-from hubconv.cli import prepare_process
+from hubconv.cli.process import prepare_process
+from hubconv.failures import remarks_on
 from hubconv.request import Request
 
 OUTPUT_FOLDER = "output"
@@ -37,6 +39,9 @@ def main() -> None:
         )
     except hubconv.HubconvError as error:
         _send(error=str(error))
+        return
+    except KeyboardInterrupt as interruption:
+        _send(remarks=remarks_on(interruption))
         return
     if not request.publishes:
         _archive(Path(OUTPUT_FOLDER))

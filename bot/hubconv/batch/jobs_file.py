@@ -1,7 +1,6 @@
 """The jobs file: `defaults:` and a list of `jobs:`. See docs/batch.md."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from hubconv.batch.overlaps import could_replace, is_in_output
 from hubconv.failures import explaining_os_errors
 from hubconv.hub.address import is_url
 from hubconv.request import Request, long_option
@@ -106,31 +106,13 @@ def _check(request: Request, earlier: Sequence[Request]) -> None:
         family.load(request.family)
     for text in request.inputs:
         is_path = not is_url(text) and Path(text).expanduser().exists()
-        if not is_path and not any(_is_in_output(text, other) for other in earlier):
+        if not is_path and not any(is_in_output(text, other) for other in earlier):
             hub_address(text)
-    if request.overwrite and request.output and any(_output(other) == _output(request) for other in earlier):
+    if any(could_replace(request, other) for other in earlier):
         raise UsageError(
-            f"It could overwrite an earlier job's result in {request.output}. Choose another output."
+            "It could overwrite an earlier job's result, which goes to the same place under the same name. "
+            f"Give it its own {'repo' if request.publishes and not request.output else 'output or repo'}."
         )
-
-
-def _output(request: Request) -> Path | None:
-    return request.output and Path(os.path.abspath(request.output.expanduser()))
-
-
-def _is_in_output(text: str, other: Request) -> bool:
-    output = _output(other)
-    return bool(output and Path(os.path.abspath(Path(text).expanduser())).is_relative_to(output))
-
-
-def touch_same_files(request: Request, other: Request) -> bool:
-    """Whether the two jobs must not run at once."""
-    if request.output or other.output:
-        return _output(request) == _output(other) or any(
-            _is_in_output(text, other) for text in request.inputs
-        )
-    same_name = Path(request.source).name.lower() == Path(other.source).name.lower()
-    return same_name and not request.publishes and bool(set(request.to) & set(other.to))
 
 
 def as_matrix(requests: Sequence[Request]) -> str:

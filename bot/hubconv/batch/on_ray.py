@@ -4,12 +4,13 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hubconv.batch import local_cluster
-from hubconv.batch.jobs_file import touch_same_files
-from hubconv.batch.running import Announce, failed, run_job
+from hubconv.batch.overlaps import touch_same_files
+from hubconv.batch.running import Announce, Caller, failed, run_job
 from hubconv.request import Request
 from hubconv.results import JobResult
 from hubconv.sources import Access
@@ -23,9 +24,11 @@ RETRIES = 3
 _FORWARDED = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT")
 
 
-def run_on_ray(requests: Sequence[Request], address: str, announce: Announce) -> list[JobResult]:
+def run_on_ray(
+    requests: Sequence[Request], address: str, caller: Caller, announce: Announce
+) -> list[JobResult]:
     # An argument, since Ray's dashboard and logs show a task's environment.
-    token = Access().hub.token or False
+    caller = replace(caller, token=Access().hub.token or False)
     waits_for = {
         index: {earlier for earlier in range(index) if touch_same_files(request, requests[earlier])}
         for index, request in enumerate(requests)
@@ -39,7 +42,7 @@ def run_on_ray(requests: Sequence[Request], address: str, announce: Announce) ->
         while len(results) < len(requests):
             for index in [index for index, earlier in waits_for.items() if earlier <= results.keys()]:
                 del waits_for[index]
-                running[task.remote(os.getcwd(), requests[index], token)] = index
+                running[task.remote(os.getcwd(), requests[index], caller)] = index
             (finished,), _ = ray.wait(list(running))
             index = running.pop(finished)
             results[index] = _result(finished, requests[index])
@@ -90,11 +93,11 @@ def _result(task: "ObjectRef[JobResult]", request: Request) -> JobResult:
         )
 
 
-def _run_in(folder: str, request: Request, token: str | bool) -> JobResult:
+def _run_in(folder: str, request: Request, caller: Caller) -> JobResult:
     if Path(folder).is_dir():
         os.chdir(folder)
     elif request.output or not request.publishes:
         return failed(
             request, f"The worker's node has no {folder}. Run from a shared disk, or set push and no output."
         )
-    return run_job(request, token)
+    return run_job(request, caller, waits_for_lock=True)

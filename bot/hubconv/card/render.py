@@ -10,6 +10,7 @@ import yaml
 from hubconv.card import markdown, usage
 from hubconv.card.picture import error_picture
 from hubconv.card.snippets import Location
+from hubconv_core.naming import lora_suffix
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.targets import TARGETS, format_of
 from hubconv_core.units import format_size
@@ -90,7 +91,7 @@ def percent(ratio: float) -> str:
 
 
 def _sections(records: Sequence[OutputRecord], location: Location, *, has_picture: bool) -> Iterator[str]:
-    names = dict.fromkeys(record.source.name.rpartition("/")[2] for record in records)
+    names = dict.fromkeys(map(_model_name, records))
     targets = dict.fromkeys(format_of(record.target).upper() for record in records)
     yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
     yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
@@ -108,12 +109,19 @@ def _sections(records: Sequence[OutputRecord], location: Location, *, has_pictur
         yield f"![Relative error by layer]({PICTURE_NAME})"
 
 
+def _model_name(record: OutputRecord) -> str:
+    suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
+    return record.source.name.rpartition("/")[2] + suffix
+
+
 def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
-    which = record.source.component or record.source.file
+    which = _model_name(record) if record.loras else record.source.component or record.source.file
     yield "## " + markdown.text(f"{record.target} for {record.loader}" + (f": {which}" if which else ""))
     yield markdown.text(f"{record.description[:1].upper()}{record.description[1:]}.")
     if record.sources[1:]:
         yield "\n".join(_other_inputs(record))
+    if record.outdated:
+        yield "> Note: This may be out of date. Newer files here come from another version of the source."
     for note in record.notes:
         yield f"> Note: {markdown.text(note)}"
     yield from _evidence(record)
@@ -180,14 +188,14 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         tags += [*([inherited] if isinstance(inherited, str) else inherited), format_of(record.target)]
         tags += ["compressed-tensors"] * usage.is_compressed_tensors(record)
         tags += ["comfyui"] * (record.loader == "comfyui")
+    # A merge that is put beside the plain model does not turn the repo into a merge.
+    plain = [record for record in records if not record.sources[1:]]
     if bases := list(
-        dict.fromkeys(source.repo for record in records for source in record.sources if source.repo)
+        dict.fromkeys(source.repo for record in plain or records for source in record.sources if source.repo)
     ):
         metadata["base_model"] = bases[0] if len(bases) == 1 else bases
         # The Hub has no relation for a copy, and would otherwise call it a fine-tune.
-        metadata["base_model_relation"] = (
-            "merge" if any(record.sources[1:] for record in records) else "quantized"
-        )
+        metadata["base_model_relation"] = "quantized" if plain else "merge"
     metadata["library_name"] = (
         "gguf" if format_of(records[0].target) == "gguf" else _LIBRARIES.get(records[0].loader, "safetensors")
     )

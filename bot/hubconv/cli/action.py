@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from hubconv.card import markdown
 from hubconv.card.render import percent
-from hubconv.cli import prepare_process
+from hubconv.cli.process import prepare_process
 from hubconv.cli.progress import PlainLines
 from hubconv.cli.reports import conversion_report
 from hubconv.cli.terminal import say
 from hubconv.conversion import convert
+from hubconv.failures import remarks_on
 from hubconv.request import Request
 from hubconv.results import Result
 from hubconv_core.errors import HubconvError, UsageError
@@ -26,7 +27,8 @@ def main() -> int:
     try:
         token = os.environ.get("INPUT_TOKEN", "").strip() or None
         result = convert(**dict(_request()), skip_done=True, token=token, progress=PlainLines())
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
+        say(["Interrupted.", *remarks_on(interruption)])
         return 130
     except HubconvError as error:
         _append("GITHUB_STEP_SUMMARY", f"## hubconv failed\n\n{markdown.text(' '.join(str(error).split()))}")
@@ -71,12 +73,12 @@ def _summary(result: Result) -> Iterator[str]:
             format_size(output.source_bytes),
             format_size(output.weight_bytes),
             percent(output.error.relative) if output.error else "",
-            f"[{output.status}]({output.url})" if output.url else output.status,
+            f"[{output.outcome}]({output.url}), {output.visibility}" if output.url else output.outcome,
         )
         for output in result.outputs
     ]
     yield markdown.table(("Format", "Loader", "Before", "After", "Weight error", "Result"), rows)
-    for note in dict.fromkeys(note for output in result.outputs for note in output.notes):
+    for note in dict.fromkeys(note for output in result.outputs for note in output.remarks):
         yield f"> Note: {markdown.text(note)}"
 
 

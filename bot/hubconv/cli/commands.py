@@ -51,7 +51,9 @@ Public = Annotated[
     bool, typer.Option("--public", help="Make it public, even if the source is private or gated.")
 ]
 Gated = Annotated[bool, typer.Option("--gated", help="Make it public, with downloads that you approve.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that are in the way.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Always do the work, and replace files that are in the way.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, reading only headers.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Add the traceback to an error.")]
@@ -202,14 +204,17 @@ def verify(
     lora: Annotated[
         list[str] | None, typer.Option(metavar="SOURCE", help="Each LoRA, if any was local.")
     ] = None,
+    family: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The family file, if the receipt holds no copy.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Check an output's hashes, and every tensor against the source."""
+    """Check an output's hashes, and its tensors and settings against the source."""
     with session(verbose) as progress:
         from hubconv.cli.reports import verification_report
 
-        result = hubconv.verify(output, against, onto=onto, lora=lora or (), progress=progress)
+        result = hubconv.verify(output, against, onto=onto, lora=lora or (), family=family, progress=progress)
     emit(result, verification_report(result), as_json=as_json, is_answer=result.ok)
     raise typer.Exit(0 if result.ok else 1)
 

@@ -40,19 +40,29 @@ def conversion_report(result: Result) -> Iterator[str]:
         if dry_run:
             yield from _plan_lines(output)
         yield from (f"  Note: {note}" for note in output.notes)
-        if output.status == "up to date":
-            yield f"  Already up to date: {output.url or output.path}"
-            continue
-        if output.path:
-            yield f"  {'Would write to' if dry_run else 'Written to'} {output.path}"
-        if output.url:
-            yield f"  {'Would publish to' if dry_run else 'Published to'} {output.url}"
+        yield from _destination_lines(output)
     if dry_run:
         for reason in dict.fromkeys(result.left_out.values()):
             paths = [path for path, why in result.left_out.items() if why == reason]
             yield f"Left out ({reason}): {some_of(paths)}"
         fetch, scratch = format_size(result.fetch_bytes), format_size(result.scratch_bytes)
         yield f"To fetch: {fetch}. Scratch space: {scratch}."
+
+
+def _destination_lines(output: OutputResult) -> Iterator[str]:
+    is_plan = output.status == "planned"
+    link = f"{output.url} ({output.visibility})" if output.url else None
+    if output.status == "up to date":
+        yield f"  Already up to date: {link or output.path}"
+    else:
+        if output.path:
+            yield f"  {'Would write to' if is_plan else 'Written to'} {output.path}"
+        if link:
+            yield f"  {'Would publish to' if is_plan else 'Published to'} {link}"
+    if output.updated:
+        yield f"  {'Would be updated' if is_plan else 'Earlier files were updated'}:"
+        yield from (f"    {'Would replace' if is_plan else 'Replaced'} {path}" for path in output.replaced)
+        yield from (f"    {'Would delete' if is_plan else 'Deleted'} {path}" for path in output.deleted)
 
 
 def _plan_lines(output: OutputResult) -> Iterator[str]:
@@ -121,15 +131,16 @@ def verification_report(result: Verification) -> Iterator[str]:
         yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors match the source."
     else:
         yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors decode."
-        yield "Values were not compared: an input was local. Give it with --against, --onto or --lora."
+    yield from result.not_compared
 
 
 def batch_report(result: BatchResult) -> Iterator[str]:
     rows = [("Job", "Source", "Target", "Status", "Size", "Result")]
     for number, job in enumerate(result.jobs, 1):
         rows += [(str(number), job.source, ", ".join(job.to), "failed", "", job.error)] if job.error else []
-        rows += [
-            (str(number), job.source, o.target, o.status, format_size(o.weight_bytes), str(o.url or o.path))
-            for o in job.outputs
-        ]
-    return columns(rows, "")
+        for output in job.outputs:
+            place = f"{output.url} ({output.visibility})" if output.url else str(output.path)
+            size = format_size(output.weight_bytes)
+            rows.append((str(number), job.source, output.target, output.outcome, size, place))
+            yield from (f"Job {number}, {output.target}: {line}" for line in output.remarks)
+    yield from columns(rows, "")

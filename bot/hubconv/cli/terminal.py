@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 import typer
 
 from hubconv.card.markdown import printable
+from hubconv.failures import remarks_on
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ def session(verbose: bool) -> Iterator["OnProgress"]:
 
         with progress_display() as progress:
             yield progress
-    except (KeyboardInterrupt, Cancelled):
-        say(["Interrupted. Nothing unfinished was kept."])
+    except (KeyboardInterrupt, Cancelled) as interruption:
+        say([" ".join(["Interrupted.", *(remarks_on(interruption) or ["Nothing unfinished was kept."])])])
         raise typer.Exit(130) from None
     except Exception as error:
         if verbose:
@@ -50,4 +51,6 @@ def session(verbose: bool) -> Iterator["OnProgress"]:
             say([f"Error: {first}", *(f"  {line}" for line in rest)])
         else:
             say([f"Error: hubconv hit a bug ({type(error).__name__}). Please report it, with --verbose."])
+            if remarks := remarks_on(error):
+                say(remarks)
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None

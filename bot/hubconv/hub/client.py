@@ -1,5 +1,6 @@
 """One caller's access to the Hub: their token, timeouts, retries, and errors as sentences."""
 
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -43,10 +44,25 @@ class Hub:
     def token(self) -> str | None:
         """Looked up at each use, since a GitHub OIDC token is renewed every hour."""
         ambient = self._given is None or self._given is True
-        token = ((get_token() if ambient else self._given) or "").strip()  # type: ignore[union-attr]
+        token = ((self._ambient_token() if ambient else self._given) or "").strip()  # type: ignore[union-attr]
         if not re.fullmatch(r"[!-~]*", token):
             raise HubconvError("The token has spaces or other stray characters in it. Copy it again.")
         return token or None
+
+    def _ambient_token(self) -> str | None:
+        """With HF_OIDC_RESOURCE set, the client trades the CI job's identity for a token, which can fail."""
+        try:
+            return self.retry(get_token)
+        except errors.OIDCError as error:
+            raise HubconvError(f"Signing in with OIDC failed. {error}") from None
+        except httpx2.HTTPError as error:
+            status = status_of(error)
+            cause = f"HTTP {status}" if status else type(error).__name__
+            resource = os.environ.get("HF_OIDC_RESOURCE")
+            raise HubconvError(
+                f"Signing in with OIDC failed ({cause}). Check that {resource}, which HF_OIDC_RESOURCE "
+                "names, exists on the Hub, and that its settings list this workflow as a trusted publisher."
+            ) from None
 
     @property
     def api(self) -> HfApi:
@@ -73,7 +89,7 @@ class Hub:
                 self.wait_after(error, attempt)
         raise AssertionError
 
-    def wait_after(self, error: Exception, attempt: int) -> None:
+    def wait_after(self, error: Exception, attempt: float) -> None:
         seconds = max(FIRST_WAIT_SECONDS * 2 ** (attempt - 1), _requested_wait(error))
         if seconds > MAX_WAIT_SECONDS:
             raise error

@@ -1,5 +1,6 @@
 """A file in a Hub repo, read by HTTP ranges."""
 
+import threading
 from dataclasses import dataclass
 
 import httpx2
@@ -12,6 +13,7 @@ from hubconv_core.errors import HubconvError
 
 # From a server that ignores Range, a file this small can still be read from its start each time.
 _MAX_BYTES_WITHOUT_RANGES = 16 << 20
+_MAX_REDIRECTS = 5
 
 
 @dataclass
@@ -23,12 +25,14 @@ class _Transfer:
 class RemoteBlob(Blob):
     remote = True
 
-    def __init__(self, name: str, size: int, hub: Hub, repo: str, commit: str) -> None:
+    def __init__(self, name: str, size: int, hub: Hub, repo: str, commit: str, *, is_large: bool) -> None:
+        """`is_large` is for a file in LFS or Xet storage, which the Hub serves through a signed link."""
         super().__init__(name, size)
         self.bytes_read = 0
         self._hub, self._repo, self._commit = hub, repo, commit
-        # The signed link that the Hub redirected to. Reusing it spares the rate limit and a round trip.
-        self._link: str | None = None
+        self._may_have_link = is_large
+        self._link: httpx2.URL | None = None
+        self._resolving = threading.Lock()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         transfer, failures = _Transfer(offset, buffer), 0
@@ -44,24 +48,51 @@ class RemoteBlob(Blob):
                     self._hub.wait_after(error, failures)
         self.bytes_read += len(buffer)
 
+    @property
+    def _origin(self) -> httpx2.URL:
+        return httpx2.URL(hf_hub_url(self._repo, self.name, revision=self._commit))
+
+    def _signed_link(self) -> httpx2.URL | None:
+        """Resolved once for all connections, since the Hub limits how often. None if there is no redirect."""
+        with self._resolving:
+            if self._may_have_link and self._link is None:
+                self._link = self._resolve()
+                self._may_have_link = self._link is not None
+            return self._link
+
+    def _resolve(self) -> httpx2.URL | None:
+        """With no Range: the CDN would bind the link to that one range. No body is read."""
+        url = origin = self._origin
+        # A mirror may first redirect within itself.
+        for _ in range(_MAX_REDIRECTS):
+            with range_client().stream(
+                "GET", url, headers=self._hub.headers, timeout=_timeout(), follow_redirects=False
+            ) as response:
+                if response.is_success:
+                    return None
+                response.read()
+                if not response.next_request:
+                    hf_raise_for_status(response)
+                    return None
+            url = response.next_request.url
+            if (url.scheme, url.netloc) != (origin.scheme, origin.netloc):
+                return url
+        return None
+
     def _receive(self, transfer: _Transfer) -> None:
-        link = self._link
-        origin = httpx2.URL(hf_hub_url(self._repo, self.name, revision=self._commit))
+        link = self._signed_link()
         wanted = f"{transfer.offset}-{transfer.offset + len(transfer.buffer) - 1}"
         headers = {**({} if link else self._hub.headers), "Range": f"bytes={wanted}"}
-        timeout = httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT, pool=None)
-        with range_client().stream("GET", link or origin, headers=headers, timeout=timeout) as response:
-            if link and response.is_client_error and response.status_code != 429:
-                self._link = None  # Expired.
-                return
-            redirected = response.url.netloc != origin.netloc
+        with range_client().stream(
+            "GET", link or self._origin, headers=headers, timeout=_timeout()
+        ) as response:
             if response.is_error:
                 response.read()
-                if redirected and response.status_code in (401, 403, 410):
-                    raise httpx2.ReadError("The Hub redirected to an expired link.")
+                is_signed = link or response.url.netloc != self._origin.netloc
+                if is_signed and response.is_client_error and response.status_code != 429:
+                    self._forget(link)
+                    raise httpx2.ReadError("The signed link has expired.")
                 hf_raise_for_status(response)
-            if redirected:
-                self._link = str(response.url)
             skip = self._bytes_to_skip(response, transfer, wanted)
             for piece in response.iter_bytes():
                 useful = memoryview(piece)[skip : skip + len(transfer.buffer)]
@@ -75,6 +106,12 @@ class RemoteBlob(Blob):
                     return
         if transfer.buffer:
             raise httpx2.ReadError("The response ended early.")
+
+    def _forget(self, expired: httpx2.URL | None) -> None:
+        with self._resolving:
+            # Another connection may have renewed it already.
+            if self._link is expired:
+                self._link = None
 
     def _bytes_to_skip(self, response: httpx2.Response, transfer: _Transfer, wanted: str) -> int:
         if (
@@ -90,3 +127,7 @@ class RemoteBlob(Blob):
             f"The server did not send the range of {self.name} that was asked for. A proxy or mirror that "
             f"ignores Range does this: run `hf download {self._repo}` first, and hubconv reads the cache."
         )
+
+
+def _timeout() -> httpx2.Timeout:
+    return httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT, pool=None)

@@ -67,8 +67,12 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
         elif use_cache and cached.is_file() and cached.stat().st_size == entry.size:
             files[entry.path] = LocalBlob(entry.path, cached)
         else:
-            files[entry.path] = RemoteBlob(entry.path, entry.size, hub, repo, commit)
+            files[entry.path] = RemoteBlob(
+                entry.path, entry.size, hub, repo, commit, is_large=bool(entry.lfs)
+            )
     hashes = {entry.path: entry.lfs.sha256 if entry.lfs else entry.blob_id for entry in entries}
+    for path, blob in files.items():
+        blob.digest = hashes[path]
     return Snapshot(repo, commit, bool(info.private), bool(info.gated), Tree(files, withheld), hashes)
 
 

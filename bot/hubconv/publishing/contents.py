@@ -7,6 +7,7 @@ from functools import cached_property
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES
 from hubconv.hub.snapshot import Snapshot
 from hubconv.occupancy import Occupancy, assess
+from hubconv.sameness import other_result
 from hubconv_core.errors import HubconvError, InvalidFile, some_of
 from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
 from hubconv_core.source.tree import join
@@ -29,6 +30,10 @@ class Contents:
             path.removeprefix(prefix): blob.size for path, blob in files.items() if path.startswith(prefix)
         }
 
+    @property
+    def paths_in_repo(self) -> set[str]:
+        return set(self.snapshot.hashes) if self.snapshot else set()
+
     @cached_property
     def receipt(self) -> Receipt | None:
         """None also for a file of that name that is no receipt, which then counts as foreign."""
@@ -43,26 +48,33 @@ class Contents:
     def outputs(self) -> list[OutputRecord]:
         return self.receipt.outputs if self.receipt else []
 
-    def find(self, record: OutputRecord, *, by_inputs: bool = False) -> OutputRecord | None:
-        """The same output, if it is here and whole. No weights are read to tell."""
-        for other in self.outputs:
-            same = other.key == record.key or (by_inputs and record.inputs and other.inputs == record.inputs)
-            present = all(file.path in self.sizes for file in other.files)
-            if same and present and all(self._is_unchanged(f.path, f.sha256) for f in other.weight_files):
-                return other
-        return None
+    @cached_property
+    def whole_outputs(self) -> list[OutputRecord]:
+        """Those with all their files, and with the weights that hubconv wrote, by the Hub's hashes."""
+        return [
+            output
+            for output in self.outputs
+            if all(file.path in self.sizes for file in output.files)
+            and all(self._is_unchanged(file.path, file.sha256) for file in output.weight_files)
+        ]
 
     def make_room(self, repo: str, records: Sequence[OutputRecord], *, overwrite: bool) -> Occupancy:
         """Without `overwrite`, only an earlier version of the same output may give way."""
-        occupancy = assess(self.sizes, self.receipt, records)
+        documents = []
+        if not self.receipt:
+            documents = [name for name in DOCUMENT_NAMES if name in self.sizes]
+        elif overwrite and self.card_was_edited():
+            documents = [CARD_NAME]
+        occupancy = assess(self.sizes, self.receipt, records, documents)
         if overwrite:
             return occupancy
-        identities = {record.identity for record in records}
-        if others := [other for other in occupancy.replaced if other.identity not in identities]:
-            raise HubconvError(
-                f"{repo} already holds {others[0].target} weights of {others[0].source.name} in that place. "
-                "Choose another --repo, or pass --overwrite to replace them."
-            )
+        for old, new in occupancy.displaced:
+            if other := other_result(old, new):
+                files = some_of(join(self.folder, file.path) for file in old.weight_files)
+                raise HubconvError(
+                    f"{repo} already holds {other}, as {files}. Choose another --repo, or pass --overwrite "
+                    "to replace them."
+                )
         touched = {file.path for record in records for file in record.files} | set(occupancy.stale)
         edited = {
             file.path
@@ -73,7 +85,7 @@ class Contents:
             and not self._is_unchanged(file.path, file.sha256)
         }
         # Whatever the owner keeps in a pull request's folder, someone may be loading it.
-        unclaimed = [] if self.receipt else [p for p in self.sizes if self.folder or p in DOCUMENT_NAMES]
+        unclaimed = self.sizes if self.folder and not self.receipt else ()
         if foreign := sorted({*occupancy.foreign, *edited, *unclaimed}):
             raise HubconvError(
                 f"{repo} has files in the way that hubconv did not write: "

@@ -3,23 +3,24 @@
 import shlex
 from collections.abc import Sequence
 
+from hubconv.failures import add_remarks
 from hubconv.local_conversion import LocalConversion
 from hubconv.planning import Bundle, job_result, output_result
-from hubconv.publishing.folder import check_intact, prepare, publish_from_disk, with_outcome
+from hubconv.publishing.delivery import delivering, prepare
+from hubconv.publishing.folder import publish_from_disk, with_outcome
 from hubconv.publishing.publication import Publication, plan_publications
 from hubconv.publishing.rights import Account
 from hubconv.publishing.streaming import Stream
 from hubconv.request import Request
 from hubconv.results import OnProgress, Result
 from hubconv.sources import Access, Source
-from hubconv.verification import files_of
-from hubconv_core.errors import Cancelled, HubconvError
+from hubconv_core.errors import HubconvError
 
 
 def convert_and_publish(
     request: Request, source: Source, bundles: Sequence[Bundle], access: Access, progress: OnProgress | None
 ) -> Result:
-    account = Account(access.hub)
+    account = Account(access.hub, access.account_name)
     if any(each.snapshot and each.snapshot.offline for each in source.with_others):
         raise HubconvError("The Hub could not be reached, so nothing can be published. Check the network.")
     if request.output:
@@ -50,19 +51,30 @@ def _through_disk(
     work = LocalConversion(request, source, bundles, skip_done=True)
     publications = plan_publications(account, request, list(work.records.values()))
     if request.dry_run:
-        return work.result(), publications
-    result = work.run(access, progress, before_work=lambda: prepare(publications))
-    records, roots = list(work.records.values()), list(work.folders.values())
-    for index in [index for publication in publications for index in publication.pending]:
-        if result.outputs[index].status == "up to date":
-            check_intact(files_of([records[index]], roots[index]), [records[index]], access, progress)
+        return work.dry_run(), publications
+    result = None
     try:
-        publish_from_disk(publications, records, roots, progress)
-    except Cancelled:
+        with delivering(publications, progress) as uploader:
+            result = work.run(access, progress, before_work=lambda: prepare(publications))
+            roots = [folder.folder for folder in work.folders.values()]
+            publish_from_disk(publications, list(work.records.values()), roots, uploader)
+    except BaseException as error:
+        if result:
+            add_remarks(error, _ways_to_publish_later(request, work, publications))
         raise
-    except HubconvError as error:
-        kept = request.output if request.file_name else roots[0]
-        flags = ["--pr"] * request.pr + [f"--{request.visibility}"] * bool(request.visibility)
-        command = shlex.join(["hubconv", "push", str(kept), "--repo", publications[0].repo, *flags])
-        raise HubconvError(f"{error} The local output was kept: `{command}` publishes it.") from error
     return result, publications
+
+
+def _ways_to_publish_later(
+    request: Request, work: LocalConversion, publications: Sequence[Publication]
+) -> list[str]:
+    flags = [
+        f"--{name}" for name in ("pr", "private", "public", "gated", "overwrite") if getattr(request, name)
+    ]
+    folders = list(work.folders.values())
+    commands = [
+        shlex.join(["hubconv", "push", str(folders[index].path), "--repo", publication.repo, *flags])
+        for publication in publications
+        for index in publication.pending
+    ]
+    return [f"The local output was kept: `{command}` publishes it." for command in dict.fromkeys(commands)]

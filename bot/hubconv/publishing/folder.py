@@ -3,23 +3,25 @@
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd
 
 from hubconv.card.snippets import Location
 from hubconv.failures import explaining_os_errors
+from hubconv.planning import with_changes
+from hubconv.publishing.delivery import delivering, prepare, publish_each
 from hubconv.publishing.publication import Publication, plan_publications
 from hubconv.publishing.rights import Account
 from hubconv.publishing.uploader import Uploader
 from hubconv.request import Publishing
-from hubconv.results import OnProgress, OutputResult, Result, reporter
+from hubconv.results import OnProgress, OutputResult, Result
 from hubconv.sources import Access
-from hubconv.verification import open_output
+from hubconv.verification import check_intact, open_output
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError
 from hubconv_core.receipt import OutputRecord
 from hubconv_core.source.tree import Tree, join
-from hubconv_core.verification import Verifier
 
 
 def push(
@@ -46,10 +48,12 @@ def push(
         tree, records = open_output(str(path), access)
         publications = plan_publications(Account(access.hub), options, records)
         root = _root_of(tree, records[0])
-        if not dry_run and any(publication.pending for publication in publications):
-            check_intact(tree, records, access, progress)
-            prepare(publications)
-            publish_from_disk(publications, records, [root] * len(records), progress)
+        if not dry_run:
+            if any(publication.pending for publication in publications):
+                check_intact(tree, records, access, progress)
+            with delivering(publications, progress) as uploader:
+                prepare(publications)
+                publish_from_disk(publications, records, [root] * len(records), uploader)
     outputs = [
         with_outcome(OutputResult.of(record, path=root, status="planned"), index, publications)
         for index, record in enumerate(records)
@@ -64,54 +68,54 @@ def _root_of(tree: Tree, record: OutputRecord) -> Path:
     raise HubconvError("None of the files in the receipt is there. Convert the source again.")
 
 
-def check_intact(
-    tree: Tree, records: Sequence[OutputRecord], access: Access, progress: OnProgress | None
-) -> None:
-    verifier = Verifier(tree, reporter("verifying", progress, access.cancel))
-    verifier.check_files(records)
-    if verifier.problems:
-        raise HubconvError(f"The output differs from its receipt: {min(verifier.problems)} Convert it again.")
-
-
-def prepare(publications: Sequence[Publication]) -> None:
-    for publication in publications:
-        if publication.pending:
-            publication.prepare()
-
-
 def publish_from_disk(
     publications: Sequence[Publication],
     records: Sequence[OutputRecord],
     roots: Sequence[Path],
-    progress: OnProgress | None,
+    uploader: Uploader,
 ) -> None:
-    for publication in [publication for publication in publications if publication.pending]:
-        with closing(Uploader(publication.account.hub, progress)) as uploader:
-            for index in publication.pending:
-                paths = publication.paths(index)
-                for file in [file for file in records[index].files if file.path in paths]:
+    for publication in publications:
+        publication.take_finished(dict(enumerate(records)))
+        for index, record in publication.pending.items():
+            paths = publication.paths(index)
+            for file in record.files:
+                if file.path in paths:
                     uploader.expect(publication.branch, paths[file.path], file.bytes)
-                    uploader.add(
-                        publication.branch, paths[file.path], roots[index] / file.path, str(file.sha256)
-                    )
-            uploader.finish()
-            publication.commit(dict(enumerate(records)), uploader.operations[publication.branch])
+
+    def publish(publication: Publication) -> None:
+        uploads: dict[int, dict[str, CommitOperationAdd]] = {}
+        for index, record in publication.pending.items():
+            hashes = {file.path: str(file.sha256) for file in record.files}
+            uploads[index] = {
+                own: uploader.add(publication.branch, path, roots[index] / own, hashes[own])
+                for own, path in publication.paths(index).items()
+            }
+        uploader.finish()
+        publication.commit(uploads)
+
+    publish_each(publications, publish)
 
 
 def with_outcome(result: OutputResult, index: int, publications: Sequence[Publication]) -> OutputResult:
     publication = next(publication for publication in publications if index in publication.planned)
+    place = f"{publication.folder}/" if publication.folder else ""
+    if result.path:
+        place = f"{publication.repo}:{place}"
+    result = with_changes(result, publication.changes[index], place)
+    facts: dict[str, object] = {"url": publication.url(index), "visibility": publication.visibility}
     if (outcome := publication.outcomes.get(index)) is None:
-        return result.model_copy(update={"url": publication.url})
-    changes: dict[str, object] = {
-        "url": outcome.url,
-        "status": "published" if outcome.is_new else "up to date",
-    }
+        # A dry run, in which the copy on disk may be done already.
+        return result.model_copy(update=facts | {"status": "planned"})
+    facts["status"] = "published" if outcome.is_new else "up to date"
     if result.path is None:
         record = outcome.record
-        files = [
+        facts["files"] = [
             file.model_copy(update={"path": join(publication.folder, file.path)}) for file in record.files
         ]
-        changes |= {"files": files, "error": record.error, "source_bytes": record.source_bytes}
-        changes["weight_bytes"] = record.weight_bytes
+        facts |= {
+            "error": record.error,
+            "source_bytes": record.source_bytes,
+            "weight_bytes": record.weight_bytes,
+        }
     result = result._published_as(outcome.record, Location(publication.repo, publication.folder))
-    return result.model_copy(update={**changes, "notes": [*result.notes, *outcome.notes]})
+    return result.model_copy(update=facts)

@@ -85,8 +85,8 @@ def place_in_repo(record: OutputRecord, others: Sequence[OutputRecord]) -> Place
         if other.identity == record.identity:
             return variant if other.folder == variant.apply(record).folder else natural
     existing = {file.path for other in others for file in other.files}
-    in_the_way = assess(existing, Receipt(outputs=list(others)), [natural.apply(record)]).replaced
-    same_model = all(other.source.name.lower() == record.source.name.lower() for other in in_the_way)
+    in_the_way = assess(existing, Receipt(outputs=list(others)), [natural.apply(record)]).displaced
+    same_model = all(other.source.name.lower() == record.source.name.lower() for other, _ in in_the_way)
     return variant if in_the_way and same_model else natural
 
 

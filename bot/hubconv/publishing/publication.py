@@ -1,33 +1,39 @@
 """Outputs on their way to one repo or one pull request, in one commit."""
 
-import copy
-import json
+import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from hashlib import sha256
-from itertools import count
+from dataclasses import dataclass, replace
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants
+from huggingface_hub import CommitOperationAdd, constants
 
-from hubconv.card.render import CARD_NAME, PICTURE_NAME, pull_request_description, render_documents
-from hubconv.card.snippets import Location
-from hubconv.hub.client import ATTEMPTS, NotFound, is_passing, status_of
+from hubconv.card.render import CARD_NAME, render_documents
+from hubconv.hub.client import ATTEMPTS, is_passing, status_of
 from hubconv.hub.snapshot import open_snapshot
+from hubconv.occupancy import Changes, outdated_notes
 from hubconv.planning import default_name
+from hubconv.publishing import pull_requests
+from hubconv.publishing.commit import Commit, Placed
 from hubconv.publishing.contents import Contents
-from hubconv.publishing.placement import INDEX_SUFFIX, Placement, place_in_repo, variant_folder
-from hubconv.publishing.pull_requests import open_pull_requests, update_description
+from hubconv.publishing.destination import Destination, look_at
+from hubconv.publishing.placement import Placement, place_in_repo, variant_folder
 from hubconv.publishing.rights import Account, choose_visibility, visibility_of
 from hubconv.publishing.uploader import Branch
 from hubconv.request import Publishing
+from hubconv.sameness import has_the_same_bytes, licence_notes, will_be_the_same
 from hubconv_core.errors import HubconvError
+from hubconv_core.naming import lora_suffix
 from hubconv_core.receipt import OutputRecord
 from hubconv_core.source.tree import join
 
-# Looks for a pull request whose reply was lost, over about 15 s, before opening it again.
-_LOOKS_AFTER_TIMEOUT = 5
 _HEAD_MOVED = (409, 412)
+# Each lost race means that another job's commit landed, so this many jobs can push to one repo at once.
+_MOST_LOST_RACES = 200
+# How often to look for a pull request before opening it again: for 15 s after the Hub reported a failure,
+# and for two minutes after a timeout, when it may still be at work.
+_LOOKS_AFTER_FAILURE = 5
+_LOOKS_AFTER_TIMEOUT = 18
+_TIMEOUTS = (None, 408, 502, 504)
 
 
 @dataclass(frozen=True)
@@ -35,54 +41,57 @@ class Outcome:
     """An output as the Hub holds it. Its paths are relative to the publication's folder."""
 
     record: OutputRecord
-    url: str
+    pr_number: int | None
     is_new: bool
-    notes: Sequence[str] = ()
 
 
-@dataclass(eq=False)
 class Publication:
-    account: Account
-    options: Publishing
-    repo: str
-    # By their position among all the outputs of the job.
-    planned: dict[int, OutputRecord]
-    # Where the receipt and the card go: the top of a repo, or a pull request's own folder.
-    folder: str = ""
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
-    _placements: dict[int, Placement] = field(default_factory=dict)
+    """Making one reads the destination, and refuses all that can be refused without writing."""
 
-    def __post_init__(self) -> None:
-        """Reads the destination, and refuses all that can be refused without writing."""
-        self._hub = self.account.hub
-        self._contents = self._look(self.planned)
-        self._place()
+    def __init__(
+        self, account: Account, options: Publishing, repo: str, folder: str, planned: dict[int, OutputRecord]
+    ) -> None:
+        self.account = account
+        self.options = options
+        self.repo = repo
+        # Where the receipt and the card go: the top of a repo, or a pull request's own folder.
+        self.folder = folder
+        # These three go by an output's position among all those of the job.
+        self.planned = planned
+        self.outcomes: dict[int, Outcome] = {}
+        self.changes = dict.fromkeys(planned, Changes())
+        # Whether a commit was sent and no answer said that it failed.
+        self.may_have_landed = False
+        # Whether this job asked for the repo to be made, and whether that request is known to have made it.
+        self.asked_for_repo = False
+        self.created_repo = False
+        self._hub = account.hub
+        self._records = dict(planned)
+        self._placements: dict[int, Placement] = {}
+        self._parents: set[str] = set()
+        self.look()
+        self.visibility = choose_visibility(
+            repo, self._destination.main.snapshot, options, list(self.pending.values())
+        )
         if self.pending:
-            self._visibility = choose_visibility(
-                self.repo, self._contents.snapshot, self.options, list(self.pending.values())
-            )
-            self._contents.make_room(self.repo, self._placed(self.pending), overwrite=self.options.overwrite)
+            occupancy = self._destination.base.make_room(repo, self._placed(), overwrite=options.overwrite)
+            self.changes |= zip(self.pending, occupancy.changes, strict=True)
 
     @property
     def pending(self) -> dict[int, OutputRecord]:
-        return {index: record for index, record in self.planned.items() if index not in self.outcomes}
-
-    @property
-    def url(self) -> str:
-        return self._url(self._contents.pr_number)
+        return {index: record for index, record in self._records.items() if index not in self.outcomes}
 
     @property
     def branch(self) -> Branch:
-        number = self._contents.pr_number
-        return Branch(self.repo, f"refs/pr/{number}" if number else None if self.options.pr else "main")
+        if number := self._destination.base.pr_number:
+            return Branch(self.repo, f"refs/pr/{number}")
+        return Branch(self.repo, None if self.options.pr else "main")
 
-    def _place(self) -> None:
-        others = list(self._contents.outputs)
-        for index, record in self.pending.items():
-            placement = Placement(beside_original=True) if self.options.pr else place_in_repo(record, others)
-            if index not in self._placements or placement.beside_original:
-                self._placements[index] = placement
-            others.append(self._placements[index].apply(record))
+    def url(self, index: int | None = None) -> str:
+        """Where that output is, or else where it will go."""
+        outcome = None if index is None else self.outcomes.get(index)
+        number = outcome.pr_number if outcome else self._destination.base.pr_number
+        return f"{constants.ENDPOINT}/{self.repo}" + (f"/discussions/{number}" if number else "")
 
     def paths(self, index: int) -> dict[str, str]:
         """The repo's path for each of that output's files that is to be published."""
@@ -92,173 +101,215 @@ class Publication:
     def prepare(self) -> None:
         """Makes sure that the commit will be allowed. A repo must exist before it takes uploads."""
         if self.options.pr:
-            self.account.check_may_propose(self.repo, self._contents.pr_number)
+            self.account.check_may_propose(self.repo, self._destination.base.pr_number)
             return
-        self.account.check_card(self.repo, render_documents(self._placed(self.pending))[CARD_NAME].decode())
-        if self._contents.snapshot:
+        self.account.check_card(self.repo, render_documents(self._placed())[CARD_NAME].decode())
+        if self._destination.main.snapshot:
             self.account.check_may_write(self.repo)
         else:
-            self.account.create(self.repo, self._visibility)
+            self.asked_for_repo = True
+            self.created_repo = self.account.create(self.repo, self.visibility)
         # Read again, since another job may have made the repo in the meantime.
         snapshot = open_snapshot(self._hub, self.repo, None, use_cache=False)
-        choose_visibility(self.repo, snapshot, self.options, list(self.pending.values()))
-        if self.options.visibility and visibility_of(snapshot) != self._visibility:
-            self.account.set_visibility(self.repo, self._visibility)
+        self.visibility = choose_visibility(self.repo, snapshot, self.options, list(self.pending.values()))
+        if visibility_of(snapshot) != self.visibility:
+            self.account.set_visibility(self.repo, self.visibility)
 
-    def commit(self, records: Mapping[int, OutputRecord], files: Mapping[str, CommitOperationAdd]) -> None:
-        """`files` are the uploads, by their path in the repo."""
-        may_have_landed = False
-        uploads = {(i, own): files[path] for i in self.pending for own, path in self.paths(i).items()}
+    def take_finished(self, records: Mapping[int, OutputRecord]) -> None:
+        """With their hashes known, outputs of a local model may turn out to be there already."""
+        self._records |= {index: records[index] for index in self.pending}
+        self._note_done()
+
+    def commit(self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]]) -> None:
+        """`uploads` has each pending output's files, by their paths in the output."""
         with self._hub.explaining(self.repo, f"committing to {self.repo}"):
-            for attempt in count(1):
-                self._contents = self._look({i: records[i] for i in self.pending}, is_new=may_have_landed)
-                if not self.pending:
-                    return
-                # Another job may have taken the top of the repo since the uploads began.
-                self._place()
-                try:
-                    self._commit_once(*self._as_placed(records, uploads))
-                    return
-                except httpx2.HTTPError as error:
-                    moved = status_of(error) in _HEAD_MOVED
-                    if not (moved or is_passing(error)):
-                        raise
-                    may_have_landed |= not moved and status_of(error) != 429
-                    self._wait_for_landing(error, attempt, records)
-                    if self.pending and attempt >= ATTEMPTS:
-                        raise
+            self.look()
+            opens_pr = self.branch.revision is None
+            committed = list(self.pending)
+            self._commit_until_landed(uploads)
+            if self.options.pr and committed:
+                self._settle_pull_request(committed, uploads, is_fresh=opens_pr)
 
-    def _as_placed(
-        self, records: Mapping[int, OutputRecord], uploads: Mapping[tuple[int, str], CommitOperationAdd]
-    ) -> tuple[dict[int, OutputRecord], dict[str, CommitOperationAdd]]:
-        """The uploads under their final paths. An index must follow its shards' new names."""
-        pending, files = {}, {}
-        for index in self.pending:
-            record, placement, paths = records[index], self._placements[index], self.paths(index)
-            listed = list(record.files)
-            for number, file in enumerate(listed):
-                if (path := paths.get(file.path)) is None:
+    def look(self, before: int | None = None) -> None:
+        """Reads the destination again, leaving out pull requests from the number `before` on."""
+        destination = look_at(self.account, self.repo, self.folder, with_pull_requests=self.options.pr)
+        self._destination: Destination = destination.before(before) if before else destination
+        # Another job may have taken the top of the repo since the uploads began.
+        others = list(self._destination.base.outputs)
+        for index, record in self.pending.items():
+            placement = Placement(beside_original=True) if self.options.pr else place_in_repo(record, others)
+            if index not in self._placements or placement.beside_original:
+                self._placements[index] = placement
+            others.append(self._placements[index].apply(record))
+        self._note_done()
+
+    def _note_done(self) -> None:
+        destination = self._destination
+        places = [(destination.main, destination.user)]
+        places += [(pr.contents, pr.author) for pr in destination.pull_requests]
+        for contents, author in places:
+            is_own = author == destination.user
+            for index in self.pending:
+                if self._may_count(contents, index, is_own=is_own) and (old := self._find(contents, index)):
+                    is_new = self.may_have_landed and is_own
+                    self.outcomes[index] = Outcome(old, contents.pr_number, is_new)
+                    if not is_new:
+                        self.changes[index] = Changes(notes=self._notes_on(old, contents, index))
+                    if not is_own:
+                        self._add_note(
+                            index, f"{author} opened that pull request. --overwrite opens your own."
+                        )
+
+    def _may_count(self, contents: Contents, index: int, *, is_own: bool) -> bool:
+        """With `overwrite`, nothing that was there before spares the work or the commit."""
+        if not self.options.overwrite:
+            return True
+        if not is_own or not self._records[index].is_finished or not contents.snapshot:
+            return False
+        if self.options.pr and contents.pr_number is None:
+            return True  # It is merged, and a pull request that changes nothing helps nobody.
+        return self.may_have_landed and contents.snapshot.commit not in self._parents
+
+    def _find(self, contents: Contents, index: int) -> OutputRecord | None:
+        planned, record = self.planned[index], self._records[index]
+        # Where a plan could have matched and did not, the receipt is renewed even for the same bytes.
+        # Otherwise every later run would convert again.
+        plan_must_match = not record.is_finished or (planned.key is not None and not planned.is_finished)
+        for old in contents.whole_outputs:
+            if plan_must_match and not will_be_the_same(old, planned):
+                continue
+            if not record.is_finished or has_the_same_bytes(old, self._placements[index].apply(record)):
+                return old
+        return None
+
+    def _notes_on(self, old: OutputRecord, contents: Contents, index: int) -> list[str]:
+        siblings = [other for other in contents.outputs if other is not old]
+        return [*licence_notes(old, self.planned[index]), *outdated_notes(siblings, old)]
+
+    def _add_note(self, index: int, note: str) -> None:
+        self.changes[index] = replace(self.changes[index], notes=[*self.changes[index].notes, note])
+
+    def _placed(self) -> list[OutputRecord]:
+        return [self._placements[index].apply(record) for index, record in self.pending.items()]
+
+    def _commit_until_landed(
+        self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]], before: int | None = None
+    ) -> None:
+        failures = lost_races = 0
+        while self.pending:
+            try:
+                self._commit_once(uploads)
+            except httpx2.HTTPError as error:
+                if status_of(error) in _HEAD_MOVED:
+                    lost_races += 1
+                    self._wait_for_turn(error, lost_races)
+                    self.look(before)
                     continue
-                files[path] = _at(uploads[index, file.path], path)
-                if file.path.endswith(INDEX_SUFFIX) and placement.variant(record):
-                    with files[path].as_file() as original:
-                        data = placement.renamed_index(record, original.read())
-                    files[path] = CommitOperationAdd(path, data)
-                    listed[number] = file.model_copy(
-                        update={"bytes": len(data), "sha256": sha256(data).hexdigest()}
-                    )
-            pending[index] = record.model_copy(update={"files": listed})
-        return pending, files
+                if not is_passing(error):
+                    raise
+                failures += 1
+                self._wait_for_landing(error, failures, before)
+                if self.pending and failures >= ATTEMPTS:
+                    raise
 
-    def _wait_for_landing(self, error: Exception, attempt: int, records: Mapping[int, OutputRecord]) -> None:
+    def _wait_for_turn(self, error: Exception, lost_races: int) -> None:
+        if lost_races >= _MOST_LOST_RACES:
+            raise HubconvError(
+                f"Other commits to {self.repo} came first {lost_races} times. Run again when it is quieter; "
+                "what was uploaded is not sent twice."
+            ) from None
+        # At random, or jobs that collided once would collide every time.
+        self._hub.wait_after(error, random.uniform(-2, min(lost_races, 4)))
+
+    def _wait_for_landing(self, error: Exception, failures: int, before: int | None) -> None:
         """On a branch, `parent_commit` stops a second landing. Nothing stops a second pull request."""
-        if status_of(error) in (429, *_HEAD_MOVED):
-            self._hub.wait_after(error, attempt)
-            return
-        for look in range(_LOOKS_AFTER_TIMEOUT if self.branch.revision is None else 1):
-            self._hub.wait_after(error, max(attempt, look + 1))
-            self._contents = self._look({index: records[index] for index in self.pending}, is_new=True)
+        looks = 1
+        if self.branch.revision is None and status_of(error) != 429:
+            looks = _LOOKS_AFTER_TIMEOUT if status_of(error) in _TIMEOUTS else _LOOKS_AFTER_FAILURE
+        for look in range(1, looks + 1):
+            self._hub.wait_after(error, max(failures, min(look, _LOOKS_AFTER_FAILURE)))
+            self.look(before)
             if not self.pending:
                 return
 
-    def _commit_once(
-        self, records: Mapping[int, OutputRecord], files: Mapping[str, CommitOperationAdd]
-    ) -> None:
-        contents, placed, branch = self._contents, self._placed(records), self.branch
-        if contents.snapshot is None:
+    def _commit_once(self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]]) -> None:
+        base, overwrite = self._destination.base, self.options.overwrite
+        if base.snapshot is None:
             raise HubconvError(f"{self.repo} was deleted during the upload. Run again.")
-        choose_visibility(self.repo, contents.snapshot, self.options, placed)
-        occupancy = contents.make_room(self.repo, placed, overwrite=self.options.overwrite)
-        keep_card = not self.options.overwrite and contents.card_was_edited()
-        outputs = _in_order(contents.outputs, [*occupancy.remaining, *placed])
-        location = Location(self.repo, self.folder)
-        documents = render_documents(outputs, location, contents.receipt if keep_card else None)
-        stale = occupancy.stale + [PICTURE_NAME] * (
-            bool(contents.receipt) and PICTURE_NAME in contents.sizes.keys() - documents.keys()
-        )
-        description = pull_request_description(placed, location) if self.options.pr else ""
+        outputs = {
+            i: Placed.of(record, self._placements[i], uploads[i]) for i, record in self.pending.items()
+        }
+        records = [output.record for output in outputs.values()]
+        self.visibility = choose_visibility(self.repo, base.snapshot, self.options, records)
+        occupancy = base.make_room(self.repo, records, overwrite=overwrite)
+        keeps_card = not overwrite and base.card_was_edited()
+        commit = Commit(self.branch, base, list(outputs.values()), occupancy, keeps_card)
+        for index, changes in zip(outputs, occupancy.changes, strict=True):
+            self.changes[index] = replace(changes, notes=[*changes.notes, *commit.notes])
+        self._parents.add(base.snapshot.commit)
+        was_in_doubt, self.may_have_landed = self.may_have_landed, True
         try:
-            result = self._hub.api.create_commit(
-                self.repo,
-                [
-                    *files.values(),
-                    *(CommitOperationAdd(join(self.folder, name), data) for name, data in documents.items()),
-                    *(CommitOperationDelete(join(self.folder, path), is_folder=False) for path in stale),
-                ],
-                commit_message=self._title(placed),
-                commit_description=description,
-                revision=branch.revision,
-                create_pr=branch.revision is None,
-                parent_commit=contents.snapshot.commit,
-            )
-        except (json.JSONDecodeError, RuntimeError, ConnectionError) as error:
-            # The client parses an error page as JSON, and wraps failures of the picture's upload.
-            raise httpx2.ReadError(type(error).__name__) from None
-        notes = [f"{CARD_NAME} was edited, so it was left as it is. --overwrite replaces it."] * keep_card
-        if contents.pr_number:
-            notes += update_description(self._hub, self.repo, contents.pr_number, description)
-        url = self._url(result.pr_num or contents.pr_number)
-        for index, record in zip(records, placed, strict=True):
-            self.outcomes[index] = Outcome(record, url, True, notes)
+            opened = commit.send(self._hub, base.snapshot.commit)
+        except httpx2.HTTPError as error:
+            if status_of(error) not in _TIMEOUTS and int(status_of(error) or 0) < 500:
+                self.may_have_landed = was_in_doubt
+            raise
+        self.may_have_landed = was_in_doubt
+        for index, output in outputs.items():
+            self.outcomes[index] = Outcome(output.record, opened or base.pr_number, is_new=True)
 
-    def _look(self, records: Mapping[int, OutputRecord], *, is_new: bool = False) -> Contents:
-        """Notes which outputs are there already, and returns what the next commit would build on."""
-        try:
-            main = Contents(open_snapshot(self._hub, self.repo, None, use_cache=False), self.folder)
-        except NotFound:
-            if self.options.pr:
-                raise
-            return Contents(None, self.folder)
-        # Merging our own pull request gives the source a new commit, and must not call for another.
-        self._note_found(main, records, is_new, by_inputs=self.options.pr)
-        if not self.options.pr or not self.pending:
-            return main
-        base, title = main, self._title(list(self.planned.values()))
-        for contents, author in open_pull_requests(self.account, self.repo, self.folder, title):
-            is_own = author == self.account.name
-            if is_own and base is main and contents.outputs != main.outputs:
-                base = contents
-            if is_own or not self.options.overwrite:
-                notes = [] if is_own else [f"{author} opened that pull request. --overwrite opens your own."]
-                self._note_found(contents, records, is_new and is_own, notes=notes)
-        return base
-
-    def _note_found(
+    def _settle_pull_request(
         self,
-        contents: Contents,
-        records: Mapping[int, OutputRecord],
-        is_new: bool,
+        committed: Sequence[int],
+        uploads: Mapping[int, Mapping[str, CommitOperationAdd]],
         *,
-        by_inputs: bool = False,
-        notes: Sequence[str] = (),
+        is_fresh: bool,
     ) -> None:
-        for index in self.pending:
-            if found := contents.find(records[index], by_inputs=by_inputs):
-                self.outcomes[index] = Outcome(found, self._url(contents.pr_number), is_new, notes)
+        """The files have landed by now, so a failure here is only a note."""
+        opened = self.outcomes[committed[0]].pr_number if is_fresh else None
+        try:
+            with self._hub.explaining(self.repo, "looking for a duplicate of the pull request"):
+                if opened:
+                    self._join_earlier(opened, committed, uploads)
+                self.look()
+                self.close_duplicates(opened)
+        except HubconvError as error:
+            self._add_note(committed[0], f"Another pull request may overlap with this one. {error}")
+            return
+        pr = self._destination.own_pull_request
+        if pr and pr.number != opened and self.outcomes[committed[0]].is_new:
+            merged = {output.key for output in self._destination.main.outputs}
+            proposed = [output for output in pr.contents.outputs if output.key not in merged]
+            for note in pull_requests.describe(self._hub, self.repo, pr, proposed or pr.contents.outputs):
+                self._add_note(committed[0], note)
 
-    def _placed(self, records: Mapping[int, OutputRecord]) -> list[OutputRecord]:
-        return [self._placements[index].apply(record) for index, record in records.items()]
+    def _join_earlier(
+        self, opened: int, committed: Sequence[int], uploads: Mapping[int, Mapping[str, CommitOperationAdd]]
+    ) -> None:
+        """Another job may have opened a pull request just before this one. If so, the outputs go there."""
+        landed = {index: self.outcomes.pop(index) for index in committed}
+        try:
+            self.look(before=opened)
+            if self._destination.own_pull_request:
+                self._commit_until_landed(uploads, before=opened)
+        finally:
+            self.outcomes = landed | self.outcomes
 
-    def _title(self, records: Sequence[OutputRecord]) -> str:
-        place = f" in {self.folder}/" if self.folder else ""
-        return f"Add {', '.join(dict.fromkeys(record.target for record in records))} weights{place} (hubconv)"
+    def close_duplicates(self, opened: int | None = None) -> None:
+        """Closes each pull request of the caller's whose files an older one has too.
 
-    def _url(self, pr_number: int | None) -> str:
-        return f"{constants.ENDPOINT}/{self.repo}" + (f"/discussions/{pr_number}" if pr_number else "")
-
-
-def _at(upload: CommitOperationAdd, path: str) -> CommitOperationAdd:
-    operation = copy.copy(upload)
-    operation.path_in_repo = path
-    # The client skips a file that the repo had when it was uploaded, which may no longer be so.
-    operation._remote_oid = None
-    return operation
-
-
-def _in_order(old: Sequence[OutputRecord], new: Sequence[OutputRecord]) -> list[OutputRecord]:
-    """An updated output keeps its place on the card."""
-    places = {record.identity: place for place, record in enumerate(old)}
-    return sorted(new, key=lambda record: places.get(record.identity, len(old)))
+        Someone else's counts only against the one that this job just `opened`: the rest were meant.
+        """
+        destination = self._destination
+        for position, pr in enumerate(destination.pull_requests):
+            if pr.author != destination.user or not pr.has_our_title:
+                continue
+            for older in destination.pull_requests[:position]:
+                counts = older.author == pr.author or (pr.number == opened and not self.options.overwrite)
+                if counts and pr.adds_nothing_to(older, destination.main):
+                    note = pull_requests.close_duplicate(self._hub, self.repo, pr, older)
+                    self._add_note(next(iter(self.planned)), note)
+                    break
 
 
 def plan_publications(
@@ -266,14 +317,20 @@ def plan_publications(
 ) -> list[Publication]:
     groups: dict[tuple[str, str], dict[int, OutputRecord]] = {}
     for index, record in enumerate(records):
-        source = record.source
-        repo = options.repo or (source.repo if options.pr else default_name(source.name, record.target))
-        if repo is None:
-            raise HubconvError("The source is local, so --pr has no repo to go to. Name one with --repo.")
+        repo = options.repo or _default_repo(record, pr=options.pr)
         repo = repo if "/" in repo else f"{account.name}/{repo}"
         if options.push and repo.lower() in [(each.repo or "").lower() for each in record.sources]:
             raise HubconvError(
                 f"{repo} is the source itself. Use --pr to add to it, or choose another --repo."
             )
         groups.setdefault((repo, variant_folder(record) if options.pr else ""), {})[index] = record
-    return [Publication(account, options, repo, group, folder) for (repo, folder), group in groups.items()]
+    return [Publication(account, options, repo, folder, group) for (repo, folder), group in groups.items()]
+
+
+def _default_repo(record: OutputRecord, *, pr: bool) -> str:
+    if not pr:
+        suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
+        return default_name(record.source.name, record.target, suffix)
+    if record.source.repo is None:
+        raise HubconvError("The source is local, so --pr has no repo to go to. Name one with --repo.")
+    return record.source.repo

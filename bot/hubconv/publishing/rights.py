@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
-from typing import Any
 
 from huggingface_hub import CommitOperationAdd, constants, get_session
 from huggingface_hub.errors import HfHubHTTPError
@@ -16,22 +14,21 @@ from hubconv_core.receipt import OutputRecord
 
 
 class Account:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, name: str | None = None) -> None:
         if not hub.token:
             raise HubconvError(
                 "Publishing needs a token with write access. Run `hf auth login`, or set HF_TOKEN."
             )
         self.hub = hub
-
-    @cached_property
-    def _whoami(self) -> dict[str, Any]:
-        """Asked at most once, and only if needed: the route is tightly limited."""
-        with self.hub.explaining("your account", "checking the token"):
-            return self.hub.retry(lambda: self.hub.api.whoami())
+        self._name = name
 
     @property
     def name(self) -> str:
-        return str(self._whoami["name"])
+        """Asked at most once, and only if needed: the route is tightly limited."""
+        if self._name is None:
+            with self.hub.explaining("your account", "checking the token"):
+                self._name = str(self.hub.retry(lambda: self.hub.api.whoami())["name"])
+        return self._name
 
     def check_may_write(self, repo: str) -> None:
         with self._refusing(repo, f"write to {repo}", "Use a token with write access to it, or open a --pr."):
@@ -64,12 +61,25 @@ class Account:
         with self.hub.explaining(repo, "checking the card"):
             self.hub.retry(validate)
 
-    def create(self, repo: str, visibility: str) -> None:
+    def create(self, repo: str, visibility: str) -> bool:
+        """False if the repo was there by then."""
         remedy = "Use a token with write access, and a --repo under your own name or organization."
         with self._refusing(repo, f"create {repo}", remedy):
-            self.hub.retry(
-                lambda: self.hub.api.create_repo(repo, private=visibility != "public", exist_ok=True)
-            )
+            try:
+                self.hub.retry(lambda: self.hub.api.create_repo(repo, private=visibility != "public"))
+            except HfHubHTTPError as error:
+                if status_of(error) != 409:
+                    raise
+                return False
+        return True
+
+    def has_discussions(self, repo: str) -> bool:
+        with self.hub.explaining(repo, f"looking at {repo}"):
+            return self.hub.retry(lambda: any(self.hub.api.get_repo_discussions(repo)), attempts=2)
+
+    def delete(self, repo: str) -> None:
+        with self._refusing(repo, f"delete {repo}", "Delete it in the repo's settings."):
+            self.hub.retry(lambda: self.hub.api.delete_repo(repo, missing_ok=True), attempts=2)
 
     def set_visibility(self, repo: str, visibility: str) -> None:
         gated = "manual" if visibility == "gated" else False
@@ -116,8 +126,8 @@ def choose_visibility(
         return wanted or current
     if options.visibility:
         raise HubconvError(
-            f"{repo} is {current}, not {wanted}. Change that at {constants.ENDPOINT}/{repo}/settings, "
-            "or choose another --repo."
+            f"{repo} is {current}, not {wanted}, and hubconv leaves that to you once a repo has files. "
+            f"Change it at {constants.ENDPOINT}/{repo}/settings, or choose another --repo."
         )
     raise HubconvError(
         f"{restricted[0]} is private or gated, but {repo} is {current}. Choose a private --repo, or pass "

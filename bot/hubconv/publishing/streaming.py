@@ -1,13 +1,14 @@
 """Converts straight to the Hub: write a shard, upload it while the next is written, delete it."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from huggingface_hub import CommitOperationAdd
+
 from hubconv.local_folder import check_disk
 from hubconv.planning import Planned
-from hubconv.publishing.folder import prepare
+from hubconv.publishing.delivery import delivering, prepare, publish_each
 from hubconv.publishing.publication import Publication
 from hubconv.publishing.uploader import Branch, Uploader
 from hubconv.results import OnProgress, reporter
@@ -16,7 +17,7 @@ from hubconv.staging import scratch_folder
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.sink import Written
 from hubconv_core.plan import PlannedFile
-from hubconv_core.receipt import finished_record
+from hubconv_core.recording import finished_record
 
 # The Hub takes files up to this size inside the commit, so they may stay on disk until then.
 _MAX_INLINE_BYTES = 10_000_000
@@ -46,9 +47,9 @@ class Stream:
         return at_once + self.schedule.scratch_size
 
     def publish(self, access: Access, progress: OnProgress | None, threads: int | None) -> None:
-        if not self._members:
-            return
-        with scratch_folder() as scratch, closing(Uploader(access.hub, progress)) as uploader:
+        with scratch_folder() as scratch, delivering(self._publications, progress) as uploader:
+            if not self._members:
+                return
             check_disk(
                 scratch, self.scratch_bytes, "point TMPDIR at a larger disk, or lower --max-shard-size"
             )
@@ -65,10 +66,13 @@ class Stream:
             written = run(self.schedule, store, watch=watch, threads=threads)
             uploader.finish()
             records = {i: finished_record(m.record, m.output, written) for i, m in self._members.items()}
-            branches = [publication.branch for publication in self._publications]
-            for publication, branch in zip(self._publications, branches, strict=True):
-                if publication.pending:
-                    publication.commit(records, uploader.operations[branch])
+            uploads = {
+                index: {file.path: store.uploads[file] for file in member.output.files}
+                for index, member in self._members.items()
+            }
+            for publication in self._publications:
+                publication.take_finished(records)
+            publish_each(self._publications, lambda publication: publication.commit(uploads))
 
 
 class _UploadingStore:
@@ -76,6 +80,7 @@ class _UploadingStore:
         self, scratch: Path, places: dict[PlannedFile, tuple[Branch, str]], uploader: Uploader
     ) -> None:
         self.scratch = scratch
+        self.uploads: dict[PlannedFile, CommitOperationAdd] = {}
         self._places, self._uploader = places, uploader
         self._paths = {file: scratch / f"{number}.partial" for number, file in enumerate(places)}
 
@@ -84,7 +89,7 @@ class _UploadingStore:
         return self._paths[file]
 
     def finished(self, written: Written) -> None:
-        self._uploader.add(
+        self.uploads[written.file] = self._uploader.add(
             *self._places[written.file], self._paths[written.file], written.sha256, delete=True
         )
 

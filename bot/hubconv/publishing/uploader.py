@@ -3,7 +3,7 @@
 import io
 import re
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,10 +36,11 @@ class _Upload:
 
 class Uploader:
     def __init__(self, hub: Hub, progress: OnProgress | None) -> None:
-        # What to commit, by path in the repo.
-        self.operations: dict[Branch, dict[str, CommitOperationAdd]] = defaultdict(dict)
+        # The branches that hold a large file of ours by now, which a rerun need not send again.
+        self.reached: set[Branch] = set()
         self._hub = hub
         self._report = reporter("uploading", progress, hub.cancel)
+        self._operations: dict[tuple[Branch, str], CommitOperationAdd] = {}
         self._sizes: dict[tuple[Branch, str], int] = {}
         self._queue: deque[_Upload] = deque()
         self._changed = threading.Condition()
@@ -51,15 +52,19 @@ class Uploader:
     def expect(self, branch: Branch, name: str, size: int) -> None:
         self._sizes[branch, name] = size
 
-    def add(self, branch: Branch, name: str, path: Path, sha256: str, *, delete: bool = False) -> None:
+    def add(
+        self, branch: Branch, name: str, path: Path, sha256: str, *, delete: bool = False
+    ) -> CommitOperationAdd:
+        """Returns what to commit, once `finish` has returned."""
         operation = CommitOperationAdd(name, path)
         # Known from writing it; the client would read the whole file once more.
         operation.upload_info.sha256 = bytes.fromhex(sha256)
         with self._changed:
             # Outputs that share a repo share its licence file.
-            if self.operations[branch].setdefault(name, operation) is operation:
+            if self._operations.setdefault((branch, name), operation) is operation:
                 self._queue.append(_Upload(branch, operation, path, delete))
                 self._changed.notify_all()
+            return self._operations[branch, name]
 
     def wait(self, unfinished: int, timeout: float | None = None) -> bool:
         """Whether at most that many uploads are left. Raises the error of one that failed."""
@@ -120,7 +125,9 @@ class Uploader:
         if operation.path_or_fileobj is file:
             # The Hub wants this one inside the commit, so it stays until then.
             operation.path_or_fileobj = str(upload.path)
-        elif upload.delete:
+            return
+        self.reached.add(branch)
+        if upload.delete:
             upload.path.unlink()
 
     def _on_read(self, position: int) -> None:

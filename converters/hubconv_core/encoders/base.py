@@ -1,7 +1,8 @@
 """The encoder interface, copies and casts, and what quantizers share."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hubconv_core.dtypes import BITS, Bytes, Floats
 from hubconv_core.errors import HubconvError
-from hubconv_core.tensor import Reader, Spec, Tensor
+from hubconv_core.tensor import Procedure, Reader, Spec, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ class Deviation:
 Encoded = tuple[tuple[Bytes, ...], Deviation | None]
 
 
-class Encoder(ABC):
+class Encoder(Procedure):
     @property
     def needs_peak(self) -> bool:
         return False
@@ -71,6 +72,9 @@ class Encoder(ABC):
 class Copy(Encoder):
     """Stores a tensor in its own dtype, which for a computed one is its only rounding."""
 
+    def settings(self) -> Sequence[object]:
+        return ("copy",)
+
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return (tensor,)
 
@@ -87,6 +91,9 @@ COPY = Copy()
 class Cast(Encoder):
     dtype: str
     remedy: str = "Use --to bf16 or fp32, or leave that tensor as it is with --keep."
+
+    def settings(self) -> Sequence[object]:
+        return "cast", self.dtype
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return (Spec(tensor.name, self.dtype, tensor.shape),)
@@ -121,6 +128,9 @@ class WithExtras(Encoder):
 
     def misfit(self, tensor: Spec) -> str | None:
         return self.encoder.misfit(tensor)
+
+    def settings(self) -> Sequence[object]:
+        return "with extras", self.encoder, self.extras
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return *self.encoder.specs(tensor), *(beside(tensor, e.name, e.dtype, e.shape) for e in self.extras)

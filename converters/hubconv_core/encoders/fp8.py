@@ -1,5 +1,6 @@
 """FP8 with no scale, one for the tensor, or one for each row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +36,9 @@ E5M2 = Fp8Type("F8_E5M2", "float8_e5m2", 2, 57344.0)
 class UnscaledFp8(Encoder):
     type: Fp8Type
 
+    def settings(self) -> Sequence[object]:
+        return "unscaled fp8", self.type.dtype
+
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return (Spec(tensor.name, self.type.dtype, tensor.shape),)
 
@@ -48,6 +52,9 @@ class TensorScaledFp8(Encoder):
     type: Fp8Type
     needs_peak = True
 
+    def settings(self) -> Sequence[object]:
+        return "fp8 by tensor", self.type.dtype
+
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return Spec(tensor.name, self.type.dtype, tensor.shape), beside(tensor, "weight_scale", "F32", ())
 
@@ -59,6 +66,9 @@ class TensorScaledFp8(Encoder):
 
 class RowScaledFp8(Encoder):
     """As compressed-tensors reads it."""
+
+    def settings(self) -> Sequence[object]:
+        return ("fp8 by row",)
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return Spec(tensor.name, E4M3.dtype, tensor.shape), row_scale_spec(tensor)

@@ -1,6 +1,7 @@
 """A tensor in one of GGUF's types, padded to the file's alignment."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,9 @@ _REMEDY = "Give it a wider type with --tensor-type GLOB=f32."
 class GgufEncoder(Encoder):
     dtype: str
     importance: Importance | None = None
+
+    def settings(self) -> Sequence[object]:
+        return "gguf", self.dtype, self.importance and self.importance.sums
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         stored = Spec(tensor.name, self.dtype, tensor.shape)

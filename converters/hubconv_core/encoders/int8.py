@@ -1,5 +1,6 @@
 """INT8 with a scale for each row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,9 @@ class Int8(Encoder):
     rotates: bool = False
     scale_is_column: bool = True
 
+    def settings(self) -> Sequence[object]:
+        return "int8", self.rotates
+
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         shape = (tensor.shape[0], 1) if self.scale_is_column else tensor.shape[:1]
         return Spec(tensor.name, "I8", tensor.shape), beside(tensor, "weight_scale", "F32", shape)
@@ -50,6 +54,9 @@ class CompressedInt8(Encoder):
 
     def misfit(self, tensor: Spec) -> str | None:
         return "width not a multiple of 4" if self.packs and tensor.shape[1] % 4 else None
+
+    def settings(self) -> Sequence[object]:
+        return "compressed int8", self.packs
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         if not self.packs:

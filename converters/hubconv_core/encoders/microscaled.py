@@ -1,5 +1,6 @@
 """NVFP4 and MXFP8: a one-byte scale for each short block of a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -30,6 +31,9 @@ class Nvfp4(Encoder):
 
     def misfit(self, tensor: Spec) -> str | None:
         return _misfit(tensor, self.block, self.dialect)
+
+    def settings(self) -> Sequence[object]:
+        return "nvfp4", self.dialect, self.searches, self.block, self.has_overall_scale
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         shape, scales = (
@@ -64,6 +68,9 @@ class Mxfp8(Encoder):
 
     def misfit(self, tensor: Spec) -> str | None:
         return _misfit(tensor, MX_BLOCK, self.dialect)
+
+    def settings(self) -> Sequence[object]:
+        return "mxfp8", self.dialect
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return Spec(tensor.name, "F8_E4M3", tensor.shape), _scales(tensor, "U8", MX_BLOCK, self.dialect)

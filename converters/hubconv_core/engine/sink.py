@@ -116,6 +116,7 @@ class Sink:
         self._aborted = False
         self._hash = hashlib.sha256()
         self._handle: BinaryIO = io.BytesIO()
+        self._size = 0
         self._deviations: dict[str, Deviation] = {}
         self._items_left = len(file.items)
         self._assembler = file.assembler() if file.assembler else _InLayoutOrder(file.layout)
@@ -143,7 +144,7 @@ class Sink:
 
     def _write(self, pieces: Sequence[Bytes], ends_file: bool) -> None:
         for piece in pieces:
-            self._handle.write(piece.data)
+            self._size += self._handle.write(piece.data)
         if ends_file:
             self.finish()
 
@@ -153,17 +154,16 @@ class Sink:
 
     def finish(self, content: bytes = b"") -> None:
         self._append(content + self._assembler.ending())
-        size = self._handle.tell()
         self.close()
         written = Written(
-            self.file, size, self._hash.hexdigest(), self._deviations, self._assembler.by_products()
+            self.file, self._size, self._hash.hexdigest(), self._deviations, self._assembler.by_products()
         )
         self._store.finished(written)
         self.written = written
 
     def _append(self, data: bytes) -> None:
         self._hash.update(data)
-        self._handle.write(data)
+        self._size += self._handle.write(data)
 
     def abort(self) -> None:
         with self._window:

@@ -51,8 +51,13 @@ class Family(BaseModel):
     comfyui_config: tuple[str, ...] = ()
 
     @property
+    def rules(self) -> str:
+        """All of it as JSON, which `from_rules` reads back."""
+        return self.model_dump_json(exclude_defaults=True)
+
+    @property
     def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+        return hashlib.sha256(self.rules.encode()).hexdigest()
 
     def reason_to_keep(self, tensor: Spec, prefix: str) -> str | None:
         """Why a quantizer must leave this tensor alone; None for a Linear weight that it may take."""
@@ -98,6 +103,16 @@ def load(name_or_path: str) -> Family:
     if path.stat().st_size > MAX_FAMILY_BYTES:
         raise HubconvError(f"{path} is over {MAX_FAMILY_BYTES:,} bytes. Check that it is a family file.")
     return _read(path)
+
+
+def from_rules(rules: str) -> Family:
+    """For the copy of a family file that a receipt holds."""
+    try:
+        if len(rules) > 2 * MAX_FAMILY_BYTES:
+            raise ValueError("it is too long")
+        return Family.model_validate_json(rules)
+    except ValueError as error:
+        raise HubconvError("The receipt holds a damaged family. Give the family file to --family.") from error
 
 
 def _read(path: Path) -> Family:

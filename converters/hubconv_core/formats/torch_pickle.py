@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -176,6 +176,9 @@ class _Strided(Computed):
     def __init__(self, span: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         self.dtype, self.wholes = span.dtype, (span,)
         self._shape, self._strides = shape, strides
+
+    def settings(self) -> Sequence[object]:
+        return "strided", self.wholes, self._strides
 
     def inputs(self, elements: range) -> Iterator[tuple[Tensor, range]]:
         return iter(())

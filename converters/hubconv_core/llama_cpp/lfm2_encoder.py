@@ -1,6 +1,6 @@
 """LFM2-Audio's `mmproj`: the conformer that turns sound into the backbone's inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import gguf as gguf_library
@@ -81,6 +81,9 @@ class _FoldedNorm(Computed):
 
     def __init__(self, inputs: list[Tensor], *, is_bias: bool) -> None:
         self._inputs, self._is_bias = inputs, is_bias
+
+    def settings(self) -> Sequence[object]:
+        return "folded norm", self._inputs, self._is_bias, _EPSILON
 
     def inputs(self, elements: range) -> Iterator[Run]:
         return ((tensor, elements) for tensor in self._inputs)

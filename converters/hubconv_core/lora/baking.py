@@ -28,6 +28,10 @@ class _Term:
     # GPT-2's Conv1D stores [in, out].
     transposed: bool = False
 
+    def settings(self) -> Sequence[object]:
+        place = self.slot.weight_rows, self.slot.first_lora_row
+        return place, self.factor, self.left, self.right, self.alpha, self.transposed
+
     def rows(self, reader: Reader, start: int, stop: int) -> Floats:
         left = reader.whole_values(self.left).reshape(self.left.shape[0], -1)
         if self.right is None:
@@ -50,6 +54,9 @@ class _Baked(Computed):
     def __init__(self, base: Tensor, terms: Sequence[_Term]) -> None:
         self._base, self._terms = base, terms
         self.wholes = [tensor for term in terms for tensor in (term.left, term.right, term.alpha) if tensor]
+
+    def settings(self) -> Sequence[object]:
+        return "baked", self._base, [term.settings() for term in self._terms]
 
     def inputs(self, elements: range) -> Iterator[Run]:
         yield self._base, elements

@@ -56,6 +56,8 @@ class Model:
     left_out: Mapping[str, str]
     notes: tuple[str, ...]
     pipeline_class: str = ""
+    # Tells a model with LoRAs from the plain one, in the names of files that a loader does not dictate.
+    suffix: str = ""
 
     @property
     def primary_parts(self) -> list[Part]:

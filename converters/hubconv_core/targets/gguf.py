@@ -1,5 +1,6 @@
 """`gguf:TYPE`: one file for each denoiser, language model or part of a release."""
 
+import hashlib
 import posixpath
 import re
 from collections.abc import Iterator
@@ -70,7 +71,16 @@ def plan(job: Job) -> Output:
         ),
         hints=hints,
         notes=list(dict.fromkeys(notes)),
+        model_keys=_hash_of_keys(parts),
     )
+
+
+def _hash_of_keys(parts: list[Part]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        for key, value in part.checkpoint.fields.items():
+            total.update(key.encode() + value)
+    return total.hexdigest()
 
 
 def _type_name(job: Job) -> str:
@@ -92,7 +102,7 @@ def _files(job: Job, part: Part, items: list[Item]) -> Iterator[PlannedFile]:
             f"{job.loader} rejects a GGUF with names over {limit} bytes, such as {some_of(too_long)}. "
             "Leave them out with --exclude, or rename them."
         )
-    fields, path = _fields(job, part), job.recipe.file_name or _file_name(job, part)
+    fields, path = header_fields(job, part), job.recipe.file_name or _file_name(job, part)
     # The audio encoder and the vocoder have loaders of their own, which read one file.
     limit_in_bytes = None if part.role in ("mmproj", "vocoder") else job.recipe.max_shard_size
     shards = shards_of(
@@ -123,7 +133,7 @@ def _files(job: Job, part: Part, items: list[Item]) -> Iterator[PlannedFile]:
         )
 
 
-def _fields(job: Job, part: Part) -> dict[str, bytes]:
+def header_fields(job: Job, part: Part) -> dict[str, bytes]:
     source = part.checkpoint.fields or part.weights.checkpoint.fields
     fields = {
         key: value for key, value in source.items() if not key.startswith(("split.", "general.alignment"))
@@ -133,8 +143,8 @@ def _fields(job: Job, part: Part) -> dict[str, bytes]:
         raise UsageError("--arch labels a denoiser. A model for llama.cpp names its own, so leave it out.")
     if job.recipe.arch or "general.architecture" not in fields:
         own["general.architecture"] = _architecture(job, part)
-    if not _from_gguf(part):
-        own["general.name"] = job.model.name.rpartition("/")[2]
+    if job.model.suffix or not _from_gguf(part):
+        own["general.name"] = job.model.name.rpartition("/")[2] + job.model.suffix
     if "config" in part.checkpoint.metadata:
         own["config"] = part.checkpoint.metadata["config"]
     kinds = gguf_library.LlamaFileType
@@ -171,5 +181,5 @@ def _file_name(job: Job, part: Part) -> str:
             posixpath.basename(weights.folder) * (len(job.model.primary_parts) > 1),
             _TYPE_IN_NAME.sub("", weights.stem),
         ]
-    words += ["diffusers" * (job.loader == "diffusers"), _type_name(job)]
+    words += [job.model.suffix.removeprefix("-"), "diffusers" * (job.loader == "diffusers"), _type_name(job)]
     return re.sub(r"[^\w.-]+", "-", "-".join(filter(None, words))).lstrip(".") + ".gguf"

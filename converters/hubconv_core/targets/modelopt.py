@@ -141,6 +141,9 @@ class _Residual(Computed):
         self._weight, self._corrections = weight, corrections
         self.wholes = tuple(corrections.values())
 
+    def settings(self) -> Sequence[object]:
+        return "residual", self._weight, list(self._corrections.items())
+
     def inputs(self, elements: range) -> Iterator[Run]:
         yield self._weight, elements
 

@@ -132,7 +132,9 @@ def _weight_files(job: Job, part: Part, items: Sequence[Item]) -> Iterator[Plann
 
 def _stem(job: Job, part: Part) -> str:
     weights = part.weights
-    suffix = "" if job.target.name == "safetensors" else "_" + job.target.name.replace("-", "_")
+    suffix = job.model.suffix
+    if job.target.name != "safetensors":
+        suffix += "_" + job.target.name.replace("-", "_")
     if job.loader == "comfyui":
         if weights.stem not in STANDARD_STEMS:
             several = len({other.weights.stem for other in job.model.primary_parts}) < len(

@@ -45,7 +45,7 @@ def plan(job: Job) -> Output:
     side = writing.side_for(count)
     manifest = {
         "cfg": part.config.get("dit", part.config),
-        "params": [_parameter(tensor) for tensor in tensors],
+        "params": [manifest_entry(tensor) for tensor in tensors],
         "total_parameters": count,
         "side": side,
         "dtype": "float16",
@@ -87,7 +87,7 @@ def plan(job: Job) -> Output:
     )
 
 
-def _parameter(tensor: Tensor) -> dict[str, Any]:
+def manifest_entry(tensor: Tensor) -> dict[str, Any]:
     entry = {"name": tensor.name, "shape": list(tensor.shape), "numel": tensor.count}
     return entry if tensor.dtype in FULL_PRECISION else {**entry, "dtype": tensor.dtype}
 

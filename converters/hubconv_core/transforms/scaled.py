@@ -1,7 +1,7 @@
 """A quantized Linear weight, decoded with NumPy alone, so that `verify` shares no code with the kernels."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any, Literal
@@ -70,6 +70,13 @@ class Scales:
             stored = reader.whole(self.grid).view(f"u{BITS[self.grid.dtype] // 8}").take(places)
             grid = self._decoded(stored.view(np.uint8))
             scales = np.repeat(grid, width, axis=1)[:, :columns].reshape(-1)[within]
+        return self._with_overall(reader, scales)
+
+    def overall_factor(self, reader: Reader) -> float:
+        """What every block's own scale is multiplied by."""
+        return float(self._with_overall(reader, np.ones(1, np.float32))[0])
+
+    def _with_overall(self, reader: Reader, scales: Floats) -> Floats:
         if self.overall is None:
             return scales
         overall = reader.whole_values(self.overall)
@@ -98,13 +105,17 @@ class Scaled(Computed):
         small = (self.scales.grid, self.scales.overall, self.marker, self.smoothing, *self.up_and_down)
         return [tensor for tensor in small if tensor]
 
+    def settings(self) -> Sequence[object]:
+        codes, scales = self.codes, self.scales
+        return "scaled", codes.stored, codes.packing, scales.block, scales.swizzled, self.wholes
+
     def inputs(self, elements: range) -> Iterator[Run]:
         yield self.codes.stored, self.codes.stored_run(elements)
 
     def read(self, reader: Reader, elements: range) -> Bytes:
         with np.errstate(all="ignore"):
             values = self._rotated(
-                reader, self.codes.values(reader, elements) * self._scales(reader, elements)
+                reader, self.codes.values(reader, elements) * self.scales_of(reader, elements)
             )
             if self.up_and_down:
                 values = values + self._low_rank(reader, elements)
@@ -114,17 +125,17 @@ class Scaled(Computed):
                 ).ravel()
         return values.view(np.uint8)
 
-    def unrounded_codes(self, reader: Reader, elements: range, weights: Floats) -> Floats:
-        """What the codes would be for these weights, before rounding."""
+    def before_rounding(self, reader: Reader, elements: range, weights: Floats) -> Floats:
+        """What codes times scales would be for these weights, if nothing were rounded."""
         if self.smoothing:
             weights = (
                 weights.reshape(-1, self.smoothing.count) / reader.whole_values(self.smoothing)
             ).ravel()
         if self.up_and_down:
             weights = weights - self._low_rank(reader, elements)
-        return self._rotated(reader, weights) / self._scales(reader, elements)
+        return self._rotated(reader, weights)
 
-    def _scales(self, reader: Reader, elements: range) -> Floats:
+    def scales_of(self, reader: Reader, elements: range) -> Floats:
         return self.scales.values(reader, elements, self.codes.shape[-1])
 
     def _low_rank(self, reader: Reader, elements: range) -> Floats:
@@ -134,7 +145,7 @@ class Scaled(Computed):
 
     def _rotated(self, reader: Reader, values: Floats) -> Floats:
         """The rotation is its own inverse."""
-        settings = self._settings(reader)
+        settings = self.marker_settings(reader)
         if not settings.get("convrot"):
             return values
         size = settings.get("convrot_groupsize", 256)
@@ -142,7 +153,7 @@ class Scaled(Computed):
             raise self._unreadable("has an invalid convrot_groupsize")
         return (values.reshape(-1, int(size)) @ _hadamard(int(size))).ravel()
 
-    def _settings(self, reader: Reader) -> dict[str, Any]:
+    def marker_settings(self, reader: Reader) -> dict[str, Any]:
         if not self.marker:
             return {}
         try:

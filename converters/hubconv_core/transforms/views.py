@@ -25,6 +25,9 @@ class _Joined(Computed):
         dtypes = {tensor.read_dtype for tensor, _ in runs}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else "F32"
 
+    def settings(self) -> Sequence[object]:
+        return "joined", self._runs
+
     def inputs(self, elements: range) -> Iterator[Run]:
         for index in range(bisect_right(self._starts, elements.start) - 1, len(self._runs)):
             (tensor, run), start = self._runs[index], self._starts[index]
@@ -62,6 +65,14 @@ class _Reordered(Computed):
         )
         return np.asarray(periods * self._order.size + self._order[places])
 
+    def settings(self) -> Sequence[object]:
+        return (
+            "reordered",
+            self._tensor,
+            self._unit,
+            hashlib.sha256(self._order.astype("<i8").data).hexdigest(),
+        )
+
     def inputs(self, elements: range) -> Iterator[Run]:
         if len(elements) == self._tensor.count:
             yield self._tensor, elements
@@ -83,9 +94,14 @@ def reordered(tensor: Tensor, unit: int, order: Order) -> Tensor:
 
 class _Mapped(Computed):
     dtype = "F32"
+    _PROBES = np.array([-1.5, -0.25, 0, 0.5, 3], np.float32)
 
     def __init__(self, tensor: Tensor, function: Callable[[Floats], Floats]) -> None:
         self._tensor, self._function = tensor, function
+
+    def settings(self) -> Sequence[object]:
+        # A function is known by what it gives, to as many digits as every CPU agrees on.
+        return "mapped", self._tensor, [f"{value:.4g}" for value in self._function(self._PROBES)]
 
     def inputs(self, elements: range) -> Iterator[Run]:
         yield self._tensor, elements
@@ -101,7 +117,7 @@ def mapped(tensor: Tensor, function: Callable[[Floats], Floats]) -> Tensor:
 def constant(name: str, values: ArrayLike) -> Tensor:
     array = np.asarray(values, np.float32)
     content = array.tobytes()
-    # A receipt's key takes the names of the blobs that are read, so this one's tells its content.
+    # Constants are written in the order of their blobs' names, so each name must be its own.
     blob = MemoryBlob(f"~{hashlib.sha256(content).hexdigest()}", memoryview(content))
     return Tensor(name, "F32", array.shape, Extent(blob, 0, blob.size))
 

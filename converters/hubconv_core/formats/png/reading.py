@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Annotated, Literal
 
 import numpy as np
@@ -155,6 +155,7 @@ class _Pixels(Blob):
     def __init__(self, picture: Blob, side: int, first_idat: int, checksum: str | None) -> None:
         super().__init__(picture.name, 2 * side * side)
         self.unplanned_fetch, self.unplanned_scratch = (picture.size - first_idat) * picture.remote, self.size
+        self.digest = picture.digest
         self._picture, self._side, self._checksum = picture, side, checksum
         self._offset, self._buffer = first_idat, memoryview(b"")
         self._blocks = self._decode()
@@ -241,6 +242,9 @@ class _Pixels(Blob):
 class _Integers(Computed):
     def __init__(self, halves: Tensor, dtype: str) -> None:
         self._halves, self.dtype = halves, dtype
+
+    def settings(self) -> Sequence[object]:
+        return "integers", self._halves, self.dtype
 
     def inputs(self, elements: range) -> Iterator[tuple[Tensor, range]]:
         yield self._halves, elements

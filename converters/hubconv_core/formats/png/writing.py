@@ -40,6 +40,9 @@ class Pixels(Encoder):
     first_pixel: int
     side: int
 
+    def settings(self) -> Sequence[object]:
+        return "pixels", self.first_pixel, self.side
+
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return (Spec(tensor.name, "F16", tensor.shape),)
 

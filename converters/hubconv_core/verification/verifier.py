@@ -1,36 +1,39 @@
-"""Checks an output against its receipt and its source, without the kernels that wrote it."""
+"""Goes through an output's files and tensors, and collects what is wrong with them."""
 
-import posixpath
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from hubconv_core.blob import Blob, sha256_of
-from hubconv_core.dtypes import FULL_PRECISION, to_float32
+from hubconv_core.dtypes import FULL_PRECISION, Bytes, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import gguf, json_file, safetensors
+from hubconv_core.formats import gguf, safetensors
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.globs import Globs
 from hubconv_core.receipt import FileRecord, OutputRecord
 from hubconv_core.source.model import Model, Part, sign_of_quantization
-from hubconv_core.source.tree import Tree, join
+from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_name
+from hubconv_core.targets import find_target
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
-from hubconv_core.tolerances import LOSSY_TYPES, is_rounding_of
 from hubconv_core.transforms.dequantize import dequantize
 from hubconv_core.transforms.experts import split_experts
 from hubconv_core.transforms.scaled import Scaled
+from hubconv_core.verification import settings
+from hubconv_core.verification.settings import StoredPart
+from hubconv_core.verification.tolerances import LOSSY_TYPES, Distance, distance
 
 _READERS: dict[str, Callable[[Blob], Checkpoint]] = {
     "GGUF": gguf.read,
     "PNG": partial(png_reading.read, beside=None),
 }
+# The receipt rounds its errors, and the kernels sum in float32.
+_MARGIN = 1.02
 
 
 class Verifier:
@@ -38,13 +41,13 @@ class Verifier:
 
     def __init__(self, tree: Tree, watch: Callable[[int, int], None]) -> None:
         self.problems: list[str] = []
+        self.not_compared: list[str] = []
         self.files = self.tensors = 0
         self._tree = tree
         self._watch = watch
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._done = self.total = 0
-        self._damaged: set[str] = set()
 
     def check_files(self, outputs: Sequence[OutputRecord], *, tensors_follow: bool = False) -> None:
         records = {file.path: file for output in outputs for file in output.files}
@@ -67,7 +70,7 @@ class Verifier:
             self.total += sum(file.bytes for output in outputs for file in output.weight_files)
         self._run(iter(tasks))
 
-    def check_tensors(self, output: OutputRecord, source: Model | None) -> None:
+    def check_weights(self, output: OutputRecord, source: Model | None, *, knows_family: bool = True) -> None:
         """With no source, quantized values can only be checked to be finite."""
         by_part: dict[str, list[FileRecord]] = defaultdict(list)
         for file in output.weight_files:
@@ -76,34 +79,66 @@ class Verifier:
         for label, files in by_part.items():
             part = _source_part(source, label, len(by_part)) if source else None
             try:
-                stored = self._read(files)
+                stored = StoredPart(self._tree, output, files, self._read(files))
+                decoded = stored.checkpoint
                 # Scales that were only copied from the source are tensors like any other.
                 if not (part and sign_of_quantization(part.checkpoint, part.config)):
-                    stored = dequantize(stored, self._config_beside(files[0])) or stored
+                    decoded = dequantize(decoded, stored.config) or decoded
+                if part.primary if part else len(by_part) == 1:
+                    self.problems += _own_problems(stored, decoded, part if knows_family else None)
+                if source and part:
+                    self.problems += _problems_against(stored, source, part)
             except HubconvError as error:
                 self.problems.append(str(error))
                 continue
-            pairs += (
-                self._pair(stored.tensors, part, output)
-                if part
-                else [(t, None) for t in stored.tensors.values()]
-            )
+            if part:
+                pairs += self._pair(decoded.tensors, part, output)
+            else:
+                pairs += [(tensor, None) for tensor in decoded.tensors.values()]
+        if source:
+            self.problems += settings.copy_problems(output, source)
+            self.not_compared += _not_compared(output, source)
+        self._check_pairs(pairs, output)
+
+    def _check_pairs(self, pairs: list[tuple[Tensor, Tensor | None]], output: OutputRecord) -> None:
         pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
         self.tensors += len(pairs)
         reads = [extent for _, original in pairs if original for extent in original.planned_reads()]
         is_weighted = output.options.imatrix is not None
         fetcher = Prefetcher(FetchPlan(reads), None)
+        distances: dict[Tensor, Distance] = defaultdict(Distance)
+        faults: dict[Tensor, str] = {}
+
+        def check(
+            tensor: Tensor, original: Tensor | None, elements: range, ours: Reader, theirs: Reader
+        ) -> None:
+            expected = original.read(theirs, elements) if original else None
+            try:
+                found = _compare(tensor, original, expected, elements, ours, is_weighted=is_weighted)
+            except HubconvError:
+                faults[tensor] = "cannot be decoded"
+                found = Distance()
+            if not found.is_rounding:
+                faults[tensor] = (
+                    "differs from the source by more than rounding" if original else "is not finite"
+                )
+            self._advance(len(elements) * tensor.extent.size // max(tensor.count, 1))
+            with self._lock:
+                distances[tensor] += found
 
         def tasks() -> Iterator[Task]:
             for tensor, original in pairs:
                 readers = Reader(), Reader(fetcher.read)
                 for elements in tensor.chunks():
-                    yield partial(self._check_values, tensor, original, elements, *readers, is_weighted)
+                    yield partial(check, tensor, original, elements, *readers)
 
         try:
             self._run(tasks(), fetcher.close)
         finally:
             fetcher.close()
+        for tensor, total in distances.items():
+            if fault := faults.get(tensor) or _too_far(total, output):
+                self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
 
     def _run(self, tasks: Iterator[Task], close: Callable[[], None] = lambda: None) -> None:
         def abort() -> None:
@@ -123,15 +158,15 @@ class Verifier:
 
     def _read(self, files: Sequence[FileRecord]) -> Checkpoint:
         tensors: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        fields: dict[str, bytes] = {}
         for file in files:
             if blob := self._tree.files.get(file.path):
-                read = _READERS.get(file.format.partition(",")[0], safetensors.read)
-                tensors.update(read(blob).tensors)
-        return Checkpoint(tensors, {})
-
-    def _config_beside(self, file: FileRecord) -> Mapping[str, Any]:
-        blob = self._tree.files.get(join(posixpath.dirname(file.path), "config.json"))
-        return json_file.read_object(blob) if blob else {}
+                shard = _READERS.get(file.format.partition(",")[0], safetensors.read)(blob)
+                tensors.update(shard.tensors)
+                metadata = {**shard.metadata, **metadata}
+                fields = {**shard.fields, **fields}
+        return Checkpoint(tensors, metadata, fields)
 
     def _pair(
         self, stored: Mapping[str, Tensor], part: Part, output: OutputRecord
@@ -164,34 +199,66 @@ class Verifier:
                     f"but {original.dtype} {list(original.shape)} in the source."
                 )
 
-    def _check_values(
-        self,
-        tensor: Tensor,
-        original: Tensor | None,
-        elements: range,
-        output: Reader,
-        source: Reader,
-        is_weighted: bool,
-    ) -> None:
-        is_scaled = isinstance(tensor.computed, Scaled)
-        expected = original.read(source, elements) if original else None
-        fault = "differs from the source by more than rounding" if original else "is not finite"
-        try:
-            if original is None or expected is None:
-                quantized = is_scaled or tensor.dtype in LOSSY_TYPES - FULL_PRECISION
-                sound = not quantized or bool(np.isfinite(tensor.values(output, elements)).all())
-            elif original.read_dtype == tensor.dtype and not is_scaled:
-                sound = np.array_equal(expected, tensor.read(output, elements))
-            else:
-                values = to_float32(expected, original.read_dtype)
-                sound = is_rounding_of(tensor, values, elements, output, is_weighted=is_weighted)
-        except HubconvError:
-            sound, fault = False, "cannot be decoded"
-        self._advance(len(elements) * tensor.extent.size // max(tensor.count, 1))
-        with self._lock:
-            if not sound and tensor.name not in self._damaged:
-                self._damaged.add(tensor.name)
-                self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
+
+def _compare(
+    tensor: Tensor,
+    original: Tensor | None,
+    expected: Bytes | None,
+    elements: range,
+    output: Reader,
+    *,
+    is_weighted: bool,
+) -> Distance:
+    """`expected` is that run of `original`, as it was read."""
+    is_scaled = isinstance(tensor.computed, Scaled)
+    if original is None or expected is None:
+        is_quantized = is_scaled or tensor.dtype in LOSSY_TYPES - FULL_PRECISION
+        return Distance(not is_quantized or bool(np.isfinite(tensor.values(output, elements)).all()))
+    if original.read_dtype == tensor.dtype and not is_scaled:
+        return Distance(np.array_equal(expected, tensor.read(output, elements)))
+    return distance(
+        tensor, to_float32(expected, original.read_dtype), elements, output, is_weighted=is_weighted
+    )
+
+
+def _too_far(total: Distance, output: OutputRecord) -> str | None:
+    """Every value is a fair rounding by now, so this judges the scales, and what the card tells of them."""
+    if not total.noise <= total.allowed:
+        return f"differs from the source by {total.relative:.1%}, which its format does not explain"
+    stated = max(output.error.worst.values(), default=0) if output.error else 0
+    if total.relative > stated * _MARGIN + 1e-5:
+        return f"differs from the source by {total.relative:.2%}, and the receipt says at most {stated:.2%}"
+    return None
+
+
+def _own_problems(stored: StoredPart, decoded: Checkpoint, part: Part | None) -> Iterator[str]:
+    """For weights that hubconv laid out itself, and did not copy as files."""
+    target = find_target(stored.output.target)
+    yield from settings.index_problems(stored)
+    if target.name == "png":
+        yield from settings.manifest_problems(stored)
+    if target.quantizes and not target.is_gguf:
+        yield from settings.scale_problems(stored, decoded.tensors, part)
+
+
+def _problems_against(stored: StoredPart, source: Model, part: Part) -> Iterator[str]:
+    if find_target(stored.output.target).is_gguf:
+        yield from settings.gguf_problems(stored, source, part)
+    else:
+        yield from settings.config_problems(stored, part)
+        yield from settings.metadata_problems(stored, part)
+
+
+def _not_compared(output: OutputRecord, source: Model) -> Iterator[str]:
+    if lacking := [file.path for file, blob in settings.copied_files(output, source).items() if not blob]:
+        yield f"These files were not compared, since the source lacks them: {some_of(lacking, 10)}."
+    if output.options.calibration:
+        yield "Input scales were not compared: they come from the calibration, not from the source."
+    if output.options.imatrix:
+        yield (
+            "The scales were not compared with the importance matrix. They were held to the error in the "
+            "receipt, and each value to its nearest code."
+        )
 
 
 def _source_part(source: Model, label: str, count: int) -> Part:

@@ -1,0 +1,113 @@
+"""The files of one commit: uploads under their final paths, the card and receipt, and deletions."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+from hubconv.card.render import CARD_NAME, PICTURE_NAME, pull_request_description, render_documents
+from hubconv.card.snippets import Location
+from hubconv.hub.client import Hub
+from hubconv.occupancy import Occupancy
+from hubconv.publishing.contents import Contents
+from hubconv.publishing.placement import INDEX_SUFFIX, Placement
+from hubconv.publishing.pull_requests import title_for
+from hubconv.publishing.uploader import Branch
+from hubconv_core.receipt import OutputRecord
+from hubconv_core.source.tree import join
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An output as the repo will hold it. Paths are relative to the receipt."""
+
+    record: OutputRecord
+    files: Mapping[str, CommitOperationAdd]
+
+    @classmethod
+    def of(
+        cls, record: OutputRecord, placement: Placement, uploads: Mapping[str, CommitOperationAdd]
+    ) -> "Placed":
+        """`uploads` go by their paths in the output. An index must follow its shards' new names."""
+        paths = placement.paths(record)
+        files = {paths[own]: upload for own, upload in uploads.items() if own in paths}
+        listed = []
+        for file in record.files:
+            if file.path in paths and file.path.endswith(INDEX_SUFFIX) and placement.variant(record):
+                with uploads[file.path].as_file() as original:
+                    data = placement.renamed_index(record, original.read())
+                files[paths[file.path]] = CommitOperationAdd(paths[file.path], data)
+                file = file.model_copy(update={"bytes": len(data), "sha256": sha256(data).hexdigest()})
+            listed.append(file)
+        return cls(placement.apply(record.model_copy(update={"files": listed})), files)
+
+
+@dataclass(frozen=True)
+class Commit:
+    branch: Branch
+    base: Contents
+    outputs: Sequence[Placed]
+    occupancy: Occupancy
+    keeps_card: bool
+
+    @property
+    def notes(self) -> list[str]:
+        if self.keeps_card:
+            return [f"{CARD_NAME} was edited, so it was left as it is. --overwrite replaces it."]
+        return []
+
+    def send(self, hub: Hub, parent: str) -> int | None:
+        """Returns the number of the pull request that it opened, if it did."""
+        records = [output.record for output in self.outputs]
+        location = Location(self.branch.repo, self.base.folder)
+        opens_pr = self.branch.revision is None
+        is_update = len(self.occupancy.displaced) >= len(records)
+        try:
+            result = hub.api.create_commit(
+                self.branch.repo,
+                self._operations(records, location),
+                commit_message=title_for(records, self.base.folder, "Update" if is_update else "Add"),
+                commit_description=pull_request_description(records, location) if opens_pr else "",
+                revision=self.branch.revision,
+                create_pr=opens_pr,
+                parent_commit=parent,
+            )
+        except (json.JSONDecodeError, RuntimeError, ConnectionError) as error:
+            # The client parses an error page as JSON, and wraps failures of the picture's upload.
+            raise httpx2.ReadError(type(error).__name__) from None
+        return result.pr_num
+
+    def _operations(
+        self, records: Sequence[OutputRecord], location: Location
+    ) -> list[CommitOperationAdd | CommitOperationDelete]:
+        base = self.base
+        listed = _in_order(base.outputs, [*self.occupancy.remaining, *records])
+        documents = render_documents(listed, location, base.receipt if self.keeps_card else None)
+        stale = self.occupancy.stale
+        if base.receipt and PICTURE_NAME in base.sizes and PICTURE_NAME not in documents:
+            stale.append(PICTURE_NAME)
+        # Outputs that share a repo share its licence file.
+        uploads = {path: upload for output in self.outputs for path, upload in output.files.items()}
+        return [
+            *(_at(upload, join(base.folder, path)) for path, upload in uploads.items()),
+            *(CommitOperationAdd(join(base.folder, name), data) for name, data in documents.items()),
+            *(CommitOperationDelete(join(base.folder, path), is_folder=False) for path in stale),
+        ]
+
+
+def _at(upload: CommitOperationAdd, path: str) -> CommitOperationAdd:
+    operation = copy.copy(upload)
+    operation.path_in_repo = path
+    # The client skips a file that the repo had when it was uploaded, which may no longer be so.
+    operation._remote_oid = None
+    return operation
+
+
+def _in_order(old: Sequence[OutputRecord], new: Sequence[OutputRecord]) -> list[OutputRecord]:
+    """An updated output keeps its place on the card."""
+    places = {record.identity: place for place, record in enumerate(old)}
+    return sorted(new, key=lambda record: places.get(record.identity, len(old)))

@@ -1,0 +1,83 @@
+"""A hash that is equal for two plans only if they write the same bytes. No weights are read to find it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hubconv_core.blob import Blob, Extent, read_directly
+from hubconv_core.plan import Output
+from hubconv_core.tensor import Procedure, Tensor
+
+# A sample of a local file is this many windows, evenly spread. Up to 8 MiB, that is all of it.
+_SAMPLE_WINDOWS = 512
+_WINDOW_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    # False if it reads a file with no known hash, as a local model's. Then only converting shows the bytes.
+    is_exact: bool
+    # Whether any encoder or computed tensor in the plan is past its first revision.
+    is_revised: bool
+
+
+def fingerprint_of(output: Output) -> Fingerprint:
+    """It covers each file's name and header, and for each tensor its origin, transforms and encoder."""
+    describer = _Describer()
+    total = hashlib.sha256()
+    for file in output.files:
+        total.update(repr((file.path, hashlib.sha256(file.head).hexdigest())).encode())
+        for item in file.items:
+            total.update(describer.describe((item.tensor, item.encoder, item.scale_group)).encode())
+    return Fingerprint(total.hexdigest(), describer.is_exact, describer.is_revised)
+
+
+def digest_of(value: object) -> str:
+    """The hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def content_of(blobs: Iterable[Blob]) -> str:
+    """A hash that differs only if the files do. Of a file with no known hash, it covers just a sample."""
+    listed = list(blobs)
+    windows = max(_SAMPLE_WINDOWS // len(listed), 1)
+    return digest_of(sorted(blob.digest or _sample(blob, windows) for blob in listed))
+
+
+def _sample(blob: Blob, windows: int) -> str:
+    total = hashlib.sha256(str(blob.size).encode())
+    for offset in range(0, blob.size, max(blob.size // windows, _WINDOW_BYTES)):
+        total.update(read_directly(Extent(blob, offset, min(_WINDOW_BYTES, blob.size - offset))).data)
+    return total.hexdigest()
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self.is_exact = True
+        self.is_revised = False
+        # Thousands of tensors share one encoder.
+        self._procedures: dict[Procedure, str] = {}
+
+    def describe(self, value: object) -> str:
+        if isinstance(value, Tensor):
+            origin = self.describe(value.computed) if value.computed else self._extent(value.extent)
+            return f"{value.dtype}{value.shape}{origin}"
+        if isinstance(value, Procedure):
+            return self._procedure(value)
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(self.describe, value))}]"
+        return repr(value)
+
+    def _extent(self, extent: Extent) -> str:
+        if extent.blob.digest is None:
+            self.is_exact = False
+        return f"{extent.blob.digest}+{extent.offset}"
+
+    def _procedure(self, procedure: Procedure) -> str:
+        if procedure not in self._procedures:
+            if procedure.revision > 1:
+                self.is_revised = True
+            self._procedures[procedure] = digest_of([procedure.revision, self.describe(procedure.settings())])
+        return self._procedures[procedure]
