@@ -20,7 +20,7 @@ from hubconv_core.receipt import OptionsRecord, SourceRecord
 from hubconv_core.recording import Origin, finished_record, planned_record
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import Choice, select_model
-from hubconv_core.source.tree import Tree, local_tree
+from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import set_of
 from hubconv_core.targets import TARGETS
 from hubconv_core.targets.png import is_surely_a_buffer
@@ -76,7 +76,8 @@ def write_bare_files(
 
 
 def _vocoder(text: str) -> Model:
-    return select_model(local_tree(Path(text)), Path(text).resolve().name, Choice(component="vocoder"))
+    folder = Path(text).resolve()
+    return select_model(local_tree(folder), as_text(folder.name), Choice(component="vocoder"))
 
 
 def _model(text: str) -> Model:

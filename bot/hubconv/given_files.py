@@ -9,6 +9,7 @@ from hubconv.sources import Access
 from hubconv_core.blob import Blob, Extent, LocalBlob, MemoryBlob, read_directly, sha256_of
 from hubconv_core.errors import HubconvError
 from hubconv_core.receipt import GivenFile
+from hubconv_core.source.tree import as_text
 from hubconv_core.units import format_size
 
 # One from the Hub is held in memory, since it is hashed first and then read in no set order.
@@ -19,7 +20,7 @@ MAX_FETCHED_BYTES_ON_A_SERVER = 200_000_000
 def open_given_file(option: str, text: str, access: Access) -> tuple[Blob, GivenFile]:
     blob: Blob
     if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).is_file():
-        blob, address = LocalBlob(path.name, path), None
+        blob, address = LocalBlob(as_text(path.name), path), None
     else:
         blob, address = _fetch(option, text, access)
     blob.digest = sha256_of(blob)

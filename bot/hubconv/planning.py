@@ -16,6 +16,7 @@ from hubconv_core.families.family import built_in
 from hubconv_core.plan import Item, Output, PlannedFile, Recipe
 from hubconv_core.receipt import GivenFile, OptionsRecord, OutputRecord
 from hubconv_core.recording import planned_record
+from hubconv_core.source.tree import as_text
 from hubconv_core.targets import TARGETS, Target, format_of
 
 
@@ -83,7 +84,7 @@ def _recipe(
     options = OptionsRecord(
         keep=list(request.keep),
         exclude=list(request.exclude),
-        family=request.family and (family_name if is_built_in else Path(request.family).name),
+        family=request.family and (family_name if is_built_in else as_text(Path(request.family).name)),
         family_sha256=family.digest if family else None,
         family_rules=family.rules if family and not is_built_in else None,
         max_shard_size=request.max_shard_size,

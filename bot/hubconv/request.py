@@ -28,6 +28,7 @@ from hubconv_core.units import parse_size
 
 MAX_GLOBS = 1000
 MAX_LORAS = 32
+_MAX_LENGTH = 4096
 _FILE_SUFFIXES = (".safetensors", ".png", ".gguf")
 
 
@@ -69,7 +70,16 @@ def _repo_path(path: str | None) -> str | None:
     return path and path.replace("\\", "/").removeprefix("./").strip("/")
 
 
-Text = Annotated[Annotated[str, Field(max_length=4096)] | None, BeforeValidator(_stripped)]
+def _short_enough(text: str) -> str:
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"it is over {_MAX_LENGTH:,} characters")
+    return text
+
+
+# A local path may hold bytes that are not UTF-8, which pydantic's own constraints refuse.
+_PathOrAddress = Annotated[str, AfterValidator(_short_enough)]
+Input = Annotated[_PathOrAddress | None, BeforeValidator(_stripped)]
+Text = Annotated[Annotated[str, Field(max_length=_MAX_LENGTH)] | None, BeforeValidator(_stripped)]
 RepoPath = Annotated[Text, AfterValidator(_repo_path)]
 Texts = Annotated[
     tuple[Annotated[str, Field(max_length=1000)], ...], Field(max_length=MAX_GLOBS), BeforeValidator(_listed)
@@ -84,6 +94,12 @@ class Options(BaseModel):
         try:
             return cls(**options)
         except ValidationError as error:
+            problem = error.errors()[0]
+            if problem["type"] == "string_unicode":
+                raise UsageError(
+                    f"The value of --{long_option(str(problem['loc'][0]))} is not UTF-8 text. Type it in a "
+                    "UTF-8 terminal, and rename any file that it names."
+                ) from None
             raise UsageError(f"Invalid option {first_problem(error)}.") from None
 
 
@@ -130,14 +146,14 @@ class Publishing(Options):
 class Selection(Options):
     """Names one model."""
 
-    source: Annotated[str, Field(max_length=4096), BeforeValidator(lambda value: _stripped(value) or "")]
+    source: Annotated[_PathOrAddress, BeforeValidator(lambda value: _stripped(value) or "")]
     revision: Text = None
     file: RepoPath = None
     component: RepoPath = None
     loader: Text = None
-    family: Text = None
-    onto: Text = None
-    lora: Annotated[Texts, Field(max_length=MAX_LORAS)] = ()
+    family: Input = None
+    onto: Input = None
+    lora: Annotated[tuple[_PathOrAddress, ...], Field(max_length=MAX_LORAS), BeforeValidator(_listed)] = ()
 
     @property
     def inputs(self) -> list[str]:
@@ -173,8 +189,8 @@ class Request(Selection, Publishing):
     exclude: Texts = ()
     tensor_type: Texts = ()
     arch: Annotated[Text, AfterValidator(lambda name: name and name.lower())] = None
-    imatrix: Text = None
-    calibration: Text = None
+    imatrix: Input = None
+    calibration: Input = None
     scale_search: bool | None = None
     max_shard_size: Annotated[int, Field(gt=0)] | None = None
     threads: Annotated[int, Field(gt=0, le=256)] | None = None

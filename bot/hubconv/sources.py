@@ -24,7 +24,7 @@ from hubconv_core.recording import Origin
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
 from hubconv_core.source.side_files import licences_of
-from hubconv_core.source.tree import Tree, local_tree
+from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, set_of
 from hubconv_core.transforms.chain import Inputs
 from hubconv_core.units import format_size
@@ -216,7 +216,7 @@ def _open_local(path: Path, choice: Choice) -> Source:
     own_set = set_of(path.name)
     if path.name in ("config.json", "model_index.json"):
         return _open_local(path.parent, choice)
-    choice = replace(choice, file=path.name)
+    choice = replace(choice, file=as_text(path.name))
     if own_set and own_set[0].partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
         return Source(_folder_name(path.parent), local_tree(path.parent, recursive=False), choice)
     describing = [manifest_path(path.name), *["adapter_config.json"] * path.name.startswith("adapter_model")]
@@ -224,14 +224,17 @@ def _open_local(path: Path, choice: Choice) -> Source:
     shards = [
         p for p in path.parent.iterdir() if (own_set and set_of(p.name) == own_set) or p.name in describing
     ]
-    files = {file.name: LocalBlob(file.name, file) for file in sorted({path, *shards}) if file.is_file()}
-    return Source(own_set[0] if own_set else path.stem, Tree(files), choice)
+    blobs = [LocalBlob(as_text(file.name), file) for file in sorted({path, *shards}) if file.is_file()]
+    name = as_text(own_set[0] if own_set else path.stem)
+    return Source(name, Tree({blob.name: blob for blob in blobs}), choice)
 
 
 def _folder_name(folder: Path) -> str:
     folder = folder.resolve()
     in_hub_cache = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
-    return folder.parents[1].name.rpartition("--")[2] if in_hub_cache else folder.name or "model"
+    if in_hub_cache:
+        return folder.parents[1].name.rpartition("--")[2]
+    return as_text(folder.name) or "model"
 
 
 def _open_hub(address: Address, choice: Choice, access: Access) -> Source:

@@ -77,6 +77,15 @@ def llama_folder(folder, layers=2, width=64, seed=0):
     return Path(folder)
 
 
+def llama_lora(folder, seed=0):
+    """For the first layer of `llama_folder`, or of a real Llama as wide."""
+    module = "base_model.model.model.layers.0.mlp.up_proj"
+    factors = {"lora_A": randn(4, 64, seed=seed), "lora_B": randn(64, 4, seed=seed + 1)}
+    save(Path(folder) / "adapter_model.safetensors", {f"{module}.{k}.weight": v for k, v in factors.items()})
+    write(Path(folder) / "adapter_config.json", {"peft_type": "LORA", "r": 4, "lora_alpha": 8})
+    return Path(folder)
+
+
 def load_all(folder, pattern="*.safetensors"):
     return {name: t for file in sorted(Path(folder).glob(pattern)) for name, t in load_file(file).items()}
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hubconv.calibrating.presets import PRESETS
-from hubconv.request import Options, Text, Texts
+from hubconv.request import Input, Options, Text, Texts
 from hubconv_core.calibration.file import Algorithm, BlockSize, CollectMethod, Format
 from hubconv_core.errors import UsageError
 
@@ -62,9 +62,9 @@ Word = BeforeValidator(_word)
 
 
 class CalibrationRequest(Options):
-    source: Text = None
+    source: Input = None
     model: Annotated[Text, Word] = None
-    override_model_path: Text = None
+    override_model_path: Input = None
     revision: Text = None
     output: Place = None
     format: Annotated[Format, Word] = "int8"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from hubconv_core.errors import UsageError
+from hubconv_core.source.tree import as_text
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _REVISION = r"refs/(?:pr|convert)/[^/]+|[^/]+"
@@ -36,6 +37,7 @@ def is_url(text: str) -> bool:
 
 def parse_address(text: str) -> Address | None:
     """None if the text is neither a URL nor a repo ID."""
+    text = as_text(text)
     if not is_url(text):
         found = _REPO_ID.fullmatch(text)
         return Address(found["repo"], found["revision"]) if found else None

@@ -30,6 +30,11 @@ def is_hidden(path: str) -> bool:
     return any(part.startswith(".") for part in path.split("/"))
 
 
+def as_text(name: str) -> str:
+    """A local name as a card or header can hold it: each byte that is not UTF-8 becomes U+FFFD."""
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", name)
+
+
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder and name else folder or name
 
