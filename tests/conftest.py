@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+import threading
 
 import pytest
 from huggingface_hub import constants, hf_api
@@ -11,6 +12,9 @@ from tests.support.files import llama_folder
 
 # A shell ignores Ctrl-C in its background jobs, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The same goes for SIGHUP under nohup.
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +52,11 @@ def hub(_server, monkeypatch, tmp_path_factory):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", _server.url)
     monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
-    return _server
+    yield _server
+    # A failed job does not wait for its last reads, and they must not show in the next test's log.
+    for thread in threading.enumerate():
+        if "_fetch_blocks" in thread.name:
+            thread.join(0.5)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -64,7 +65,7 @@ def test_every_option_is_an_input():
     assert ACTION["inputs"].keys() == {*Request.long_options(), "job", "token"}
 
 
-def test_a_schedule_converts_only_when_the_source_has_a_new_commit(hub, upstream, action):
+def test_a_schedule_converts_only_when_the_source_has_changed(hub, upstream, action):
     write("numpy.py", "raise SystemExit('The workspace was imported.')")
     inputs = {"source": "lab/model", "to": "FP8", "push": "true", "pr": "false", "token": ALICE}
     first, second = action(**inputs), action(**inputs)
@@ -78,6 +79,38 @@ def test_a_schedule_converts_only_when_the_source_has_a_new_commit(hub, upstream
     assert first.outputs["url"] == second.outputs["url"] == f"{hub.url}/alice/model-FP8"
     assert int(first.outputs["size"]) == len(hub.repos["alice/model-FP8"].files["model.safetensors"])
     assert f"[published]({first.outputs['url']})" in first.summary
+
+
+class TestOidc:
+    @pytest.fixture
+    def publish(self, action):
+        return partial(action, source="lab/model", to="fp8", push="true", repo="alice/model-FP8")
+
+    @pytest.fixture(autouse=True)
+    def _workflow_as_the_docs_show_it(self, hub, upstream, monkeypatch):
+        monkeypatch.setenv("GITHUB_ACTIONS", "true")
+        monkeypatch.setenv("HF_OIDC_RESOURCE", "alice/model-FP8")
+        # `permissions: id-token: write` makes GitHub set these two.
+        monkeypatch.setenv("ACTIONS_ID_TOKEN_REQUEST_URL", f"{hub.url}/github/actions/id-token")
+        monkeypatch.setenv("ACTIONS_ID_TOKEN_REQUEST_TOKEN", "runner")
+
+    def test_it_publishes_with_no_secret(self, hub, publish):
+        hub.add("alice/model-FP8", {}, publisher_token=ALICE)
+        result = publish()
+        assert result.outputs.get("changed") == "true", result.stdout + result.stderr
+        assert len(hub.matching("/oauth/token")) == 1
+        assert not hub.matching("whoami|repos/create")
+
+    def test_a_repo_that_does_not_trust_the_workflow(self, publish):
+        result = publish()
+        assert result.returncode == 1
+        assert re.search("HTTP 400.*list this workflow as a trusted publisher", result.stdout)
+
+    def test_a_workflow_without_the_permission(self, publish, monkeypatch):
+        monkeypatch.delenv("ACTIONS_ID_TOKEN_REQUEST_URL")
+        assert "permissions: id-token: write" in publish().stdout
+        result = cli("convert", "lab/model", "--to", "fp8")
+        assert result.stderr.startswith("Error: Signing in with OIDC failed.")
 
 
 def test_shell_characters_stay_text(upstream, action):

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+import hubconv
 from hubconv import UsageError
 from hubconv.batch.jobs_file import read_jobs
 from tests.hub import ALICE
 from tests.support.files import cli, contents, llama_folder, write
+from tests.support.llama_cpp import save_model
 from tests.support.programs import ROOT, free_port, wait_until
 
 JOBS = """\
@@ -67,6 +69,13 @@ def test_all_jobs_are_checked_before_the_first_starts(hub, upstream):
     write("jobs.yaml", JOBS)
     assert "needs a token" in cli("batch", "jobs.yaml").stderr
     assert not Path("out").exists()
+
+
+def test_a_batch_asks_once_whose_token_it_is(hub, upstream):
+    jobs = "jobs: [{to: fp8, push: yes}, {to: int8, push: yes}, {to: fp16, pr: yes}, {to: fp16, pr: yes}]"
+    write("jobs.yaml", f"defaults: {{source: lab/model}}\n{jobs}")
+    assert batch().statuses == ["published", "published", "published", "up to date"]
+    assert len(hub.matching("whoami")) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -220,6 +229,20 @@ def test_ray_gives_the_same_hashes_also_when_workers_are_killed(hub, upstream, c
     assert [job["error"] for job in on_ray.jobs] == [job["error"] for job in alone.jobs]
     assert (contents("out"), hub.repos["alice/model-FP8"].files) == (expected, published)
     assert not [name for name, data in contents(logs).items() if ALICE.encode() in data]
+
+
+def test_four_gguf_types_share_one_folder_on_ray(hub, cluster):
+    save_model("tiny", "llama")
+    hub.add("lab/tiny", Path("tiny"))
+    # The same folder under two spellings, which only the lock can tell.
+    places = ["null", "null", "tiny-GGUF", "link"]
+    Path("link").symlink_to("tiny-GGUF")
+    types = ["q8_0", "q5_0", "q4_1", "q4_0"]
+    jobs = [f"{{to: 'gguf:{name}', output: {place}}}" for name, place in zip(types, places, strict=True)]
+    write("jobs.yaml", f"defaults: {{source: lab/tiny}}\njobs: [{', '.join(jobs)}]")
+    assert batch("--ray", cluster[0]).statuses == ["converted"] * 4
+    verified = hubconv.verify("tiny-GGUF")
+    assert (verified.problems, verified.files) == ([], 4)
 
 
 def test_a_local_cluster_brings_its_own_settings_and_jobs_keep_the_real_home(upstream, ray_home, watched):

@@ -163,6 +163,14 @@ def test_passing_faults_give_the_same_bytes(hub, model, monkeypatch, pattern, ki
     assert same_as_local("out")
 
 
+def test_each_file_is_resolved_once_and_without_a_range(hub, model):
+    hubconv.convert("acme/model", "fp8", output="out")
+    resolves = hub.matching("resolve/.*safetensors$")
+    assert [call.headers.get("range") for call in resolves] == [None] * 3
+    assert len(hub.matching("GET /cdn/")) > 20
+    assert same_as_local("out")
+
+
 def test_an_expired_link_is_resolved_again(hub, model):
     hub.fail("GET /cdn/", lambda _: setattr(hub, "link_epoch", 1), skip=12)
     hubconv.convert("acme/model", "fp8", output="out")

@@ -13,6 +13,7 @@ import pytest
 import hubconv
 from hubconv.staging import Staging
 from tests.support.files import cli, contents, llama_folder, load_all, write
+from tests.support.programs import program
 
 
 @pytest.fixture
@@ -43,13 +44,21 @@ def stalled_run(hub):
     hub.faults.clear()
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
-def test_ctrl_c_exits_130_and_cleans_up(stalled_run, signal_number):
+@pytest.mark.parametrize("name", [name for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)])
+def test_ctrl_c_exits_130_and_cleans_up(stalled_run, name):
     process, older = stalled_run
-    process.send_signal(signal_number)
+    process.send_signal(getattr(signal, name))
     assert process.wait(60) == 130
     assert "Traceback" not in process.stderr.read()
     assert contents("out") == older
+
+
+def test_a_job_under_nohup_outlives_its_terminal(hub, upstream):
+    command = [program("nohup"), sys.executable, "-m", "hubconv", "convert", "lab/model", "--to", "fp8"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        fault = hub.fail("GET .*/tokenizer.json", lambda _: process.send_signal(signal.SIGHUP))
+    assert (process.returncode, fault.fired) == (0, 1)
+    assert hubconv.verify("model-FP8").ok
 
 
 def test_a_second_run_is_refused_and_a_rerun_clears_what_a_kill_left(stalled_run, hub):

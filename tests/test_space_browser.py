@@ -101,10 +101,12 @@ def test_cancel_really_stops_the_work(hub, upstream, space, visit, how):
     if how == "button":
         page.get_by_role("button", name="Cancel").click()
         expect(status).to_contain_text("Cancelled")
+        expect(status).to_contain_text("bob/model-FP8, which this job made, was removed")
         expect(page.get_by_role("button", name="Convert", exact=True)).to_be_enabled()
     else:
         page.close()
     wait_until(lambda: not space.job_folders)
+    assert "bob/model-FP8" not in hub.repos
     calls = len(hub.calls)
     gate.open()
     time.sleep(1)

@@ -1,4 +1,4 @@
-"""An OpenID provider, as a Space's "Sign in with Hugging Face" uses it."""
+"""The OpenID provider behind a Space's sign-in, and the exchange of a CI job's identity for a token."""
 
 import base64
 import hashlib
@@ -7,7 +7,10 @@ import json
 import time
 from urllib.parse import parse_qsl, urlencode
 
+from tests.hub.state import Refusal
+
 CLIENT_ID = "space"
+_WORKFLOW_IDENTITY = "the.workflows.identity"
 _KEY = b"the signing key of the loopback hub"
 
 
@@ -36,7 +39,21 @@ def authorize(hub, call):
     return 200, {"Content-Type": "text/html"}, " ".join(links).encode()
 
 
+def identify_workflow(hub, call):
+    """Plays GitHub's side, at the address that ACTIONS_ID_TOKEN_REQUEST_URL names."""
+    return 200, {}, {"value": _WORKFLOW_IDENTITY}
+
+
+def _exchange(hub, call):
+    repo = hub.repos.get(call.json["resource"])
+    if not repo or not repo.publisher_token or call.json["subject_token"] != _WORKFLOW_IDENTITY:
+        raise Refusal(400, "invalid_grant")
+    return 200, {}, {"access_token": repo.publisher_token, "token_type": "bearer", "expires_in": 3600}
+
+
 def issue_token(hub, call):
+    if call.headers.get("content-type") == "application/json":
+        return _exchange(hub, call)
     token, nonce = dict(parse_qsl(call.body.decode()))["code"].split(":")
     name, now = hub.accounts[token].name, int(time.time())
     claims = {"iss": hub.url, "aud": CLIENT_ID, "sub": name, "iat": now, "exp": now + 3600, "nonce": nonce}
@@ -51,5 +68,6 @@ ROUTES = [
     ("GET", r"/\.well-known/openid-configuration", configuration),
     ("GET", "/oauth/keys", keys),
     ("GET", "/oauth/authorize", authorize),
+    ("GET", "/github/actions/id-token", identify_workflow),
     ("POST", "/oauth/token", issue_token),
 ]

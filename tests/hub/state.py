@@ -43,6 +43,8 @@ class Repo:
     private: bool = False
     gated: bool | str = False
     prs_disabled: bool = False
+    # What a trusted publisher gets for its OIDC identity; None if the repo trusts none.
+    publisher_token: str | None = None
     granted: set = field(default_factory=set)
     commits: list = field(default_factory=lambda: [Commit({".gitattributes": b"*.safetensors filter=lfs\n"})])
     prs: list = field(default_factory=list)
