@@ -81,7 +81,7 @@ def test_a_timed_out_commit_is_awaited_for_over_half_a_minute(hub, tiny, monkeyp
 
     hub.fail("/commit/", 504)
     (output,) = hubconv.convert("lab/tiny", "gguf", pr=True, token=ALICE, cancel=Clock()).outputs
-    assert (output.status, len(tiny.prs)) == ("published", 1)
+    assert (output.status, len(tiny.prs), len(hub.matching("/commit/"))) == ("published", 1, 1)
 
 
 def test_a_commit_that_lands_just_before_its_repeat_leaves_one_open(hub, tiny):

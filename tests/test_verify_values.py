@@ -68,6 +68,8 @@ def test_zeros_under_any_scale(to, scale):
     tensors.get(f"{WEIGHT}_packed", tensors.get(WEIGHT)).view(torch.uint8).zero_()
     scales = tensors[f"{WEIGHT}_scale"]
     tensors[f"{WEIGHT}_scale"] = torch.full(scales.shape, scale).to(scales.dtype)
+    if to == "nvfp4":
+        tensors[f"{WEIGHT}_global_scale"].fill_(1)
     save(path, tensors)
     assert f"Tensor {WEIGHT} in model.safetensors differs" in problems_after_rehashing()
 
