@@ -1,7 +1,7 @@
 name: Follow a model
 
-# Set the repository variable HUBCONV_SOURCE to turn this on. A run converts only if the source has a commit
-# that is not published yet; otherwise it reads headers and ends.
+# Set the repository variable HUBCONV_SOURCE to turn this on. A run converts only if the result would differ
+# from the published one; otherwise it reads headers and ends.
 on:
   schedule:
     - cron: "17 4 * * *"

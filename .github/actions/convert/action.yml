@@ -53,7 +53,7 @@ inputs:
   dry-run:
     description: true to report the plan and convert nothing
   overwrite:
-    description: true to replace files that are in the way
+    description: true to always do the work, and replace files that are in the way
   threads:
     description: The number of workers
   job:
