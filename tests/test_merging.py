@@ -244,7 +244,8 @@ def test_everything_chains_in_one_pass_and_credits_every_source(hub, base):
     assert {b"Base terms.", b"Style terms."} < set(repo.files.values())
     assert repo.private
     options["lora"] = "acme/style:0.5"
-    assert hubconv.convert("ft.safetensors", "fp8", push=True, **options).outputs[0].status == "published"
+    with pytest.raises(hubconv.HubconvError, match="made with another LoRA strength"):
+        hubconv.convert("ft.safetensors", "fp8", push=True, **options)
 
 
 def test_the_scripts_take_their_originals_flags_and_write_only_their_files(base):
