@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 from hubconv.hub.client import Hub
+from hubconv.job.request import Publishing
 from hubconv.publishing.rights import Account
-from hubconv.request import Publishing
 from hubconv_core.errors import HubconvError
 
 ROOT = Path(__file__).resolve().parent.parent

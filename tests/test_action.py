@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hubconv.request import Request
+from hubconv.job.request import Request
 from tests.hub import ALICE
 from tests.support.files import cli, contents, write
 from tests.support.programs import ROOT, program

@@ -16,8 +16,8 @@ from onnx.reference import ReferenceEvaluator
 from PIL import Image
 
 import hubconv
-from hubconv_core.calibration.layers import quantizers_of
-from hubconv_core.calibration.statistics import Inputs
+from hubconv.calibration.simulation.layers import quantizers_of
+from hubconv.calibration.statistics import Activations
 from tests.hub import ALICE
 from tests.support.files import (
     assert_same_tensors,
@@ -210,7 +210,7 @@ def test_several_backbones_and_a_vae():
     [("global_min", 2, 5), ("min-max", 4, 6), ("mean-max", 6, 8), ("min-mean", 3, 5.5), ("default", 10, 10)],
 )
 def test_collect_methods(method, whole, half):
-    inputs = Inputs()
+    inputs = Activations()
     for step, batches in enumerate(zip([8, 6, 4, 2], [10, 5, 3, 4], strict=True)):
         inputs.peaks[step] = dict(enumerate(batches))
     assert (inputs.peak(method, 4), inputs.peak(method, 2)) == (whole, half)

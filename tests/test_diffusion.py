@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import hubconv
-from hubconv_core.families.family import NOT_UNDERSTOOD, built_in
+from hubconv_core.models.family import NOT_UNDERSTOOD, built_in
 from tests.support import files
 from tests.support.diffusers_models import (
     BUILDERS,

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import hubconv
-from hubconv.staging import Staging
+from hubconv.output.staging import Staging
 from tests.support.files import cli, contents, llama_folder, load_all, write
 from tests.support.programs import program
 

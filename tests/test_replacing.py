@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 
 import hubconv
 from hubconv import HubconvError
-from hubconv.staging import Staging
+from hubconv.output.staging import Staging
 from tests.hub import ALICE
 from tests.support.files import blocks, cli, contents, llama_folder, llama_lora, save, write
 from tests.support.llama_cpp import fields_of, save_model

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import hubconv
-from hubconv_core.families.family import built_in
+from hubconv_core.models.family import built_in
 from tests.support.files import fp8_share_of_linears, load_all, relative_error, save, snippets
 from tests.support.transformers_models import ENCODERS, MIXTURES, RECIPES, SMALL, build, output_of
 

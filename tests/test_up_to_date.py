@@ -10,7 +10,7 @@ import pytest
 import hubconv
 from hubconv import HubconvError
 from hubconv_core.encoders.fp8 import RowScaledFp8
-from hubconv_core.families.family import Family
+from hubconv_core.models.family import Family
 from tests.hub import ALICE
 from tests.released import sources
 from tests.support.files import cli, contents, llama_folder, llama_lora, load_all, randn, save, write

@@ -7,12 +7,19 @@ from hubconv_core import __version__
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
 
 if TYPE_CHECKING:
-    from hubconv.calibration import calibrate, load_quantized
-    from hubconv.conversion import convert
-    from hubconv.inspection import inspect
-    from hubconv.publishing.folder import push
-    from hubconv.results import CalibrationResult, Inspection, OutputResult, Progress, Result, Verification
-    from hubconv.verification import verify
+    from hubconv.api.convert import convert
+    from hubconv.api.inspect import inspect
+    from hubconv.api.push import push
+    from hubconv.api.verify import verify
+    from hubconv.calibration.api import calibrate, load_quantized
+    from hubconv.job.results import (
+        CalibrationResult,
+        Inspection,
+        OutputResult,
+        Progress,
+        Result,
+        Verification,
+    )
 
 __all__ = [
     "CalibrationResult",
@@ -35,12 +42,12 @@ __all__ = [
 
 # Imported at first use, so that `hubconv --help` loads neither NumPy nor pydantic.
 _MODULES = {
-    "calibrate": "calibration",
-    "load_quantized": "calibration",
-    "convert": "conversion",
-    "inspect": "inspection",
-    "push": "publishing.folder",
-    "verify": "verification",
+    "calibrate": "calibration.api",
+    "load_quantized": "calibration.api",
+    "convert": "api.convert",
+    "inspect": "api.inspect",
+    "push": "api.push",
+    "verify": "api.verify",
 }
 
 if not TYPE_CHECKING:
@@ -48,4 +55,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'hubconv' has no attribute {name!r}")
-        return getattr(import_module(f"hubconv.{_MODULES.get(name, 'results')}"), name)
+        return getattr(import_module(f"hubconv.{_MODULES.get(name, 'job.results')}"), name)

@@ -15,10 +15,10 @@ from typing import Any
 import hubconv
 import hubconv_core
 from hubconv import Cancelled, HubconvError, Progress, Result
-from hubconv.failures import add_remarks
-from hubconv.planning import default_name
-from hubconv.request import Request
-from hubconv_core.naming import lora_suffix
+from hubconv.job.bundles import default_name
+from hubconv.job.failures import add_remarks
+from hubconv.job.request import Request
+from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.targets import format_of
 from hubconv_space import worker
 from hubconv_space.downloads import Downloads

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from hubconv import HubconvError, Result, UsageError
-from hubconv.request import Request
+from hubconv.job.request import Request
 from hubconv_core.errors import some_of
 from hubconv_core.source.side_files import is_pickle
 from hubconv_core.units import format_size, parse_size

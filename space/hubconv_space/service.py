@@ -10,8 +10,8 @@ import gradio as gr
 import hubconv
 from hubconv import HubconvError, UsageError
 from hubconv.hub.client import Hub
+from hubconv.job.request import Request
 from hubconv.publishing.rights import Account
-from hubconv.request import Request
 from hubconv_space.jobs import Job, JobQueue
 
 DESTINATIONS = {"push": "A new repo", "pr": "A pull request", "download": "A download"}

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from hubconv import Cancelled, HubconvError, Inspection, OutputResult, Progress
 from hubconv.card.markdown import printable
 from hubconv.card.render import percent
-from hubconv.failures import remarks_on
+from hubconv.job.failures import remarks_on
 from hubconv_core.targets import TARGETS
 from hubconv_core.units import format_size
 from hubconv_space.jobs import Job

@@ -16,9 +16,9 @@ from typing import Any
 
 import hubconv
 from hubconv.card.render import CARD_NAME, PICTURE_NAME
-from hubconv.cli.process import prepare_process
-from hubconv.failures import remarks_on
-from hubconv.request import Request
+from hubconv.job.failures import remarks_on
+from hubconv.job.process import prepare_process
+from hubconv.job.request import Request
 
 OUTPUT_FOLDER = "output"
 ARCHIVE_NAME = "result.zip"

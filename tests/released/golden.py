@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 import hubconv
-from hubconv.request import Request
+from hubconv.job.request import Request
 from tests.released import sources
 
 HASHES = Path(__file__).with_name("golden.json")

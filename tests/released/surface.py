@@ -11,7 +11,7 @@ import yaml
 
 import hubconv
 from hubconv.cli import app
-from hubconv.results import BatchResult
+from hubconv.job.results import BatchResult
 from hubconv_core.targets import LOADERS, TARGETS
 from tests.support.programs import ROOT
 

@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 
 from hubconv.batch.overlaps import could_replace, is_in_output
-from hubconv.failures import explaining_os_errors
 from hubconv.hub.address import is_url
-from hubconv.request import Request, long_option
-from hubconv.sources import hub_address
+from hubconv.job.failures import explaining_os_errors
+from hubconv.job.request import Request, long_option
+from hubconv.job.sources import hub_address
 from hubconv_core.errors import HubconvError, UsageError, some_of
-from hubconv_core.families import family
+from hubconv_core.models import family
 
 MAX_FILE_BYTES = 256_000
 MAX_ENTRIES = 12_000

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hubconv.batch import local_cluster
+from hubconv.batch.one_job import Announce, Caller, failed, run_job
 from hubconv.batch.overlaps import touch_same_files
-from hubconv.batch.running import Announce, Caller, failed, run_job
-from hubconv.request import Request
-from hubconv.results import JobResult
-from hubconv.sources import Access
+from hubconv.job.request import Request
+from hubconv.job.results import JobResult
+from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hubconv.request import Request
+from hubconv.job.request import Request
 from hubconv_core.targets import format_of
 
 

@@ -1,29 +1,15 @@
 """Runs jobs one after another, or hands them to Ray."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from hubconv.conversion import carry_out
-from hubconv.failures import remarks_on
-from hubconv.request import Request
-from hubconv.results import BatchResult, JobResult, OnProgress
-from hubconv.sources import Access
+from hubconv.batch.one_job import Announce, Caller, needs_account_name, run_job
+from hubconv.job.request import Request
+from hubconv.job.results import BatchResult, OnProgress
+from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError, missing_extra
-
-Announce = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Caller:
-    """Who runs the batch. The Hub limits `whoami` tightly, so it is asked once for all jobs."""
-
-    token: str | bool | None = field(default=None, repr=False)
-    name: str | None = None
-    # Why the Hub gave no name.
-    failure: str | None = None
 
 
 def run_batch(
@@ -52,30 +38,6 @@ def _find_caller(requests: Sequence[Request]) -> Caller:
 
     account = Account(Access().hub)
     try:
-        return Caller(name=account.name if any(map(_needs_name, requests)) else None)
+        return Caller(name=account.name if any(map(needs_account_name, requests)) else None)
     except HubconvError as error:
         return Caller(failure=str(error))
-
-
-def _needs_name(request: Request) -> bool:
-    return request.pr or (request.push and "/" not in (request.repo or ""))
-
-
-def run_job(
-    request: Request, caller: Caller, progress: OnProgress | None = None, *, waits_for_lock: bool = False
-) -> JobResult:
-    if caller.failure and _needs_name(request):
-        return failed(request, caller.failure)
-    access = Access(caller.token, account_name=caller.name, waits_for_lock=waits_for_lock)
-    try:
-        result = carry_out(request, access, progress, skip_done=True)
-    except HubconvError as error:
-        return failed(request, str(error))
-    except Exception as error:
-        message = f"hubconv hit a bug ({type(error).__name__}). Run this job alone, with --verbose."
-        return failed(request, " ".join([message, *remarks_on(error)]))
-    return JobResult(source=request.source, to=list(request.to), outputs=result.outputs)
-
-
-def failed(request: Request, message: str) -> JobResult:
-    return JobResult(source=request.source, to=list(request.to), error=" ".join(message.split()))

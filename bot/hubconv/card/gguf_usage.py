@@ -4,7 +4,7 @@ import re
 
 from hubconv.card import markdown
 from hubconv.card.snippets import Location, class_name, fetching, literal, shell, subfolder_argument
-from hubconv_core.receipt import OutputRecord
+from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
 
 

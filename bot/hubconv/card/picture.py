@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont
 
 from hubconv.card.markdown import printable
-from hubconv_core.receipt import OutputRecord
+from hubconv_core.receipt.records import OutputRecord
 
 _WIDTH, _PANEL = 760, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 16, 36, 30

@@ -10,8 +10,8 @@ import yaml
 from hubconv.card import markdown, usage
 from hubconv.card.picture import error_picture
 from hubconv.card.snippets import Location
-from hubconv_core.naming import lora_suffix
-from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
+from hubconv_core.receipt.naming import lora_suffix
+from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.targets import TARGETS, format_of
 from hubconv_core.units import format_size
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hubconv.card import markdown
-from hubconv_core.receipt import OutputRecord
+from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
 
 _CLASS_NAME = re.compile(r"[A-Z][A-Za-z0-9_]{0,99}")

@@ -16,7 +16,7 @@ from hubconv.card.snippets import (
     subfolder_argument,
 )
 from hubconv_core.formats.png import THUMBNAIL_NAME, manifest_path
-from hubconv_core.receipt import GivenFile, OutputRecord, SourceRecord
+from hubconv_core.receipt.records import GivenFile, OutputRecord, SourceRecord
 from hubconv_core.source.tree import join
 from hubconv_core.targets import format_of
 

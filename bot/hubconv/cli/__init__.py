@@ -5,8 +5,8 @@ import sys
 
 from hubconv.cli import calibrate, scripts
 from hubconv.cli.commands import app
-from hubconv.cli.process import lost_answer, prepare_process
 from hubconv.cli.terminal import say
+from hubconv.job.process import lost_answer, prepare_process
 
 __all__ = ["main"]
 

@@ -6,16 +6,16 @@ import secrets
 import sys
 from collections.abc import Iterator
 
+from hubconv.api.convert import convert
 from hubconv.card import markdown
 from hubconv.card.render import percent
-from hubconv.cli.process import prepare_process
 from hubconv.cli.progress import PlainLines
 from hubconv.cli.reports import conversion_report
 from hubconv.cli.terminal import say
-from hubconv.conversion import convert
-from hubconv.failures import remarks_on
-from hubconv.request import Request
-from hubconv.results import Result
+from hubconv.job.failures import remarks_on
+from hubconv.job.process import prepare_process
+from hubconv.job.request import Request
+from hubconv.job.results import Result
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.units import format_size
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import hubconv
-from hubconv.calibrating.presets import PRESETS
+from hubconv.calibration.presets import PRESETS
 from hubconv.cli.commands import Json, Verbose
 from hubconv.cli.terminal import emit, session
 

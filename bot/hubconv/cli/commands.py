@@ -1,7 +1,6 @@
 """The commands and their options."""
 
 import sys
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -257,5 +256,6 @@ def serve(
     with session(verbose):
         if not find_spec("gradio"):
             raise missing_extra("space", "The web page")
-        # By name, since the Space depends on this package and not the other way round.
-        import_module("hubconv_space.server").serve("127.0.0.1", port)
+        from hubconv_space import server
+
+        server.serve("127.0.0.1", port)

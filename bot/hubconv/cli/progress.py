@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hubconv.results import OnProgress, Progress
+from hubconv.job.results import OnProgress, Progress
 from hubconv_core.units import format_size
 
 _SECONDS_BETWEEN_LINES = 10

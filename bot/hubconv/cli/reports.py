@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from hubconv.results import (
+from hubconv.job.results import (
     BatchResult,
     CalibrationResult,
     Inspection,
@@ -12,7 +12,7 @@ from hubconv.results import (
     Verification,
 )
 from hubconv_core.errors import some_of
-from hubconv_core.receipt import SourceRecord
+from hubconv_core.receipt.records import SourceRecord
 from hubconv_core.units import format_size
 
 

@@ -64,7 +64,7 @@ def _run(
     verbose: bool = False,
 ) -> None:
     with session(verbose) as progress:
-        from hubconv.bare_files import write_bare_files
+        from hubconv.api.bare_files import write_bare_files
 
         lines = write_bare_files(target, source, outputs, base, config, progress)
     say(lines)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, TextIO
 import typer
 
 from hubconv.card.markdown import printable
-from hubconv.failures import remarks_on
+from hubconv.job.failures import remarks_on
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from hubconv.results import OnProgress
+    from hubconv.job.results import OnProgress
 
 
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES
 from hubconv.hub.snapshot import Snapshot
-from hubconv.occupancy import Occupancy, assess
-from hubconv.sameness import other_result
+from hubconv.output.occupancy import Occupancy, assess
+from hubconv.output.sameness import other_result
 from hubconv_core.errors import HubconvError, InvalidFile, some_of
-from hubconv_core.receipt import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
+from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
 from hubconv_core.source.tree import join
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
-from hubconv.failures import add_remarks
 from hubconv.hub.client import NotFound
 from hubconv.hub.snapshot import open_snapshot
+from hubconv.job.failures import add_remarks
+from hubconv.job.results import OnProgress
 from hubconv.publishing.publication import Publication
 from hubconv.publishing.rights import visibility_of
 from hubconv.publishing.uploader import Uploader
-from hubconv.results import OnProgress
 from hubconv_core.errors import Cancelled, HubconvError
 
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hubconv.occupancy import assess
+from hubconv.output.occupancy import assess
 from hubconv_core.formats import json_file
-from hubconv_core.receipt import OutputRecord, Receipt
+from hubconv_core.receipt.records import OutputRecord, Receipt
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.tree import join
 from hubconv_core.source.weight_sets import set_name

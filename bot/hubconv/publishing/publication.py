@@ -10,8 +10,10 @@ from huggingface_hub import CommitOperationAdd, constants
 from hubconv.card.render import CARD_NAME, render_documents
 from hubconv.hub.client import ATTEMPTS, is_passing, status_of
 from hubconv.hub.snapshot import open_snapshot
-from hubconv.occupancy import Changes, outdated_notes
-from hubconv.planning import default_name
+from hubconv.job.bundles import default_name
+from hubconv.job.request import Publishing
+from hubconv.output.occupancy import Changes, outdated_notes
+from hubconv.output.sameness import has_the_same_bytes, licence_notes, will_be_the_same
 from hubconv.publishing import pull_requests
 from hubconv.publishing.commit import Commit, Placed
 from hubconv.publishing.contents import Contents
@@ -19,11 +21,9 @@ from hubconv.publishing.destination import Destination, look_at
 from hubconv.publishing.placement import Placement, place_in_repo, variant_folder
 from hubconv.publishing.rights import Account, choose_visibility, visibility_of
 from hubconv.publishing.uploader import Branch
-from hubconv.request import Publishing
-from hubconv.sameness import has_the_same_bytes, licence_notes, will_be_the_same
 from hubconv_core.errors import HubconvError
-from hubconv_core.naming import lora_suffix
-from hubconv_core.receipt import OutputRecord
+from hubconv_core.receipt.naming import lora_suffix
+from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
 
 _HEAD_MOVED = (409, 412)

@@ -8,9 +8,9 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from hubconv.hub.client import Hub, status_of
 from hubconv.hub.snapshot import Snapshot
-from hubconv.request import Publishing
+from hubconv.job.request import Publishing
 from hubconv_core.errors import HubconvError
-from hubconv_core.receipt import OutputRecord
+from hubconv_core.receipt.records import OutputRecord
 
 
 class Account:

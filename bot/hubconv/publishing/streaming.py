@@ -6,18 +6,18 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 
-from hubconv.local_folder import check_disk
-from hubconv.planning import Planned
+from hubconv.job.bundles import Planned
+from hubconv.job.results import OnProgress, reporter
+from hubconv.job.sources import Access
+from hubconv.output.local_folder import check_disk
+from hubconv.output.staging import scratch_folder
 from hubconv.publishing.delivery import delivering, prepare, publish_each
 from hubconv.publishing.publication import Publication
 from hubconv.publishing.uploader import Branch, Uploader
-from hubconv.results import OnProgress, reporter
-from hubconv.sources import Access
-from hubconv.staging import scratch_folder
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.sink import Written
 from hubconv_core.plan import PlannedFile
-from hubconv_core.recording import finished_record
+from hubconv_core.receipt.recording import finished_record
 
 # The Hub takes files up to this size inside the commit, so they may stay on disk until then.
 _MAX_INLINE_BYTES = 10_000_000

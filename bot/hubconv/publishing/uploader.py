@@ -14,7 +14,7 @@ import httpx2
 from huggingface_hub import CommitOperationAdd
 
 from hubconv.hub.client import Hub
-from hubconv.results import OnProgress, reporter
+from hubconv.job.results import OnProgress, reporter
 from hubconv_core.errors import Cancelled, HubconvError
 
 

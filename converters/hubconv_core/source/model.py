@@ -7,7 +7,7 @@ from typing import Any
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import BITS, NARROW_FLOATS
 from hubconv_core.errors import HubconvError
-from hubconv_core.families.recognition import Match, is_transformers
+from hubconv_core.models.recognition import Match, is_transformers
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.families.family import Family
-from hubconv_core.families.recognition import Match, recognise
 from hubconv_core.formats import json_file
+from hubconv_core.models.family import Family
+from hubconv_core.models.recognition import Match, recognise
 from hubconv_core.source import lfm2_audio
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from hubconv_core.calibration.file import PICTURE, RANGES, TARGET_OF, Calibration, Format, difference_from
 from hubconv_core.encoders.base import scales_for
 from hubconv_core.errors import HubconvError
+from hubconv_core.formats.calibration import PICTURE, RANGES, TARGET_OF, Calibration, Format, difference_from
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.source.model import Model, Part
 from hubconv_core.targets.job import Job

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.families.family import Family
+from hubconv_core.models.family import Family
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.targets.cast import with_dtype

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from hubconv_core.encoders.base import Encoder
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.families.family import CONVOLUTION, NOT_UNDERSTOOD
 from hubconv_core.globs import Globs
+from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.targets.job import KEPT_BY_USER, Job

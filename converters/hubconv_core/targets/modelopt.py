@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hubconv_core import __version__
-from hubconv_core.calibration.file import DOWN, SMOOTHING, UP, Calibration, Format
 from hubconv_core.dtypes import Bytes
 from hubconv_core.encoders.base import Encoder, WithExtras
 from hubconv_core.encoders.fp8 import E4M3, TensorScaledFp8
 from hubconv_core.encoders.int8 import Int8
 from hubconv_core.encoders.microscaled import Nvfp4
 from hubconv_core.errors import HubconvError
+from hubconv_core.formats.calibration import DOWN, SMOOTHING, UP, Calibration, Format
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets.calibrated import calibrated_parts, format_for, input_scale

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from hubconv_core.blob import MemoryBlob
-from hubconv_core.calibration.file import read_calibration
 from hubconv_core.encoders.base import Encoder, WithExtras
 from hubconv_core.encoders.fp8 import E4M3, E5M2, RowScaledFp8, TensorScaledFp8, UnscaledFp8
 from hubconv_core.encoders.int8 import ROTATION_GROUP, CompressedInt8, Int8
 from hubconv_core.encoders.microscaled import Mxfp8, Nvfp4
 from hubconv_core.errors import HubconvError
+from hubconv_core.formats.calibration import read_calibration
 from hubconv_core.plan import Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets import modelopt

@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 
 from hubconv_core.dtypes import BITS
 from hubconv_core.errors import HubconvError
-from hubconv_core.families.recognition import recognise
-from hubconv_core.lora.adapter import Adapter
-from hubconv_core.lora.baking import bake
+from hubconv_core.models.recognition import recognise
 from hubconv_core.source.lfm2_audio import is_lfm2_audio
 from hubconv_core.source.model import Model, Part, refuse_quantized
 from hubconv_core.source.side_files import licences_of
@@ -20,6 +18,8 @@ from hubconv_core.transforms.comfy_names import (
     with_sizes_in_metadata,
 )
 from hubconv_core.transforms.dequantize import QUANTIZATION_METADATA, dequantize
+from hubconv_core.transforms.lora.adapter import Adapter
+from hubconv_core.transforms.lora.baking import bake
 from hubconv_core.transforms.merge import merge
 from hubconv_core.transforms.renaming import to_diffusers_names
 from hubconv_core.transforms.text_encoders import as_comfyui_text_encoder, is_text_encoder

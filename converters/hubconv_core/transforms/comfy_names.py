@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from hubconv_core.families.recognition import recognise
+from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.renaming import to_original_names

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.families.family import Family
 from hubconv_core.globs import Globs
+from hubconv_core.models.family import Family
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.views import by_new_name, joined
 

@@ -15,7 +15,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.tensor import Computed, Reader, Tensor
 
 Run = tuple[Tensor, range]
-Order = NDArray[np.intp]
+Permutation = NDArray[np.intp]
 
 
 class _Joined(Computed):
@@ -55,11 +55,11 @@ def joined(name: str, shape: tuple[int, ...], runs: Sequence[Run]) -> Tensor:
 
 
 class _Reordered(Computed):
-    def __init__(self, tensor: Tensor, unit: int, order: Order) -> None:
+    def __init__(self, tensor: Tensor, unit: int, order: Permutation) -> None:
         self._tensor, self._unit, self._order = tensor, unit, order
         self.dtype = tensor.read_dtype
 
-    def _origins(self, elements: range) -> Order:
+    def _origins(self, elements: range) -> Permutation:
         periods, places = np.divmod(
             np.arange(elements.start // self._unit, elements.stop // self._unit), self._order.size
         )
@@ -87,7 +87,7 @@ class _Reordered(Computed):
         return raw.reshape(-1, self._unit * BITS[self.dtype] // 8)[ranks].ravel()
 
 
-def reordered(tensor: Tensor, unit: int, order: Order) -> Tensor:
+def reordered(tensor: Tensor, unit: int, order: Permutation) -> Tensor:
     """Runs of `unit` elements, which must tile a row, taken in an order that repeats along the tensor."""
     return replace(tensor, computed=_Reordered(tensor, unit, order))
 

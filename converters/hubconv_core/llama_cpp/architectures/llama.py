@@ -9,7 +9,7 @@ import numpy as np
 from hubconv_core.llama_cpp.architectures.base import Architecture, Keys, check_length, role_of
 from hubconv_core.llama_cpp.settings import invalid
 from hubconv_core.tensor import Tensor
-from hubconv_core.transforms.views import Order, constant, reordered
+from hubconv_core.transforms.views import Permutation, constant, reordered
 
 
 class Llama(Architecture):
@@ -35,7 +35,7 @@ class Llama(Architecture):
         return reordered(tensor, math.prod(tensor.shape[1:]), self._pairs)
 
     @cached_property
-    def _pairs(self) -> Order:
+    def _pairs(self) -> Permutation:
         """transformers rotates a head's two halves against each other, and llama.cpp its neighbours."""
         return np.arange(self.head_size).reshape(2, -1).T.ravel()
 

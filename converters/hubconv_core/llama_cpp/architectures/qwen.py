@@ -11,7 +11,7 @@ import numpy as np
 from hubconv_core.llama_cpp.architectures.base import Architecture, Keys, check_length, role_of
 from hubconv_core.llama_cpp.settings import invalid, unsupported
 from hubconv_core.tensor import Tensor
-from hubconv_core.transforms.views import Order, mapped, reordered
+from hubconv_core.transforms.views import Permutation, mapped, reordered
 
 
 class Qwen2(Architecture):
@@ -85,7 +85,7 @@ class Qwen35(Architecture):
         return self.settings.count(f"linear_{key}", most=1024)
 
     @cached_property
-    def _value_heads(self) -> Order:
+    def _value_heads(self) -> Permutation:
         """transformers puts a key head's value heads side by side; ggml broadcasts, so it cycles through."""
         keys, values = self._linear("num_key_heads"), self._linear("num_value_heads")
         if values % keys:
@@ -93,12 +93,12 @@ class Qwen35(Architecture):
         return np.arange(values).reshape(keys, -1).T.ravel()
 
     @cached_property
-    def _value_rows(self) -> Order:
+    def _value_rows(self) -> Permutation:
         size = self._linear("value_head_dim")
         return (self._value_heads[:, None] * size + np.arange(size)).ravel()
 
     @cached_property
-    def _row_orders(self) -> dict[str, Order]:
+    def _row_orders(self) -> dict[str, Permutation]:
         before = 2 * self._linear("num_key_heads") * self._linear("key_head_dim")
         fused = np.concatenate([np.arange(before), before + self._value_rows])
         per_head = dict.fromkeys(("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"), self._value_heads)

@@ -1,0 +1,97 @@
+"""`hubconv.convert`: the one way in, for the command line, the Space, the Action and batches."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+from hubconv.job.bundles import Bundle, plan_bundles
+from hubconv.job.failures import explaining_os_errors
+from hubconv.job.request import Request
+from hubconv.job.results import OnProgress, Result
+from hubconv.job.sources import Access, Source, open_source
+from hubconv.output.local_conversion import LocalConversion
+from hubconv.output.staging import OutputBusy
+
+_SECONDS_BETWEEN_TRIES = 2
+
+
+def convert(
+    source: str | os.PathLike[str],
+    to: str | Sequence[str],
+    *,
+    loader: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    file: str | None = None,
+    component: str | None = None,
+    family: str | os.PathLike[str] | None = None,
+    onto: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    keep: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    tensor_type: str | Sequence[str] = (),
+    arch: str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    scale_search: bool | None = None,
+    max_shard_size: str | int | None = None,
+    push: bool = False,
+    pr: bool = False,
+    repo: str | None = None,
+    private: bool = False,
+    public: bool = False,
+    gated: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    threads: int | None = None,
+    skip_done: bool = False,
+    hub_only: bool = False,
+    token: str | bool | None = None,
+    progress: OnProgress | None = None,
+    cancel: threading.Event | None = None,
+) -> Result:
+    """Convert a model on the Hub or on disk. The options are those of `hubconv convert`.
+
+    `loader` is `--for`. With `skip_done`, an output that is already on disk, byte for byte, is no error.
+    `hub_only` is for servers: no source may be a local path or come from the cache.
+
+    `token` is a Hub token, None for the logged-in user's, or False for none.
+    `progress` is called in the calling thread. Setting `cancel` raises `Cancelled`; any other failure
+    raises `HubconvError`. Either way nothing is left half-written.
+    """
+    options = {name: value for name, value in locals().items() if name in Request.model_fields}
+    return carry_out(Request.of(**options), Access(token, cancel, hub_only), progress, skip_done=skip_done)
+
+
+@explaining_os_errors()
+def carry_out(
+    request: Request, access: Access, progress: OnProgress | None = None, *, skip_done: bool = False
+) -> Result:
+    source = open_source(request, access)
+    bundles = plan_bundles(request, source, access)
+    while True:
+        try:
+            return _write(request, source, bundles, access, progress, skip_done=skip_done)
+        except OutputBusy:
+            if not access.waits_for_lock:
+                raise
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _write(
+    request: Request,
+    source: Source,
+    bundles: Sequence[Bundle],
+    access: Access,
+    progress: OnProgress | None,
+    *,
+    skip_done: bool,
+) -> Result:
+    if request.publishes:
+        # A local conversion never pays for importing the Hub client.
+        from hubconv.publishing.converting import convert_and_publish
+
+        return convert_and_publish(request, source, bundles, access, progress)
+    work = LocalConversion(request, source, bundles, skip_done=skip_done)
+    return work.dry_run() if request.dry_run else work.run(access, progress)

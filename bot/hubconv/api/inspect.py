@@ -1,0 +1,90 @@
+"""`hubconv.inspect`: what a source holds and what it can become, from headers alone."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from hubconv.job.failures import explaining_os_errors
+from hubconv.job.request import Selection
+from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
+from hubconv.job.sources import Access, Source, open_source
+from hubconv_core.errors import HubconvError
+from hubconv_core.loaders import WrongLoader
+from hubconv_core.plan import Recipe
+from hubconv_core.source.model import Part, sign_of_quantization
+from hubconv_core.source.selection import AmbiguousSource
+from hubconv_core.targets import TARGETS, Target
+
+
+def inspect(
+    source: str | os.PathLike[str],
+    *,
+    loader: str | None = None,
+    revision: str | None = None,
+    file: str | None = None,
+    component: str | None = None,
+    family: str | os.PathLike[str] | None = None,
+    onto: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    tensors: bool = False,
+    hub_only: bool = False,
+    token: str | bool | None = None,
+) -> Inspection:
+    """Summarize a source, reading no weights. With `tensors`, list each one."""
+    options = {name: value for name, value in locals().items() if name in Selection.model_fields}
+    return _summarize(Selection.of(**options), Access(token, hub_only=hub_only), tensors=tensors)
+
+
+@explaining_os_errors()
+def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -> Inspection:
+    source = open_source(selection, access)
+    try:
+        model = source.model
+    except AmbiguousSource as ambiguity:
+        return Inspection(source=source.record, candidates=ambiguity.candidates)
+    return Inspection(
+        source=source.record,
+        parts=[_part_summary(part, tensors) for part in model.parts],
+        loaders=source.planner.loaders(),
+        targets=[_target_summary(source, target) for target in TARGETS.values()],
+    )
+
+
+def _part_summary(part: Part, list_tensors: bool) -> PartSummary:
+    weights = part.weights
+    tensors = list(weights.checkpoint.tensors.values())
+    dtypes: Counter[str] = Counter()
+    for tensor in tensors:
+        dtypes[tensor.dtype] += tensor.count
+    listed = (TensorSummary(name=t.name, dtype=t.dtype, shape=list(t.shape)) for t in tensors)
+    return PartSummary(
+        path=weights.label,
+        role="model" if part.primary else "companion",
+        family=part.match.family.title,
+        files=len(weights.files),
+        bytes=weights.size,
+        parameters=dtypes.total(),
+        tensor_count=len(tensors),
+        dtypes=dict(dtypes.most_common()),
+        quantized=sign_of_quantization(part.checkpoint, part.config),
+        metadata=dict(weights.checkpoint.metadata),
+        tensors=list(listed) if list_tensors else None,
+    )
+
+
+def _target_summary(source: Source, target: Target) -> TargetSummary:
+    try:
+        output = source.planner.plan(target, source.choice.loader, Recipe())
+    except HubconvError as refusal:
+        # The pairs that work are in the rest of the summary.
+        return TargetSummary(
+            target=target.name,
+            refusal=f"{refusal.cause}." if isinstance(refusal, WrongLoader) else str(refusal),
+        )
+    size = sum(file.size for file in output.files if file.part)
+    return TargetSummary(
+        target=target.name,
+        loader=output.loader,
+        bytes=size,
+        estimated=any(file.estimate for file in output.files),
+    )

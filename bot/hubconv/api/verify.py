@@ -1,0 +1,129 @@
+"""`hubconv.verify`: finds an output's receipt and source, and has the core check one against the other."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from hubconv.job.failures import explaining_os_errors
+from hubconv.job.request import Selection
+from hubconv.job.results import OnProgress, Verification, reporter
+from hubconv.job.sources import Access, open_source
+from hubconv.output.opening import open_output
+from hubconv_core.errors import HubconvError
+from hubconv_core.models.family import built_in, from_rules
+from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.source.model import Model
+from hubconv_core.targets import find_target
+from hubconv_core.verifier.checker import Verifier
+
+MAX_PROBLEMS = 100
+_NEEDS_FAMILY = "the output was made with a family file. Give it with --family."
+
+
+@dataclass(frozen=True)
+class _Given:
+    """The inputs that the caller named, in place of the receipt's."""
+
+    against: object
+    onto: object
+    lora: object
+    family: object
+
+
+def verify(
+    output: str | os.PathLike[str],
+    against: str | os.PathLike[str] | None = None,
+    *,
+    onto: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    family: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    progress: OnProgress | None = None,
+    cancel: threading.Event | None = None,
+) -> Verification:
+    """Check an output's hashes, and its tensors, configs and GGUF keys against the source.
+
+    The source is `against`, or else the Hub commit in the receipt, and likewise for `onto` and `lora`.
+    `family` is for a receipt that names a family file and holds no copy of it.
+    Damage is reported in the result. `HubconvError` means that the check could not be made.
+    """
+    access = Access(token, cancel)
+    watch = reporter("verifying", progress, cancel)
+    with explaining_os_errors():
+        tree, records = open_output(os.fspath(output), access)
+        given = _Given(against, onto, lora, family)
+        gaps = [_what_is_missing(record, given) for record in records]
+        sources = [
+            None if gap else _expected(record, given, access)
+            for record, gap in zip(records, gaps, strict=True)
+        ]
+        verifier = Verifier(tree, watch)
+        verifier.check_files(records, tensors_follow=True)
+        for record, source in zip(records, sources, strict=True):
+            knows_family = _knows_family(record, given)
+            verifier.check_weights(record, source, knows_family=knows_family)
+            if source and not knows_family:
+                gaps.append(f"The quantization_config was not compared: {_NEEDS_FAMILY}")
+    watch(verifier.total, verifier.total)
+    return Verification(
+        ok=not verifier.problems,
+        problems=sorted(verifier.problems)[:MAX_PROBLEMS],
+        files=verifier.files,
+        tensors=verifier.tensors,
+        compared=all(sources),
+        not_compared=list(dict.fromkeys(filter(None, [*gaps, *verifier.not_compared]))),
+    )
+
+
+def _knows_family(record: OutputRecord, given: _Given) -> bool:
+    options = record.options
+    return bool(not options.family or options.family in built_in() or options.family_rules or given.family)
+
+
+def _what_is_missing(record: OutputRecord, given: _Given) -> str | None:
+    """A sentence on why this output cannot be compared with its source, if it cannot."""
+    options = []
+    if not (given.against or record.source.repo):
+        options.append("--against")
+    if record.base and not (given.onto or record.base.repo):
+        options.append("--onto")
+    if not (given.lora or all(lora.source.repo for lora in record.loras)):
+        options.append("--lora")
+    unchecked = "Values, configs and GGUF keys were not compared with the source"
+    if options:
+        return f"{unchecked}: an input was local. Give it with {' and '.join(options)}."
+    family_gives_names = record.loader == "comfyui" or find_target(record.target).is_gguf
+    if family_gives_names and not _knows_family(record, given):
+        return f"{unchecked}: {_NEEDS_FAMILY}"
+    return None
+
+
+def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
+    """The source as the target saw it."""
+    origin, options = record.source, record.options
+    selection = Selection.of(
+        source=given.against or f"hf://{origin.repo}@{origin.commit}",
+        loader=record.loader,
+        family=given.family or (options.family if options.family in built_in() else None),
+        onto=given.onto or (record.base and record.base.pinned),
+        lora=given.lora or [f"{each.source.pinned}:{each.strength:f}" for each in record.loras],
+    )
+    source = open_source(selection, access)
+    if options.family_rules and not given.family:
+        source = replace(source, choice=replace(source.choice, family=from_rules(options.family_rules)))
+    if len(source.loras) == len(record.loras):
+        # The strengths are the receipt's, whether or not they were typed again.
+        source = replace(
+            source,
+            loras=tuple(
+                (lora, each.strength) for (lora, _), each in zip(source.loras, record.loras, strict=True)
+            ),
+        )
+    if not source.choice.file and not source.choice.component:
+        # A copy of the source may be the very file or folder that was chosen from the original.
+        chosen = source.choosing(origin.file, origin.component)
+        with suppress(HubconvError):
+            source = chosen if chosen.model else source
+    return source.planner.model_for(find_target(record.target), record.loader)

@@ -1,1 +1,0 @@
-"""`hubconv.calibrate` and `hubconv.load_quantized`, which need torch."""

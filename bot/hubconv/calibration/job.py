@@ -1,0 +1,274 @@
+"""One run of `hubconv calibrate`: load, measure or restore, judge, and write each export."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hubconv.api.convert import convert
+from hubconv.calibration import evidence, files
+from hubconv.calibration.fitting import quantize
+from hubconv.calibration.measuring import Measurement
+from hubconv.calibration.prompts import prompts_for
+from hubconv.calibration.request import CalibrationRequest
+from hubconv.calibration.simulation.checkpoint import Backbone, packed_state, unsaved_buffers
+from hubconv.calibration.simulation.numerics import Stored
+from hubconv.calibration.simulation.rebuilding import config_of
+from hubconv.calibration.subjects import (
+    LANGUAGE_MODEL,
+    LanguageModel,
+    Pipeline,
+    Subject,
+    check_has_no_code,
+    choose_device,
+    explaining,
+    local_folder,
+)
+from hubconv.job.request import Selection
+from hubconv.job.results import CalibrationResult, OnProgress, reporter
+from hubconv.job.sources import Access, open_source
+from hubconv.output.staging import scratch_folder
+from hubconv_core.engine.workers import check_cancel
+from hubconv_core.errors import HubconvError, UsageError, some_of
+from hubconv_core.formats.calibration import PICTURE, TARGET_OF, CalibrationRecord, difference_from
+from hubconv_core.globs import Globs
+from hubconv_core.source.model import Part, refuse_quantized
+
+_RECORDED = {
+    "alpha",
+    "lowrank",
+    "percentile",
+    "collect_method",
+    "batch_size",
+    "n_steps",
+    "model_dtype",
+    "seed",
+    "compress",
+}
+
+
+class _AllCalled(HubconvError):
+    """Stops a run that was needed only for its first calls."""
+
+
+class CalibrationJob:
+    """Making one checks all that can be checked without loading the model."""
+
+    def __init__(self, request: CalibrationRequest, access: Access, progress: OnProgress | None) -> None:
+        self._request, self._access, self._progress = request, access, progress
+        self._device = choose_device(request.device)
+        self._source = open_source(
+            Selection.of(source=request.location, revision=request.revision, loader="diffusers"), access
+        )
+        self._is_pipeline = self._source.model.is_pipeline
+        self._restored = files.restore(request.restore_from) if request.restore_from else None
+        self._parts = self._backbones()
+        check_has_no_code(self._source.model)
+        self._places = files.Destinations.of(request, self._source, list(self._parts))
+        self._prompts, self._held_out = prompts_for(request, access, is_pipeline=self._is_pipeline)
+        self._notes: list[str] = []
+
+    def _backbones(self) -> dict[str, Part]:
+        model, request = self._source.model, self._request
+        if not self._is_pipeline and (model.parts[0].library != "transformers" or model.parts[0].folder):
+            raise HubconvError(
+                "Calibrating runs the model, so it needs a whole diffusers pipeline or a transformers "
+                f"language model, and {model.name} is neither. Give the repo that has model_index.json or "
+                "config.json."
+            )
+        available = (
+            {part.folder: part for part in model.parts}
+            if self._is_pipeline
+            else {LANGUAGE_MODEL: model.parts[0]}
+        )
+        usual = next((name for name in ("unet", "transformer") if name in available), next(iter(available)))
+        names = list(self._restored[0].components) if self._restored else request.backbone or [usual]
+        typed = [name for name in request.dtypes if name != "default" and self._is_pipeline]
+        if unknown := [name for name in (*names, *typed) if name not in available]:
+            raise UsageError(
+                f"{model.name} has no component {unknown[0][:100]}. Choose among: {some_of(available, 12)}."
+            )
+        for name in names:
+            refuse_quantized(available[name])
+            if self._restored and (
+                difference := difference_from(self._restored[0].components[name], available[name].checkpoint)
+            ):
+                raise HubconvError(
+                    f"{request.restore_from} was made from another model: {difference}. Calibrate this one."
+                )
+        for pattern in request.keep:
+            if not any(
+                any(map(Globs([pattern]).match, available[name].checkpoint.tensors)) for name in names
+            ):
+                raise HubconvError(
+                    f"--keep {pattern!r} matches no layer. `hubconv inspect --tensors` lists them."
+                )
+        return {name: available[name] for name in names}
+
+    @torch.no_grad()
+    def run(self) -> CalibrationResult:
+        request, subject = self._request, self._load()
+        backbones = {name: subject.backbone(name) for name in self._parts}
+        record, tensors = self._restored or self._measure(subject)
+        has_convolutions = any(
+            len(layer.shape) == 4 for own in record.components.values() for layer in own.layers.values()
+        )
+        self._notes += request.idle_notes(
+            is_pipeline=self._is_pipeline, has_convolutions=has_convolutions, on_cpu=self._device == "cpu"
+        )
+        if (dtype := record.settings.get("model_dtype", request.model_dtype)) != request.model_dtype:
+            self._notes.append(
+                f"It was calibrated in {dtype}. For the same outputs, give that to --model-dtype."
+            )
+        expected = [] if self._restored else self._outputs(subject, "judging the original")
+        buffers = {name: unsaved_buffers(backbones[name]) for name in self._places.checkpoints}
+        originals = {
+            name: backbones[name].state_dict() for name in self._places.checkpoints if not request.compress
+        }
+        for name, backbone in backbones.items():
+            quantize(backbone, name, record, tensors, compress=request.compress)
+        if expected:
+            found = self._outputs(subject, "judging the result")
+            record = record.model_copy(
+                update={
+                    "evidence": (evidence.psnr if self._is_pipeline else evidence.divergence)(expected, found)
+                }
+            )
+            if self._is_pipeline:
+                tensors[PICTURE] = torch.frombuffer(
+                    bytearray(evidence.side_by_side(expected, found)), dtype=torch.uint8
+                )
+        # First, so that an export that fails can be repeated with --restore-from.
+        if self._places.calibration:
+            files.write_whole(self._places.calibration, partial(files.save_calibration, record, tensors))
+        for name, path in self._places.checkpoints.items():
+            own = record.model_copy(update={"components": {name: record.components[name]}})
+            own_tensors = {
+                key: tensor for key, tensor in tensors.items() if key == PICTURE or key.startswith(f"{name}/")
+            }
+            state = originals.get(name) or packed_state(backbones[name], record.components[name].attention)
+            files.write_whole(
+                path, Backbone(own, own_tensors, config_of(backbones[name]), state, buffers[name]).save
+            )
+        if request.hf_ckpt_dir:
+            self._export_for_the_hub(record, tensors, request.hf_ckpt_dir)
+        return CalibrationResult(
+            source=self._source.record,
+            format=record.format,
+            algorithm=record.algorithm,
+            layers={name: len(own.layers) for name, own in record.components.items()},
+            evidence=record.evidence,
+            path=self._places.calibration,
+            checkpoints=list(self._places.checkpoints.values()),
+            hf_checkpoint=request.hf_ckpt_dir,
+            onnx=self._export_onnx(subject) if request.onnx_dir else [],
+            notes=self._notes,
+        )
+
+    def _load(self) -> Subject:
+        source = self._source
+        folder = local_folder(source, self._access) / (source.record.component or "")
+        with explaining(f"loading {source.name}"):
+            if not self._is_pipeline:
+                return LanguageModel(folder, source.model, self._request, self._device)
+            return Pipeline(
+                folder,
+                source.model,
+                self._request,
+                self._device,
+                decodes=any("vae" in name for name in self._parts),
+            )
+
+    def _measure(self, subject: Subject) -> tuple[CalibrationRecord, Stored]:
+        request, measurement = self._request, Measurement(subject, self._parts, self._request)
+        with explaining("running the model"):
+            measurement.run(
+                self._prompts, reporter("calibrating", self._progress, self._access.cancel, "prompts")
+            )
+        fitted = {
+            name: measurement.fit(name, partial(check_cancel, self._access.cancel)) for name in self._parts
+        }
+        self._notes += measurement.notes
+        if len(self._prompts) < request.calib_size:
+            self._notes.append(
+                f"There are only {len(self._prompts)} prompts. Give more with --prompts-file or --dataset."
+            )
+        if others := [
+            part.folder for part in self._source.model.primary_parts if part not in self._parts.values()
+        ]:
+            self._notes.append(f"{some_of(others)} stays in full precision. Add it with --backbone.")
+        record = CalibrationRecord(
+            source=self._source.name,
+            format=request.format,
+            algorithm=request.quant_algo,
+            block_size=request.block_size if request.format == "fp4" else 16,
+            components={name: component for name, (component, _) in fitted.items()},
+            settings={**request.model_dump(include=_RECORDED), "prompts": len(self._prompts)},
+        )
+        return record, {key: tensor for _, tensors in fitted.values() for key, tensor in tensors.items()}
+
+    def _outputs(self, subject: Subject, stage: str) -> list[torch.Tensor]:
+        report, outputs = (
+            reporter(stage, self._progress, self._access.cancel, "prompts"),
+            list[torch.Tensor](),
+        )
+        with explaining(stage):
+            for prompt in self._held_out:
+                outputs.append(subject.output(prompt, self._request.seed + len(outputs)))
+                report(len(outputs), len(self._held_out))
+        return outputs
+
+    def _export_for_the_hub(self, record: CalibrationRecord, tensors: Stored, folder: Path) -> None:
+        request, snapshot = self._request, self._source.snapshot
+        location = self._source.record.pinned if snapshot and not snapshot.offline else request.location
+        with scratch_folder() as scratch:
+            if (path := self._places.calibration) is None:
+                files.save_calibration(record, tensors, path := scratch / "calibration.safetensors")
+            result = convert(
+                str(location),
+                TARGET_OF[record.format],
+                loader="modelopt",
+                calibration=path,
+                output=folder,
+                overwrite=request.overwrite,
+                token=self._access.token,
+                progress=self._progress,
+                cancel=self._access.cancel,
+            )
+        self._notes += result.outputs[0].notes
+
+    def _export_onnx(self, subject: Subject) -> list[Path]:
+        from hubconv.calibration.simulation.onnx_export import export_onnx
+
+        calls, written = self._first_calls(subject), []
+        around = getattr(torch, self._request.trt_high_precision_dtype)
+        for name, folder in self._places.onnx_folders.items():
+            if name not in calls:
+                self._notes.append(f"{name} has no ONNX export: the pipeline does not call it as a whole.")
+                continue
+            written.append(folder / files.ONNX_FILES[0])
+            export = partial(export_onnx, subject.backbone(name).to(self._device), calls[name], around)
+            files.write_whole(written[-1], export, files.ONNX_FILES[1:])
+        return written
+
+    def _first_calls(self, subject: Subject) -> dict[str, Any]:
+        """They fix the shapes of the ONNX model's inputs."""
+        calls: dict[str, Any] = {}
+
+        def remember(name: str, _module: object, arguments: Sequence[Any], options: dict[str, Any]) -> None:
+            calls.setdefault(name, (arguments, options))
+            if len(calls) == len(self._parts):
+                raise _AllCalled
+
+        handles = [
+            subject.backbone(name).register_forward_pre_hook(partial(remember, name), with_kwargs=True)
+            for name in self._parts
+        ]
+        with suppress(_AllCalled), explaining("running the model"):
+            subject.run(self._prompts[: subject.batch_size], self._request.seed, lambda _step: None)
+        for handle in handles:
+            handle.remove()
+        return calls

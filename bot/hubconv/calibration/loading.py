@@ -1,0 +1,71 @@
+"""Opens a checkpoint, or a folder or repo in Model-Optimizer's layout, as a torch module."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from hubconv.calibration.files import checkpoints_in
+from hubconv.calibration.simulation.checkpoint import load_backbone
+from hubconv.calibration.simulation.rebuilding import rebuild
+from hubconv.calibration.subjects import explaining, local_folder
+from hubconv.job.request import Selection
+from hubconv.job.sources import Access, open_source
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.source.model import Part
+
+Found = TypeVar("Found")
+
+
+def load(
+    location: str, component: str | None, dtype: torch.dtype | None, compress: bool | None, access: Access
+) -> nn.Module:
+    path = Path(location).expanduser()
+    if (path.is_file() and path.suffix == ".pt") or (
+        path.is_dir() and checkpoints_in(path) and not any(path.glob("*.json"))
+    ):
+        files = {
+            file.stem: file
+            for file in checkpoints_in(path)
+            if path.is_file() or component in (None, file.stem)
+        }
+        backbone = load_backbone(_only(files, location))
+        with explaining(f"loading {path.name}"):
+            return backbone.model(
+                dtype,
+                compress=bool(backbone.record.settings.get("compress") if compress is None else compress),
+            )
+    source = open_source(Selection.of(source=location, component=component, loader="diffusers"), access)
+    part = _only({part.weights.folder: part for part in source.model.parts if _is_modelopt(part)}, location)
+    if not component and part.folder:
+        source = source.choosing(None, part.weights.folder)
+    # Our own reader checks the headers first, and says what is wrong with them.
+    folder, shards = (
+        local_folder(source, access),
+        {tensor.extent.blob.name for tensor in part.checkpoint.tensors.values()},
+    )
+    with explaining(f"loading {source.name}"):
+        tensors = {
+            name: tensor for shard in sorted(shards) for name, tensor in load_file(folder / shard).items()
+        }
+        return rebuild(part.config, tensors, dtype, compress=bool(compress))
+
+
+def _is_modelopt(part: Part) -> bool:
+    settings = part.config.get("quantization_config")
+    return isinstance(settings, dict) and settings.get("quant_method") == "modelopt"
+
+
+def _only(found: dict[str, Found], location: str) -> Found:
+    if len(found) > 1:
+        raise HubconvError(
+            f"{location} holds several quantized models. Choose one with component=: {some_of(found, 10)}."
+        )
+    if not found:
+        raise HubconvError(
+            f"{location} holds no such model from `hubconv calibrate` or `--for modelopt`. Load other "
+            "outputs as their card says."
+        )
+    return next(iter(found.values()))

@@ -1,0 +1,210 @@
+"""A calibration's options, checked before anything is loaded."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from hubconv.calibration.presets import PRESETS
+from hubconv.job.request import Input, Options, Text, Texts
+from hubconv_core.errors import UsageError
+from hubconv_core.formats.calibration import Algorithm, BlockSize, CollectMethod, Format
+
+_DTYPES = {
+    **dict.fromkeys(("half", "fp16", "float16"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float", "fp32", "float32"), "float32"),
+}
+_SPELLINGS = {"nvfp4": "fp4", "global-min": "global_min"}
+_LTX2_FILES = (
+    "checkpoint_path",
+    "distilled_lora_path",
+    "distilled_lora_strength",
+    "spatial_upsampler_path",
+    "gemma_root",
+)
+_COMFYUI_LAYOUT = (
+    "merged_base_safetensor_path",
+    "padding_strategy",
+    "enable_swizzle_layout",
+    "enable_layerwise_quant_metadata",
+)
+IDLE_PARAMETERS = {
+    **dict.fromkeys(_LTX2_FILES, "LTX-2 runs as a diffusers pipeline, which holds all that it needs"),
+    **dict.fromkeys(
+        _COMFYUI_LAYOUT,
+        "`hubconv convert --for comfyui --calibration FILE`, with --onto for a base, writes ComfyUI's layout",
+    ),
+    "fps": "no video file is written",
+}
+
+
+def _word(value: object) -> object:
+    word = value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+    return _SPELLINGS.get(word, word) if isinstance(word, str) else word
+
+
+def _dtype(value: object) -> str:
+    if dtype := _DTYPES.get(str(value).strip().lower().removeprefix("torch.")):
+        return dtype
+    raise UsageError(f"There is no dtype called {str(value)[:100]!r}. Choose Half, BFloat16 or Float.")
+
+
+Dtype = Annotated[Literal["float16", "bfloat16", "float32"], BeforeValidator(_dtype)]
+Place = Annotated[
+    Path | None, BeforeValidator(lambda value: Path(value).expanduser().absolute() if value else None)
+]
+Word = BeforeValidator(_word)
+
+
+class CalibrationRequest(Options):
+    source: Input = None
+    model: Annotated[Text, Word] = None
+    override_model_path: Input = None
+    revision: Text = None
+    output: Place = None
+    format: Annotated[Format, Word] = "int8"
+    quant_algo: Annotated[Algorithm, Word] = "max"
+    alpha: Annotated[float, Field(ge=0, le=1)] = 1.0
+    lowrank: Annotated[int, Field(ge=1, le=1024)] = 32
+    block_size: BlockSize = 16
+    percentile: Annotated[float, Field(gt=0, le=1)] = 1.0
+    collect_method: Annotated[CollectMethod, Word] = "default"
+    quantize_mha: bool = False
+    compress: bool = False
+    batch_size: Annotated[int, Field(ge=1, le=1024)] = 2
+    calib_size: Annotated[int, Field(ge=1, le=100_000)] = 128
+    n_steps: Annotated[int, Field(ge=1, le=1000)] = 30
+    prompts_file: Place = None
+    dataset: Text = None
+    backbone: Texts = ()
+    keep: Texts = ()
+    model_dtype: Dtype = "float16"
+    component_dtype: Texts = ()
+    trt_high_precision_dtype: Dtype = "float16"
+    cpu_offloading: bool = False
+    device: Annotated[Text, Word] = None
+    extra_param: Texts = ()
+    ltx_skip_upsampler: bool = False
+    seed: Annotated[int, Field(ge=0, lt=1 << 62)] = 0
+    hf_ckpt_dir: Place = None
+    quantized_torch_ckpt_save_path: Place = None
+    restore_from: Place = None
+    onnx_dir: Place = None
+    overwrite: bool = False
+
+    @property
+    def location(self) -> str:
+        return self.source or self.override_model_path or PRESETS[str(self.model)].repo
+
+    @property
+    def collected_steps(self) -> int:
+        return math.floor(self.n_steps * self.percentile + 1e-9)
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        pairs = [entry.replace("=", ":").partition(":") for entry in self.component_dtype]
+        if not all(name.strip() and colon for name, colon, _ in pairs):
+            raise UsageError("--component-dtype takes NAME:DTYPE, as in vae:Float.")
+        return {"default": self.model_dtype} | {
+            name.strip().lower(): _dtype(dtype) for name, _, dtype in pairs
+        }
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        parameters: dict[str, Any] = {}
+        for key, equals, text in (map(str.strip, entry.partition("=")) for entry in self.extra_param):
+            if not (key and equals):
+                raise UsageError("--extra-param takes KEY=VALUE, as in height=512.")
+            parameters[key] = text
+            with suppress(ValueError):
+                parameters[key] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        return parameters
+
+    @field_validator("backbone")
+    @classmethod
+    def _each_once(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(
+            dict.fromkeys(name for entry in entries for name in entry.lower().replace(",", " ").split())
+        )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        rules = {
+            f"Give a source, or --model with one of: {', '.join(PRESETS)}.": (
+                self.model not in PRESETS if self.model else not (self.source or self.override_model_path)
+            ),
+            "The source and --override-model-path both name the model. Give one.": self.source
+            and self.override_model_path,
+            "--prompts-file and --dataset both give prompts. Give one.": self.prompts_file and self.dataset,
+            "fp8 has only the default --collect-method. Leave it out, or use --format int8.": self.format
+            == "fp8"
+            and self.collect_method != "default",
+            "--quantize-mha is not for int8. Use --format fp8 or fp4.": self.format == "int8"
+            and self.quantize_mha
+            and not self.restore_from,
+            "--compress is not for int8. Use --format fp8 or fp4.": self.format == "int8"
+            and self.compress
+            and not self.restore_from,
+            "--percentile leaves none of the --n-steps to collect. Raise one of them.": self.collect_method
+            != "default"
+            and not self.collected_steps,
+            "--restore-from names nothing that exists. Check the path.": self.restore_from
+            and not self.restore_from.exists(),
+            "--output must be a file that ends in .safetensors.": self.output
+            and self.output.suffix.lower() != ".safetensors",
+        }
+        if broken := next((message for message, is_broken in rules.items() if is_broken), None):
+            raise UsageError(broken)
+        _ = self.dtypes, self.parameters
+        return self
+
+    def idle_notes(self, *, is_pipeline: bool, has_convolutions: bool, on_cpu: bool) -> Iterator[str]:
+        """A sentence for each option that was given and does nothing."""
+        collects = self.format == "int8" and has_convolutions
+        reasons: list[tuple[object, str, str]] = [
+            (
+                self.restore_from,
+                "format quant_algo alpha lowrank block_size percentile collect_method quantize_mha "
+                "calib_size prompts_file dataset backbone keep",
+                "the calibration is restored",
+            ),
+            (self.quant_algo != "smoothquant", "alpha", "only SmoothQuant uses it"),
+            (self.quant_algo != "svdquant", "lowrank", "only SVDQuant uses it"),
+            (self.format != "fp4", "block_size", "only fp4 has blocks"),
+            (
+                not collects,
+                "collect_method percentile",
+                "it applies only to the inputs of int8 Conv2d layers",
+            ),
+            (
+                self.collect_method == "default",
+                "percentile",
+                "the default --collect-method looks at every step",
+            ),
+            (not self.onnx_dir, "trt_high_precision_dtype", "it applies only with --onnx-dir"),
+            (
+                not is_pipeline,
+                "n_steps batch_size cpu_offloading component_dtype",
+                "a language model is one module, and reads each text once, alone",
+            ),
+            (on_cpu, "cpu_offloading", "the model runs on the CPU"),
+            (True, "ltx_skip_upsampler", "the upsampler comes after the backbone, so hubconv never runs it"),
+        ]
+        said = set()
+        for applies, options, reason in reasons:
+            for option in options.split():
+                if (
+                    applies
+                    and option not in said
+                    and getattr(self, option) != type(self).model_fields[option].default
+                ):
+                    said.add(option)
+                    yield f"--{option.replace('_', '-')} does nothing here: {reason}."
+        for key in self.parameters:
+            if key in IDLE_PARAMETERS:
+                yield f"--extra-param {key} does nothing here: {IDLE_PARAMETERS[key]}."

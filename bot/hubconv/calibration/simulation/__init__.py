@@ -1,0 +1,1 @@
+"""Quantized layers that run in torch, and the files that hold them."""

@@ -1,0 +1,214 @@
+"""What the API returns, and what `--json` prints."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from hubconv.card.render import render_documents
+from hubconv.card.snippets import Location
+from hubconv_core.engine.workers import check_cancel
+from hubconv_core.formats.calibration import Evidence
+from hubconv_core.receipt.records import (
+    ErrorRecord,
+    FileRecord,
+    LoraRecord,
+    OutputRecord,
+    Record,
+    SourceRecord,
+)
+from hubconv_core.targets import format_of
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a stage, such as `converting`, `uploading` or `calibrating`, has come."""
+
+    stage: str
+    done: int
+    total: int
+    unit: str = "bytes"
+
+
+OnProgress = Callable[[Progress], None]
+
+
+def reporter(
+    stage: str, progress: OnProgress | None, cancel: threading.Event | None, unit: str = "bytes"
+) -> Callable[[int, int], None]:
+    """A function that passes progress on, and raises once the caller has cancelled."""
+
+    def report(done: int, total: int) -> None:
+        check_cancel(cancel)
+        if progress:
+            progress(Progress(stage, done, total, unit))
+
+    return report
+
+
+class TensorGroup(Record):
+    """Tensors that are treated alike."""
+
+    # The new dtype, or the reason for keeping them.
+    label: str
+    tensors: int
+    source_bytes: int
+    examples: list[str]
+
+
+class OutputResult(Record):
+    target: str
+    loader: str
+    # The folder that the files' paths are relative to; None if they went to the Hub alone.
+    path: Path | None
+    url: str | None = None
+    # In a dry run, sizes are exact and hashes are None.
+    files: list[FileRecord]
+    status: Literal["planned", "converted", "published", "up to date"]
+    # Whether it took the place of earlier files, or in a dry run would.
+    updated: bool = False
+    # Those files. One in a repo starts with the repo's ID and a colon, if the output is also on disk.
+    replaced: list[str] = []
+    deleted: list[str] = []
+    # Who can see the repo; None if nothing is published.
+    visibility: Literal["public", "gated", "private"] | None = None
+    description: str
+    family: str
+    source_bytes: int
+    weight_bytes: int
+    converted: list[TensorGroup] = []
+    kept: list[TensorGroup] = []
+    error: ErrorRecord | None
+    notes: list[str]
+    # What a card is rendered from.
+    _record: OutputRecord
+    _location: Location = Location()
+
+    def documents(self) -> dict[str, bytes]:
+        """This output's model card (`README.md`), error picture and receipt, by file name."""
+        return render_documents([self._record], self._location)
+
+    def _published_as(self, record: OutputRecord, location: Location) -> Self:
+        result = self.model_copy()
+        result._record, result._location = record, location
+        return result
+
+    @property
+    def outcome(self) -> str:
+        """The status as people are told it: "updated" if earlier files gave way."""
+        return "updated" if self.updated and self.status != "planned" else self.status
+
+    @property
+    def remarks(self) -> list[str]:
+        """The notes, and the files that gave way, as sentences."""
+        verbs = ("Would replace", "Would delete") if self.status == "planned" else ("Replaced", "Deleted")
+        listed = zip(verbs, (self.replaced, self.deleted), strict=True)
+        return [*self.notes, *(f"{verb} {', '.join(paths)}." for verb, paths in listed if paths)]
+
+    @classmethod
+    def of(cls, record: OutputRecord, **outcome: Any) -> Self:
+        facts = record.model_dump(
+            include={"target", "loader", "description", "source_bytes", "files", "error", "notes"}
+        )
+        derived = {"family": record.hints.get("family", ""), "weight_bytes": record.weight_bytes}
+        result = cls(**facts | derived | outcome)
+        result._record = record
+        return result
+
+
+class Result(Record):
+    source: SourceRecord
+    base: SourceRecord | None = None
+    loras: list[LoraRecord] = []
+    outputs: list[OutputResult]
+    # Source files that no output takes, with the reason.
+    left_out: dict[str, str] = {}
+    fetch_bytes: int = 0
+    scratch_bytes: int = 0
+
+
+class CalibrationResult(Record):
+    source: SourceRecord
+    format: str
+    algorithm: str
+    # How many are quantized in each backbone.
+    layers: dict[str, int]
+    evidence: Evidence | None
+    # The calibration file; None if it was restored and no `output` was given.
+    path: Path | None
+    checkpoints: list[Path]
+    hf_checkpoint: Path | None
+    onnx: list[Path]
+    notes: list[str]
+
+
+class JobResult(Record):
+    source: str
+    to: list[str]
+    outputs: list[OutputResult] = []
+    error: str | None = None
+
+
+class BatchResult(Record):
+    jobs: list[JobResult]
+
+
+class TensorSummary(Record):
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class PartSummary(Record):
+    path: str
+    role: Literal["model", "companion"]
+    family: str
+    files: int
+    bytes: int
+    parameters: int
+    tensor_count: int
+    dtypes: dict[str, int]
+    quantized: str | None
+    metadata: dict[str, str]
+    tensors: list[TensorSummary] | None
+
+
+class TargetSummary(Record):
+    """The size of the weights that a target would write, or why it refuses."""
+
+    target: str
+    loader: str | None = None
+    bytes: int | None = None
+    estimated: bool = False
+    refusal: str | None = None
+
+
+class Inspection(Record):
+    source: SourceRecord
+    parts: list[PartSummary] = []
+    loaders: list[str] = []
+    targets: list[TargetSummary] = []
+    # Only if the source holds several models: the option that chooses each, and its size.
+    candidates: dict[str, int] = {}
+
+    def refusals(self) -> dict[str, str]:
+        """Each reason once, under the formats that it rules out."""
+        formats: dict[str, dict[str, None]] = {}
+        for target in self.targets:
+            if target.refusal:
+                formats.setdefault(target.refusal, {})[format_of(target.target)] = None
+        return {", ".join(names): reason for reason, names in formats.items()}
+
+
+class Verification(Record):
+    ok: bool
+    problems: list[str]
+    files: int
+    tensors: int
+    # False if the source was local and none was given, so that values could not be compared.
+    compared: bool
+    # What could not be checked, in sentences. JSON leaves it out when there is nothing.
+    not_compared: list[str] = Field(default=[], exclude_if=lambda sentences: not sentences)

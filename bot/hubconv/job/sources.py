@@ -1,0 +1,252 @@
+"""Opens whatever SOURCE names: a local file or folder, or a place on the Hub."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hubconv.hub.address import Address, is_url, parse_address
+from hubconv.job.inherited_card import Inherited, inherited_fields
+from hubconv.job.request import Selection, split_lora
+from hubconv_core.blob import Blob, LocalBlob, sha256_of
+from hubconv_core.errors import HubconvError, UsageError, some_of
+from hubconv_core.formats.png import manifest_path
+from hubconv_core.models import family
+from hubconv_core.planner import Planner
+from hubconv_core.receipt.fingerprint import content_of
+from hubconv_core.receipt.naming import lora_suffix
+from hubconv_core.receipt.recording import Origin
+from hubconv_core.receipt.records import LoraRecord, SourceRecord
+from hubconv_core.source.model import Model
+from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
+from hubconv_core.source.side_files import licences_of
+from hubconv_core.source.tree import Tree, as_text, local_tree
+from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, set_of
+from hubconv_core.transforms.chain import Inputs
+from hubconv_core.transforms.lora.adapter import read_adapter
+from hubconv_core.units import format_size
+
+if TYPE_CHECKING:
+    from hubconv.hub.client import Hub
+    from hubconv.hub.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Access:
+    """What one call may use."""
+
+    token: str | bool | None = None
+    cancel: threading.Event | None = None
+    # For a public server: no path, family file or cached repo of the machine's own.
+    hub_only: bool = False
+    # The name of the token's owner, if the caller has asked the Hub already.
+    account_name: str | None = None
+    # For jobs that run at once: wait for an output that another is writing, and do not fail.
+    waits_for_lock: bool = False
+
+    @cached_property
+    def hub(self) -> "Hub":
+        # A local conversion never pays for importing the Hub client.
+        from hubconv.hub.client import Hub
+
+        return Hub(self.token, self.cancel)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    tree: Tree
+    choice: Choice
+    # The folder that was named, if it is local.
+    folder: Path | None = None
+    snapshot: "Snapshot | None" = None
+    base: "Source | None" = None
+    # Each with its strength.
+    loras: "tuple[tuple[Source, float], ...]" = ()
+
+    @property
+    def with_others(self) -> "list[Source]":
+        return [self, *([self.base] if self.base else []), *(lora for lora, _ in self.loras)]
+
+    @cached_property
+    def origin(self) -> Origin:
+        """For the receipt. It reads local LoRAs whole, and a sample of a local model."""
+        models = [self.model, self.base.model] if self.base else [self.model]
+        contents = [content_of(_files_of(part.weights for part in model.primary_parts)) for model in models]
+        for weights in self._lora_weights:
+            # LoRAs are small. With their hashes known, a rerun need not fetch a model from the Hub.
+            for blob in [*_files_of([weights]), *licences_of(weights.tree.files).values()]:
+                blob.digest = blob.digest or sha256_of(blob)
+            contents.append(content_of(_files_of([weights])))
+        loras = [LoraRecord(source=lora.record, strength=strength) for lora, strength in self.loras]
+        hashes = self.snapshot.hashes if self.snapshot else {}
+        return Origin(self.record, self.base.record if self.base else None, loras, hashes, contents)
+
+    @property
+    def suffix(self) -> str:
+        return lora_suffix(self.record, (lora.record for lora, _ in self.loras))
+
+    @cached_property
+    def planner(self) -> Planner:
+        model = self.model
+        with _asking_for_one_file():
+            base = self.base.model if self.base else None
+        adapters = [
+            read_adapter(weights, lora.name, strength)
+            for weights, (lora, strength) in zip(self._lora_weights, self.loras, strict=True)
+        ]
+        return Planner(Inputs(replace(model, suffix=self.suffix), base, adapters))
+
+    @cached_property
+    def _lora_weights(self) -> list[WeightSet]:
+        with _asking_for_one_file():
+            return [select_adapter(lora.tree, lora.name, lora.choice) for lora, _ in self.loras]
+
+    @cached_property
+    def record(self) -> SourceRecord:
+        """Names what was chosen as the source spells it, whatever the user typed."""
+        choice, snapshot = self.choice.spelled_as_in(self.tree), self.snapshot
+        return SourceRecord(
+            name=self.name,
+            repo=snapshot.repo if snapshot else None,
+            commit=snapshot.commit if snapshot else None,
+            file=choice.file,
+            component=choice.component,
+            restricted=snapshot.private or snapshot.gated if snapshot else self._card.asks_for_terms,
+            card=self._card.fields,
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        offline = ["The Hub could not be reached, so only the files in the Hub cache were used."]
+        return (offline if self.snapshot and self.snapshot.offline else []) + self._card.notes
+
+    @cached_property
+    def _card(self) -> Inherited:
+        return inherited_fields(self.tree)
+
+    @cached_property
+    def model(self) -> Model:
+        return select_model(self.tree, self.name, self.choice)
+
+    def choosing(self, file: str | None, component: str | None) -> "Source":
+        return replace(self, choice=replace(self.choice, file=file, component=component))
+
+    @property
+    def bytes_fetched(self) -> int:
+        return sum(
+            getattr(blob, "bytes_read", 0)
+            for source in self.with_others
+            for blob in source.tree.files.values()
+        )
+
+
+@contextmanager
+def _asking_for_one_file() -> Iterator[None]:
+    """--file and --component choose within the source, so they are no remedy for a base or a LoRA."""
+    try:
+        yield
+    except AmbiguousSource as ambiguity:
+        listed = [
+            f"{option.partition(' ')[2]} ({format_size(size)})"
+            for option, size in ambiguity.candidates.items()
+        ]
+        raise HubconvError(
+            f"{ambiguity.source} holds several sets of weights: {some_of(listed, 10)}. Give one by its "
+            "path or URL, as in hf://org/model/file.safetensors."
+        ) from None
+
+
+def _files_of(sets: Iterable[WeightSet]) -> list[Blob]:
+    return [weights.tree.files[path] for weights in sets for path in weights.paths]
+
+
+def open_source(selection: Selection, access: Access) -> Source:
+    """The model, with its merge base and LoRAs."""
+    source = _open_one(selection, access)
+    base = (
+        _open_one(Selection.of(source=selection.onto, loader="comfyui"), access) if selection.onto else None
+    )
+    loras = [
+        (_open_one(Selection.of(source=text), access), share)
+        for text, share in map(split_lora, selection.lora)
+    ]
+    return replace(source, base=base, loras=tuple(loras))
+
+
+def _open_one(selection: Selection, access: Access) -> Source:
+    if access.hub_only and selection.family and selection.family.lower() not in family.built_in():
+        raise UsageError(f"The family must be one of: {', '.join(family.built_in())}.")
+    chosen_family = family.load(selection.family) if selection.family else None
+    choice = Choice(selection.file, selection.component, selection.loader, chosen_family, not access.hub_only)
+    text = selection.source
+    if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).exists():
+        if selection.revision:
+            raise UsageError(f"{text} is a local path, so --revision does not apply. Leave it out.")
+        return _open_local(path, choice)
+    address = hub_address(text, hub_only=access.hub_only)
+    if address.revision and selection.revision not in (None, address.revision):
+        raise UsageError(f"The source names revision {address.revision}, and --revision another. Give one.")
+    return _open_hub(
+        Address(address.repo, address.revision or selection.revision, address.path), choice, access
+    )
+
+
+def hub_address(text: str, *, hub_only: bool = False) -> Address:
+    """For a source that is not a local path."""
+    address = parse_address(text)
+    if address and (is_url(text) or not set_of(text)):
+        return address
+    if hub_only:
+        raise UsageError("That is not a Hub model. Give a repo ID such as org/model, or its URL.")
+    raise HubconvError(f"{text} does not exist, and is not a repo ID such as org/model. Check the path.")
+
+
+def _open_local(path: Path, choice: Choice) -> Source:
+    path = path.absolute()
+    if path.is_dir():
+        return Source(_folder_name(path), local_tree(path), choice, folder=path)
+    if choice.file or choice.component:
+        raise UsageError(f"{path.name} is a file, so --file and --component do not apply. Leave them out.")
+    if not path.is_file():
+        raise HubconvError(f"{path} is not a regular file. Save the weights to disk first.")
+    own_set = set_of(path.name)
+    if path.name in ("config.json", "model_index.json"):
+        return _open_local(path.parent, choice)
+    choice = replace(choice, file=as_text(path.name))
+    if own_set and own_set[0].partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
+        return Source(_folder_name(path.parent), local_tree(path.parent, recursive=False), choice)
+    describing = [manifest_path(path.name), *["adapter_config.json"] * path.name.startswith("adapter_model")]
+    # The other neighbours of a loose file, in Downloads say, are no part of it.
+    shards = [
+        p for p in path.parent.iterdir() if (own_set and set_of(p.name) == own_set) or p.name in describing
+    ]
+    blobs = [LocalBlob(as_text(file.name), file) for file in sorted({path, *shards}) if file.is_file()]
+    name = as_text(own_set[0] if own_set else path.stem)
+    return Source(name, Tree({blob.name: blob for blob in blobs}), choice)
+
+
+def _folder_name(folder: Path) -> str:
+    folder = folder.resolve()
+    in_hub_cache = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
+    if in_hub_cache:
+        return folder.parents[1].name.rpartition("--")[2]
+    return as_text(folder.name) or "model"
+
+
+def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
+    from hubconv.hub.snapshot import open_snapshot
+
+    snapshot = open_snapshot(access.hub, address.repo, address.revision, use_cache=not access.hub_only)
+    path = address.path.strip("/")
+    if path in snapshot.tree.files and path.endswith((".md", "config.json", "model_index.json")):
+        path = path.rpartition("/")[0]
+    if path:
+        if {choice.file, choice.component} - {None, path}:
+            raise UsageError(f"The URL chooses {path}, so --file and --component do not apply.")
+        is_folder = any(name.startswith(f"{path}/") for name in snapshot.tree.files)
+        choice = replace(choice, file=None if is_folder else path, component=path if is_folder else None)
+    return Source(snapshot.repo, snapshot.tree, choice, snapshot=snapshot)

@@ -1,0 +1,194 @@
+"""A conversion whose outputs go to disk."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from hubconv.job.bundles import Bundle, Planned, job_result, output_path, output_result
+from hubconv.job.failures import add_remarks
+from hubconv.job.request import Request
+from hubconv.job.results import OnProgress, Result, reporter
+from hubconv.job.sources import Access, Source
+from hubconv.output.local_folder import LocalFolder, check_disk
+from hubconv.output.occupancy import Changes, outdated_notes, with_changes
+from hubconv.output.opening import check_intact, files_of
+from hubconv.output.sameness import has_the_same_bytes, licence_notes, may_be_the_same, will_be_the_same
+from hubconv.output.staging import Staging, scratch_folder
+from hubconv_core.engine.run import Schedule, run
+from hubconv_core.engine.sink import Store, Written
+from hubconv_core.plan import PlannedFile
+from hubconv_core.receipt.recording import finished_record
+from hubconv_core.receipt.records import OutputRecord
+
+
+class LocalConversion:
+    """With `skip_done`, an output that is already there, byte for byte, is left as it is."""
+
+    def __init__(
+        self, request: Request, source: Source, bundles: Sequence[Bundle], *, skip_done: bool
+    ) -> None:
+        self._request = request
+        self._source = source
+        self._skips_done = skip_done and not request.overwrite
+        self.records = {member: member.record for bundle in bundles for member in bundle.members}
+        self.folders: dict[Planned, LocalFolder] = {}
+        for bundle in bundles:
+            path = output_path(request, source, bundle, bundles)
+            folder = LocalFolder(path, is_file=bool(request.file_name), overwrite=request.overwrite)
+            self.folders |= dict.fromkeys(bundle.members, folder)
+        self._statuses = dict.fromkeys(self.records, "planned")
+        self._changes = dict.fromkeys(self.records, Changes())
+        for member, old in self._earlier(will_be_the_same):
+            self._keep(member, old)
+        schedule = self._schedule()
+        self._fetch_bytes = source.bytes_fetched + schedule.fetch_size
+        self._scratch_bytes = schedule.scratch_size
+
+    def dry_run(self) -> Result:
+        for folder, members in self._pending().items():
+            changes = folder.assess([member.record for member in members]).changes
+            self._changes |= zip(members, changes, strict=True)
+        return self._result()
+
+    def run(
+        self, access: Access, progress: OnProgress | None, before_work: Callable[[], None] = lambda: None
+    ) -> Result:
+        """`before_work` is called once every local check has passed."""
+        with ExitStack() as stack:
+            for folder in self._pending():
+                stack.enter_context(folder.staging)
+            self._compare_with_earlier(access, progress)
+            for member, record in self.records.items():
+                if self._statuses[member] == "up to date":
+                    check_intact(files_of([record], self.folders[member].folder), [record], access, progress)
+            schedule = self._schedule()
+            pending = self._pending()
+            for folder, members in pending.items():
+                folder.check_before_work([member.record for member in members], self._source)
+            if pending:
+                size = sum(file.size for file in schedule.files) + schedule.scratch_size
+                check_disk(next(iter(pending)).folder, size, "choose another --output")
+            before_work()
+            if pending:
+                self._convert(schedule, access, progress)
+        return self._result()
+
+    def _pending(self) -> dict[LocalFolder, list[Planned]]:
+        pending: dict[LocalFolder, list[Planned]] = {}
+        for member, folder in self.folders.items():
+            if self._statuses[member] == "planned":
+                pending.setdefault(folder, []).append(member)
+        return pending
+
+    def _schedule(self) -> Schedule:
+        members = [member for members in self._pending().values() for member in members]
+        return Schedule([file for member in members for file in member.output.files])
+
+    def _earlier(
+        self, matches: Callable[[OutputRecord, OutputRecord], bool]
+    ) -> list[tuple[Planned, OutputRecord]]:
+        """Each pending output, with an earlier one in its folder that `matches` it."""
+        if not self._skips_done:
+            return []
+        return [
+            (member, old)
+            for folder, members in self._pending().items()
+            for old in folder.earlier_outputs()
+            for member in members
+            if matches(old, member.record)
+        ]
+
+    def _keep(self, member: Planned, old: OutputRecord) -> None:
+        siblings = [other for other in self.folders[member].earlier_outputs() if other != old]
+        notes = [*licence_notes(old, member.record), *outdated_notes(siblings, old)]
+        self.records[member] = old
+        self._statuses[member] = "up to date"
+        self._changes[member] = Changes(notes=notes)
+
+    def _compare_with_earlier(self, access: Access, progress: OnProgress | None) -> None:
+        """Names and file times prove nothing about a local model, so it is converted again, into hashes."""
+        candidates = dict(self._earlier(may_be_the_same))
+        if not candidates:
+            return
+        schedule = Schedule([file for member in candidates for file in member.output.files])
+        with scratch_folder() as scratch:
+            written = self._run(schedule, _DiscardingStore(scratch), "comparing", access, progress)
+        for member, old in candidates.items():
+            if has_the_same_bytes(old, finished_record(member.record, member.output, written)):
+                self._keep(member, old)
+
+    def _convert(self, schedule: Schedule, access: Access, progress: OnProgress | None) -> None:
+        pending = self._pending()
+        stagings = {
+            file: folder.staging
+            for folder, members in pending.items()
+            for member in members
+            for file in member.output.files
+        }
+        store = StagingStore(stagings)
+        written = self._run(schedule, store, "converting", access, progress)
+        finished: list[str] = []
+        try:
+            for folder, members in pending.items():
+                records = [finished_record(member.record, member.output, written) for member in members]
+                staged = {file.path: store.place(file) for member in members for file in member.output.files}
+                # Again, since files may have arrived during the conversion.
+                occupancy = folder.check(records, self._source)
+                folder.commit(records, staged, occupancy)
+                self.records |= zip(members, records, strict=True)
+                self._changes |= zip(members, occupancy.changes, strict=True)
+                self._statuses |= dict.fromkeys(members, "converted")
+                finished.append(f"{folder.path} was written.")
+        except BaseException as error:
+            add_remarks(error, finished)
+            raise
+
+    def _run(
+        self, schedule: Schedule, store: Store, stage: str, access: Access, progress: OnProgress | None
+    ) -> dict[PlannedFile, Written]:
+        report = reporter(stage, progress, access.cancel)
+        return run(
+            schedule, store, watch=lambda done: report(done, schedule.size), threads=self._request.threads
+        )
+
+    def _result(self) -> Result:
+        outputs = [
+            with_changes(
+                output_result(member.output, record, self.folders[member].folder, self._statuses[member]),
+                self._changes[member],
+            )
+            for member, record in self.records.items()
+        ]
+        return job_result(self._source, outputs, self._fetch_bytes, self._scratch_bytes)
+
+
+class StagingStore:
+    def __init__(self, stagings: Mapping[PlannedFile, Staging]) -> None:
+        self.scratch = next(iter(stagings.values())).folder
+        self._paths = {file: staging.new_file() for file, staging in stagings.items()}
+
+    def place(self, file: PlannedFile) -> Path:
+        return self._paths[file]
+
+    def finished(self, written: Written) -> None:
+        """Files move into place together, at the end."""
+
+    def abort(self) -> None:
+        """Nothing here waits."""
+
+
+class _DiscardingStore:
+    """For a run that is wanted only for its hashes."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+
+    def place(self, file: PlannedFile) -> Path:
+        return Path(os.devnull)
+
+    def finished(self, written: Written) -> None:
+        """There is no file to keep."""
+
+    def abort(self) -> None:
+        """Nothing here waits."""

@@ -1,0 +1,109 @@
+"""How a new output relates to an earlier one: the same bytes, an update of it, or another result."""
+
+from hubconv_core.errors import some_of
+from hubconv_core.models.family import built_in
+from hubconv_core.receipt.records import OutputRecord
+
+
+def will_be_the_same(old: OutputRecord, planned: OutputRecord) -> bool:
+    """Whether the plan alone proves it. For a local model it never does."""
+    if planned.key is None or old.identity != planned.identity:
+        return False
+    return old.key == planned.key or (old.inputs is not None and old.inputs == planned.inputs)
+
+
+def may_be_the_same(old: OutputRecord, planned: OutputRecord) -> bool:
+    """Whether only converting a local model again can tell."""
+    if planned.key is not None or old.identity != planned.identity or _contents_differ(old, planned):
+        return False
+    sizes = {file.path: file.bytes for file in old.files}
+    if sizes.keys() != {file.path for file in planned.files}:
+        return False
+    return all(file.estimated or file.bytes == sizes[file.path] for file in planned.files)
+
+
+def has_the_same_bytes(old: OutputRecord, finished: OutputRecord) -> bool:
+    return old.identity == finished.identity and _hashes(old) == _hashes(finished)
+
+
+def _hashes(record: OutputRecord) -> dict[str, str | None]:
+    # An index follows from its shards, and publishing may rewrite it.
+    return {file.path: file.sha256 for file in record.files if ".safetensors.index." not in file.path}
+
+
+def other_result(old: OutputRecord, new: OutputRecord) -> str | None:
+    """Describes `old` if `new` is no update of it, as in "fp8 weights of org/model with another --keep".
+
+    An update has the same recipe. Only the source's version, hubconv's or the size of shards may differ.
+    """
+    described = f"{old.target} weights of {old.source.name}"
+    if old.model != new.model:
+        others = some_of(source.name for source in old.sources[1:])
+        return f"{described} with {others}" if others else described
+    if old.identity != new.identity:
+        return f"{described} for {old.loader}"
+    old_recipe, new_recipe = _recipe(old), _recipe(new)
+    differences = [option for option in new_recipe if old_recipe[option] != new_recipe[option]]
+    # An input on the Hub is known by its name. Local ones often share theirs, as `checkpoint-500`.
+    inputs = zip(old.sources[1:], old.contents[1:], new.contents[1:], strict=False)
+    differences += [source.name for source, before, now in inputs if before != now and not source.repo]
+    return f"{described}, made with another {' and '.join(differences)}" if differences else None
+
+
+def _recipe(record: OutputRecord) -> dict[str, object]:
+    options = record.options
+    return {
+        "LoRA strength": [lora.strength for lora in record.loras],
+        "--keep": options.keep,
+        "--exclude": options.exclude,
+        # A built-in family's rules change with hubconv, which makes an update.
+        "--family": options.family if options.family in built_in() else options.family_sha256,
+        "--tensor-type": options.tensor_type,
+        "--arch": options.arch,
+        "--imatrix": options.imatrix and options.imatrix.sha256,
+        "--calibration": options.calibration and options.calibration.sha256,
+        "--scale-search": options.scale_search,
+    }
+
+
+def is_of_another_version(sibling: OutputRecord, new: OutputRecord) -> bool:
+    """Whether two outputs of one model were made from different weights, settings or tokenizers."""
+    if sibling.model != new.model:
+        return False
+    if not (sibling.contents and new.contents):
+        # The receipts of hubconv 0.1.0 have only commits to go by.
+        return [source.commit for source in sibling.sources] != [source.commit for source in new.sources]
+    if sibling.loader == new.loader and _hashes_differ(sibling.model_keys, new.model_keys):
+        return True
+    return _contents_differ(sibling, new) or _copies_differ(sibling, new)
+
+
+def _contents_differ(old: OutputRecord, new: OutputRecord) -> bool:
+    return any(map(_hashes_differ, old.contents, new.contents))
+
+
+def _copies_differ(sibling: OutputRecord, new: OutputRecord) -> bool:
+    """For variants that each have a folder, with their own copy of the tokenizer."""
+
+    def copies(record: OutputRecord) -> dict[str, str | None]:
+        own = {path.removeprefix(f"{record.folder}/"): sha256 for path, sha256 in _hashes(record).items()}
+        return {path: sha256 for path, sha256 in own.items() if "token" in path or "template" in path}
+
+    theirs, ours = copies(sibling), copies(new)
+    return any(_hashes_differ(theirs[path], ours[path]) for path in theirs.keys() & ours.keys())
+
+
+def _hashes_differ(left: str | None, right: str | None) -> bool:
+    return left is not None and right is not None and left != right
+
+
+def licence_notes(old: OutputRecord, planned: OutputRecord) -> list[str]:
+    """A change to the source's card calls for no conversion, but a new licence must not go unnoticed."""
+    notes = []
+    for before, now in zip(old.sources, planned.sources, strict=False):
+        if any(before.card.get(key) != now.card.get(key) for key in ("license", "license_name")):
+            notes.append(
+                f"The licence on the card of {now.name} has changed since this was converted. "
+                "--overwrite carries the new one over."
+            )
+    return notes

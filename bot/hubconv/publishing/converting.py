@@ -1,0 +1,80 @@
+"""A conversion with `--push` or `--pr`."""
+
+import shlex
+from collections.abc import Sequence
+
+from hubconv.job.bundles import Bundle, job_result, output_result
+from hubconv.job.failures import add_remarks
+from hubconv.job.request import Request
+from hubconv.job.results import OnProgress, Result
+from hubconv.job.sources import Access, Source
+from hubconv.output.local_conversion import LocalConversion
+from hubconv.publishing.delivery import delivering, prepare
+from hubconv.publishing.from_disk import publish_from_disk, with_outcome
+from hubconv.publishing.publication import Publication, plan_publications
+from hubconv.publishing.rights import Account
+from hubconv.publishing.streaming import Stream
+from hubconv_core.errors import HubconvError
+
+
+def convert_and_publish(
+    request: Request, source: Source, bundles: Sequence[Bundle], access: Access, progress: OnProgress | None
+) -> Result:
+    account = Account(access.hub, access.account_name)
+    if any(each.snapshot and each.snapshot.offline for each in source.with_others):
+        raise HubconvError("The Hub could not be reached, so nothing can be published. Check the network.")
+    if request.output:
+        result, publications = _through_disk(request, source, bundles, account, access, progress)
+    else:
+        members = [member for bundle in bundles for member in bundle.members]
+        publications = plan_publications(account, request, [member.record for member in members])
+        stream = Stream(members, publications)
+        outputs = [output_result(member.output, member.record, None, "planned") for member in members]
+        result = job_result(
+            source, outputs, source.bytes_fetched + stream.schedule.fetch_size, stream.scratch_bytes
+        )
+        if not request.dry_run:
+            stream.publish(access, progress, request.threads)
+    outputs = [with_outcome(output, index, publications) for index, output in enumerate(result.outputs)]
+    return result.model_copy(update={"outputs": outputs})
+
+
+def _through_disk(
+    request: Request,
+    source: Source,
+    bundles: Sequence[Bundle],
+    account: Account,
+    access: Access,
+    progress: OnProgress | None,
+) -> tuple[Result, list[Publication]]:
+    """The local output is finished first, so that no failure to publish can cost it."""
+    work = LocalConversion(request, source, bundles, skip_done=True)
+    publications = plan_publications(account, request, list(work.records.values()))
+    if request.dry_run:
+        return work.dry_run(), publications
+    result = None
+    try:
+        with delivering(publications, progress) as uploader:
+            result = work.run(access, progress, before_work=lambda: prepare(publications))
+            roots = [folder.folder for folder in work.folders.values()]
+            publish_from_disk(publications, list(work.records.values()), roots, uploader)
+    except BaseException as error:
+        if result:
+            add_remarks(error, _ways_to_publish_later(request, work, publications))
+        raise
+    return result, publications
+
+
+def _ways_to_publish_later(
+    request: Request, work: LocalConversion, publications: Sequence[Publication]
+) -> list[str]:
+    flags = [
+        f"--{name}" for name in ("pr", "private", "public", "gated", "overwrite") if getattr(request, name)
+    ]
+    folders = list(work.folders.values())
+    commands = [
+        shlex.join(["hubconv", "push", str(folders[index].path), "--repo", publication.repo, *flags])
+        for publication in publications
+        for index in publication.pending
+    ]
+    return [f"The local output was kept: `{command}` publishes it." for command in dict.fromkeys(commands)]

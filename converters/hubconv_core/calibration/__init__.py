@@ -1,1 +1,0 @@
-"""Calibrated quantization. Only `file.py` works without torch, and only it is imported to convert."""

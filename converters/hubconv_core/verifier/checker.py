@@ -1,0 +1,274 @@
+"""Goes through an output's files and tensors, and collects what is wrong with them."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from hubconv_core.blob import Blob, sha256_of
+from hubconv_core.dtypes import FULL_PRECISION, Bytes, to_float32
+from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
+from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.formats import gguf, safetensors
+from hubconv_core.formats.png import reading as png_reading
+from hubconv_core.globs import Globs
+from hubconv_core.receipt.records import FileRecord, OutputRecord
+from hubconv_core.source.model import Model, Part, sign_of_quantization
+from hubconv_core.source.tree import Tree
+from hubconv_core.source.weight_sets import set_name
+from hubconv_core.targets import find_target
+from hubconv_core.tensor import Checkpoint, Reader, Tensor
+from hubconv_core.transforms.dequantize import dequantize
+from hubconv_core.transforms.experts import split_experts
+from hubconv_core.transforms.scaled import Scaled
+from hubconv_core.verifier import settings
+from hubconv_core.verifier.settings import StoredPart
+from hubconv_core.verifier.tolerances import LOSSY_TYPES, Distance, distance
+
+_READERS: dict[str, Callable[[Blob], Checkpoint]] = {
+    "GGUF": gguf.read,
+    "PNG": partial(png_reading.read, beside=None),
+}
+# The receipt rounds its errors, and the kernels sum in float32.
+_MARGIN = 1.02
+
+
+class Verifier:
+    """Collects `problems`; none means that the output is sound."""
+
+    def __init__(self, tree: Tree, watch: Callable[[int, int], None]) -> None:
+        self.problems: list[str] = []
+        self.not_compared: list[str] = []
+        self.files = self.tensors = 0
+        self._tree = tree
+        self._watch = watch
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._done = self.total = 0
+
+    def check_files(self, outputs: Sequence[OutputRecord], *, tensors_follow: bool = False) -> None:
+        records = {file.path: file for output in outputs for file in output.files}
+        sets = {set_name(path) for path in records} - {None}
+        for path in self._tree.files:
+            if path not in records and set_name(path) in sets:
+                self.problems.append(f"{path} is not in the receipt, and a loader may take it for the model.")
+        tasks = []
+        for path, record in records.items():
+            blob = self._tree.files.get(path)
+            if blob is None:
+                self.problems.append(f"{path} is missing.")
+            elif blob.size != record.bytes:
+                self.problems.append(f"{path} has {blob.size:,} bytes; the receipt says {record.bytes:,}.")
+            else:
+                tasks.append(partial(self._check_hash, blob, record))
+                self.total += blob.size
+        self.files += len(records)
+        if tensors_follow:
+            self.total += sum(file.bytes for output in outputs for file in output.weight_files)
+        self._run(iter(tasks))
+
+    def check_weights(self, output: OutputRecord, source: Model | None, *, knows_family: bool = True) -> None:
+        """With no source, quantized values can only be checked to be finite."""
+        by_part: dict[str, list[FileRecord]] = defaultdict(list)
+        for file in output.weight_files:
+            by_part[str(file.part)].append(file)
+        pairs: list[tuple[Tensor, Tensor | None]] = []
+        for label, files in by_part.items():
+            part = _source_part(source, label, len(by_part)) if source else None
+            try:
+                stored = StoredPart(self._tree, output, files, self._read(files))
+                decoded = stored.checkpoint
+                # Scales that were only copied from the source are tensors like any other.
+                if not (part and sign_of_quantization(part.checkpoint, part.config)):
+                    decoded = dequantize(decoded, stored.config) or decoded
+                if part.primary if part else len(by_part) == 1:
+                    self.problems += _own_problems(stored, decoded, part if knows_family else None)
+                if source and part:
+                    self.problems += _problems_against(stored, source, part)
+            except HubconvError as error:
+                self.problems.append(str(error))
+                continue
+            if part:
+                pairs += self._pair(decoded.tensors, part, output)
+            else:
+                pairs += [(tensor, None) for tensor in decoded.tensors.values()]
+        if source:
+            self.problems += settings.copy_problems(output, source)
+            self.not_compared += _not_compared(output, source)
+        self._check_pairs(pairs, output)
+
+    def _check_pairs(self, pairs: list[tuple[Tensor, Tensor | None]], output: OutputRecord) -> None:
+        pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
+        self.tensors += len(pairs)
+        reads = [extent for _, original in pairs if original for extent in original.planned_reads()]
+        is_weighted = output.options.imatrix is not None
+        fetcher = Prefetcher(FetchPlan(reads), None)
+        distances: dict[Tensor, Distance] = defaultdict(Distance)
+        faults: dict[Tensor, str] = {}
+
+        def check(
+            tensor: Tensor, original: Tensor | None, elements: range, ours: Reader, theirs: Reader
+        ) -> None:
+            expected = original.read(theirs, elements) if original else None
+            try:
+                found = _compare(tensor, original, expected, elements, ours, is_weighted=is_weighted)
+            except HubconvError:
+                faults[tensor] = "cannot be decoded"
+                found = Distance()
+            if not found.is_rounding:
+                faults[tensor] = (
+                    "differs from the source by more than rounding" if original else "is not finite"
+                )
+            self._advance(len(elements) * tensor.extent.size // max(tensor.count, 1))
+            with self._lock:
+                distances[tensor] += found
+
+        def tasks() -> Iterator[Task]:
+            for tensor, original in pairs:
+                readers = Reader(), Reader(fetcher.read)
+                for elements in tensor.chunks():
+                    yield partial(check, tensor, original, elements, *readers)
+
+        try:
+            self._run(tasks(), fetcher.close)
+        finally:
+            fetcher.close()
+        for tensor, total in distances.items():
+            if fault := faults.get(tensor) or _too_far(total, output):
+                self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
+
+    def _run(self, tasks: Iterator[Task], close: Callable[[], None] = lambda: None) -> None:
+        def abort() -> None:
+            self._stop.set()
+            close()
+
+        run_tasks(tasks, default_threads(), lambda: self._watch(self._done, self.total), abort)
+
+    def _advance(self, size: int) -> None:
+        check_cancel(self._stop)
+        with self._lock:
+            self._done += size
+
+    def _check_hash(self, blob: Blob, record: FileRecord) -> None:
+        if sha256_of(blob, self._advance) != record.sha256:
+            self.problems.append(f"{record.path} does not have the SHA-256 hash that the receipt gives.")
+
+    def _read(self, files: Sequence[FileRecord]) -> Checkpoint:
+        tensors: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        fields: dict[str, bytes] = {}
+        for file in files:
+            if blob := self._tree.files.get(file.path):
+                shard = _READERS.get(file.format.partition(",")[0], safetensors.read)(blob)
+                tensors.update(shard.tensors)
+                metadata = {**shard.metadata, **metadata}
+                fields = {**shard.fields, **fields}
+        return Checkpoint(tensors, metadata, fields)
+
+    def _pair(
+        self, stored: Mapping[str, Tensor], part: Part, output: OutputRecord
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        excluded = Globs(output.options.exclude)
+        expert_names = output.hints.get("expert_names", "").split(",")
+        expected: dict[str, Tensor] = {}
+        for name, tensor in part.checkpoint.tensors.items():
+            if name in stored:
+                expected[name] = tensor
+            elif not excluded.match(name, part.match.prefix):
+                experts = split_experts(tensor, expert_names) if expert_names[0] else []
+                expected.update({piece.name: piece for piece in experts or [tensor]})
+        if missing := [name for name in expected if name not in stored]:
+            self.problems.append(
+                f"Tensors of the source are missing from the output: {some_of(missing, 10)}."
+            )
+        if extra := [name for name in stored if name not in expected]:
+            self.problems.append(f"The output has extra tensors that the source lacks: {some_of(extra, 10)}.")
+        for name, original in expected.items():
+            if name not in stored:
+                continue
+            tensor = stored[name]
+            convertible = original.dtype in FULL_PRECISION and tensor.dtype in LOSSY_TYPES
+            if tensor.shape == original.shape and (convertible or tensor.dtype == original.dtype):
+                yield stored[name], original
+            else:
+                self.problems.append(
+                    f"Tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
+                    f"but {original.dtype} {list(original.shape)} in the source."
+                )
+
+
+def _compare(
+    tensor: Tensor,
+    original: Tensor | None,
+    expected: Bytes | None,
+    elements: range,
+    output: Reader,
+    *,
+    is_weighted: bool,
+) -> Distance:
+    """`expected` is that run of `original`, as it was read."""
+    is_scaled = isinstance(tensor.computed, Scaled)
+    if original is None or expected is None:
+        is_quantized = is_scaled or tensor.dtype in LOSSY_TYPES - FULL_PRECISION
+        return Distance(not is_quantized or bool(np.isfinite(tensor.values(output, elements)).all()))
+    if original.read_dtype == tensor.dtype and not is_scaled:
+        return Distance(np.array_equal(expected, tensor.read(output, elements)))
+    return distance(
+        tensor, to_float32(expected, original.read_dtype), elements, output, is_weighted=is_weighted
+    )
+
+
+def _too_far(total: Distance, output: OutputRecord) -> str | None:
+    """Every value is a fair rounding by now, so this judges the scales, and what the card tells of them."""
+    if not total.noise <= total.allowed:
+        return f"differs from the source by {total.relative:.1%}, which its format does not explain"
+    stated = max(output.error.worst.values(), default=0) if output.error else 0
+    if total.relative > stated * _MARGIN + 1e-5:
+        return f"differs from the source by {total.relative:.2%}, and the receipt says at most {stated:.2%}"
+    return None
+
+
+def _own_problems(stored: StoredPart, decoded: Checkpoint, part: Part | None) -> Iterator[str]:
+    """For weights that hubconv laid out itself, and did not copy as files."""
+    target = find_target(stored.output.target)
+    yield from settings.index_problems(stored)
+    if target.name == "png":
+        yield from settings.manifest_problems(stored)
+    if target.quantizes and not target.is_gguf:
+        yield from settings.scale_problems(stored, decoded.tensors, part)
+
+
+def _problems_against(stored: StoredPart, source: Model, part: Part) -> Iterator[str]:
+    if find_target(stored.output.target).is_gguf:
+        yield from settings.gguf_problems(stored, source, part)
+    else:
+        yield from settings.config_problems(stored, part)
+        yield from settings.metadata_problems(stored, part)
+
+
+def _not_compared(output: OutputRecord, source: Model) -> Iterator[str]:
+    if lacking := [file.path for file, blob in settings.copied_files(output, source).items() if not blob]:
+        yield f"These files were not compared, since the source lacks them: {some_of(lacking, 10)}."
+    if output.options.calibration:
+        yield "Input scales were not compared: they come from the calibration, not from the source."
+    if output.options.imatrix:
+        yield (
+            "The scales were not compared with the importance matrix. They were held to the error in the "
+            "receipt, and each value to its nearest code."
+        )
+
+
+def _source_part(source: Model, label: str, count: int) -> Part:
+    folder = label.rpartition("/")[0]
+    for matches in (
+        [part for part in source.parts if part.label == label],
+        [part for part in source.parts if part.role and label.endswith(f"({part.role})")],
+        [part for part in source.parts if folder and part.weights.folder == folder],
+        source.primary_parts if count == 1 else [],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    raise HubconvError(f"{source.name} has no {label}, which the output was made from. Check --against.")
