@@ -10,6 +10,7 @@ from hubconv.hub.client import Hub
 from hubconv.job.request import Publishing
 from hubconv.publishing.rights import Account
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import as_flag
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = (ROOT / "converters/hubconv_core", ROOT / "bot/hubconv", ROOT / "space/hubconv_space")
@@ -35,7 +36,7 @@ def deploy(space: str, *, private: bool) -> str:
         )
         existing = hub.api.list_repo_files(space, repo_type="space")
         if "app.py" in existing and "hubconv_space/server.py" not in existing:
-            raise HubconvError(f"{space} holds another app. Choose a new name.")
+            raise HubconvError(f"{space} holds another app.", "Choose a new name.")
         ours = tuple(f"{package.name}/" for package in PACKAGES)
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, path) for name, path in files.items()),
@@ -57,7 +58,7 @@ def main() -> None:
     try:
         print(deploy(options.space, private=options.private))
     except HubconvError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {error.worded(as_flag)}")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ class LocalBlob(Blob):
 
     def _changed(self) -> HubconvError:
         return HubconvError(
-            f"{self.name} changed while it was being read. Wait for whatever writes it, then run again."
+            f"{self.name} changed while it was being read.", "Wait for whatever writes it, then run again."
         )
 
 

@@ -1,14 +1,35 @@
-"""The errors that users see. Each message names the cause and the remedy."""
+"""The errors that users see. Each carries its cause and its remedies."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from hubconv_core.phrases import Phrase, Wording, as_argument
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
 class HubconvError(Exception):
-    """The job failed or was refused."""
+    """The job failed or was refused.
+
+    `str(error)` names options as the Python API does. Other front ends call `worded`.
+    """
+
+    def __init__(self, cause: str | Phrase, *remedies: str | Phrase) -> None:
+        self.cause = Phrase("{}", cause)
+        self.remedies = [Phrase("{}", remedy) for remedy in remedies]
+        super().__init__(self.worded(as_argument))
+
+    @property
+    def message(self) -> Phrase:
+        """The cause, the remedies, and any remarks on what the job finished or left behind."""
+        return Phrase.joining(" ", [self.cause, *self.remedies, *getattr(self, "__notes__", ())])
+
+    def worded(self, wording: Wording) -> str:
+        return self.message.worded(wording)
+
+    def __str__(self) -> str:
+        return self.worded(as_argument)
 
 
 class UsageError(HubconvError):
@@ -26,9 +47,10 @@ class Cancelled(HubconvError):
         super().__init__(message)
 
 
-def missing_extra(extra: str, purpose: str) -> HubconvError:
+def missing_extra(extra: str, purpose: str | Phrase) -> HubconvError:
     return HubconvError(
-        f"{purpose} needs the {extra} extra. In hubconv's folder, run: pip install '.[{extra}]'"
+        Phrase("{} needs the {} extra.", purpose, extra),
+        f"In hubconv's folder, run: pip install '.[{extra}]'",
     )
 
 

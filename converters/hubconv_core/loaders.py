@@ -1,6 +1,7 @@
 """Which loaders a model can be written for. A pair that would load as garbage is refused here."""
 
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
 from hubconv_core.source import lfm2_audio
 from hubconv_core.source.model import Model, Part
 from hubconv_core.targets import TARGETS, Target
@@ -20,7 +21,7 @@ _NEEDS = {
 class WrongLoader(HubconvError):
     def __init__(self, message: str, cause: str = "") -> None:
         super().__init__(message)
-        self.cause = cause
+        self.reason = cause
 
 
 def loaders_for(model: Model) -> list[str]:
@@ -74,17 +75,21 @@ def _gguf_loader(model: Model, loader: str | None) -> str:
     if (loader := loader or default) in fitting:
         return loader
     cause = _NEEDS[loader] if loader == "comfyui" else f"{loader} does not read this model as GGUF"
-    raise HubconvError(f"Cannot write GGUF for {loader}: {cause}. It works --for {' or '.join(fitting)}.")
+    raise HubconvError(
+        f"Cannot write GGUF for {loader}: {cause}.", Phrase("It works --for {}.", " or ".join(fitting))
+    )
 
 
 def _check_has_plain_tensors(part: Part) -> None:
     if part.role:
         raise HubconvError(
-            f"The {part.role} is a component only in GGUF. Use --to gguf, or leave --component out."
+            f"The {part.role} is a component only in GGUF.",
+            Phrase("Use --to=gguf, or leave --component out."),
         )
     if any(key.startswith("comfy.gguf.orig_shape.") for key in part.weights.checkpoint.fields):
         raise HubconvError(
-            f"{part.weights.label} holds reshaped tensors, so it can only be requantized. Use --to gguf."
+            f"{part.weights.label} holds reshaped tensors, so it can only be requantized.",
+            Phrase("Use --to=gguf."),
         )
 
 

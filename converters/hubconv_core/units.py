@@ -15,7 +15,7 @@ def parse_size(text: str) -> int:
         size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
         if size > 0:
             return size
-    raise UsageError(f"{text!r} is not a size. Write one such as 5GB or 500MiB.")
+    raise UsageError(f"{text!r} is not a size.", "Write one such as 5GB or 500MiB.")
 
 
 def format_size(size: float) -> str:

@@ -23,6 +23,7 @@ from hubconv_core.targets import format_of
 from hubconv_space import worker
 from hubconv_space.downloads import Downloads
 from hubconv_space.limits import Limits
+from hubconv_space.wording import error_from_json
 
 # A job that nobody has asked about for this long has lost its visitor.
 _ABANDONED_SECONDS = 120
@@ -62,9 +63,9 @@ class JobQueue:
     def submit(self, job: Job) -> None:
         with self._lock:
             if any(other.visitor == job.visitor for other in self._jobs):
-                raise HubconvError("You have a job here already. Wait for it to end, or cancel it.")
+                raise HubconvError("You have a job here already.", "Wait for it to end, or cancel it.")
             if len(self._jobs) >= self.limits.running_jobs + self.limits.waiting_jobs:
-                raise HubconvError("The queue is full. Try again in a few minutes.")
+                raise HubconvError("The queue is full.", "Try again in a few minutes.")
             self._jobs.append(job)
         threading.Thread(target=self._see_through, args=(job,), daemon=True).start()
 
@@ -90,7 +91,9 @@ class JobQueue:
         except HubconvError as error:
             job.error = error
         except OSError as error:
-            job.error = HubconvError(f"The server could not run the job ({error.strerror}). Try again later.")
+            job.error = HubconvError(
+                f"The server could not run the job ({error.strerror}).", "Try again later."
+            )
         finally:
             with self._lock:
                 self._jobs.remove(job)
@@ -121,11 +124,15 @@ class JobQueue:
                 name = default_name(job.result.source.name, formats, suffix)
                 job.download = self.downloads.keep(folder / worker.ARCHIVE_NAME, f"{name}.zip")
             return
-        error = HubconvError(last.get("error", "The job stopped unexpectedly. Try again, or report it."))
+        error = HubconvError("The job stopped unexpectedly.", "Try again, or report it.")
+        if "error" in last:
+            error = error_from_json(last["error"])
         if job.is_unwanted:
             error = Cancelled()
         elif time.monotonic() > deadline:
-            error = HubconvError("The job passed this server's time limit. Run hubconv on your own machine.")
+            error = HubconvError(
+                "The job passed this server's time limit.", "Run hubconv on your own machine."
+            )
         add_remarks(error, last.get("remarks", ()))
         raise error
 

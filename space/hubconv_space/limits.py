@@ -15,7 +15,7 @@ class RunItYourself(HubconvError):
     """A job that this server refuses and the command line would do."""
 
     def __init__(self, reason: str, request: Request) -> None:
-        super().__init__(f"{reason} This command does the same on your own machine:")
+        super().__init__(reason, "This command does the same on your own machine:")
         self.command = request.as_command()
 
 
@@ -57,8 +57,8 @@ class Limits:
         restricted = [source.name for source in sources if source.restricted]
         if restricted and not request.publishes:
             raise HubconvError(
-                f"{restricted[0]} is private or gated, and anyone with a download's link could fetch it. "
-                "Choose a new repo, which will be private."
+                f"{restricted[0]} is private or gated, and anyone with a download's link could fetch it.",
+                "Choose a new repo, which will be private.",
             )
         if plan.fetch_bytes > self.source_bytes:
             size, limit = format_size(plan.fetch_bytes), format_size(self.source_bytes)
@@ -77,5 +77,5 @@ class Limits:
 
 def _count(text: str) -> int:
     if not text.strip().isdecimal() or not 0 < int(text) <= 100:
-        raise UsageError(f"{text!r} is not a number of jobs. Give one from 1 to 100.")
+        raise UsageError(f"{text!r} is not a number of jobs.", "Give one from 1 to 100.")
     return int(text)

@@ -13,7 +13,8 @@ from hubconv_core.targets import LOADERS, TARGETS
 from hubconv_core.units import format_size
 from hubconv_space import views
 from hubconv_space.jobs import JobQueue
-from hubconv_space.service import DESTINATIONS, VISIBILITIES, Visitor, build_request, follow_job
+from hubconv_space.service import Visitor, build_request, follow_job
+from hubconv_space.wording import DESTINATIONS, LABELS, VISIBILITIES
 
 EXAMPLES = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -58,33 +59,31 @@ class Page:
 
     def _model_section(self) -> None:
         self.source = gr.Textbox(
-            label="Model", placeholder="org/model, or its URL", max_lines=1, autofocus=True
+            label=LABELS["source"], placeholder="org/model, or its URL", max_lines=1, autofocus=True
         )
         gr.Examples(
             [[name] for name in EXAMPLES], self.source, cache_examples=False, api_visibility="private"
         )
         self.summary = gr.HTML(_WAITING, elem_id="summary")
         self.candidate = gr.Radio(label="Which model?", visible=False, elem_id="candidates")
-        self.to = gr.CheckboxGroup(list(TARGETS), label="Formats", visible=False, elem_id="formats")
+        self.to = gr.CheckboxGroup(list(TARGETS), label=LABELS["to"], visible=False, elem_id="formats")
         with gr.Accordion("Advanced options", open=False):
-            self.onto = gr.Textbox(label="Merge base", placeholder="org/base, or a file's URL", max_lines=1)
+            self.onto = gr.Textbox(label=LABELS["onto"], placeholder="org/base, or a file's URL", max_lines=1)
             self.lora = gr.Textbox(
-                label="LoRAs to bake in", placeholder="org/style:0.8, one on each line", lines=2
+                label=LABELS["lora"], placeholder="org/style:0.8, one on each line", lines=2
             )
-            self.component = gr.Textbox(label="Component", placeholder="transformer", max_lines=1)
-            self.file = gr.Textbox(label="Weights file", placeholder="model.safetensors", max_lines=1)
+            self.component = gr.Textbox(label=LABELS["component"], placeholder="transformer", max_lines=1)
+            self.file = gr.Textbox(label=LABELS["file"], placeholder="model.safetensors", max_lines=1)
             # modelopt needs a calibration, which the page does not take.
             loaders = [name for name in LOADERS if name != "modelopt"]
-            self.loader = gr.Dropdown([("Follows the source", ""), *loaders], value="", label="Loader")
-            self.keep = gr.Textbox(
-                label="Keep in full precision", placeholder="One glob on each line", lines=2
-            )
+            self.loader = gr.Dropdown([("Follows the source", ""), *loaders], value="", label=LABELS["for"])
+            self.keep = gr.Textbox(label=LABELS["keep"], placeholder="One glob on each line", lines=2)
             gr.HTML(views.target_guide())
 
     def _destination_section(self) -> None:
         self.destination = gr.Radio(_labelled(DESTINATIONS), value="push", label="Send the result to")
         with gr.Row() as self.publishing:
-            self.repo = gr.Textbox(label="Repo", placeholder="Optional", max_lines=1)
+            self.repo = gr.Textbox(label=LABELS["repo"], placeholder="Optional", max_lines=1)
             self.visibility = gr.Dropdown(_labelled(VISIBILITIES), value="auto", label="Visibility")
         with gr.Row():
             self.start = gr.Button("Convert", variant="primary", interactive=False, scale=2)

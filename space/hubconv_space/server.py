@@ -51,5 +51,5 @@ def serve(host: str | None = None, port: int | None = None) -> None:
             )
         except OSError as error:
             raise HubconvError(
-                f"The server could not start on port {port}. Choose another with --port."
+                f"The server could not start on port {port}.", "Choose another with --port."
             ) from error

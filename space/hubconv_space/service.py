@@ -13,9 +13,8 @@ from hubconv.hub.client import Hub
 from hubconv.job.request import Request
 from hubconv.publishing.rights import Account
 from hubconv_space.jobs import Job, JobQueue
+from hubconv_space.wording import DESTINATIONS, VISIBILITIES
 
-DESTINATIONS = {"push": "A new repo", "pr": "A pull request", "download": "A download"}
-VISIBILITIES = {"auto": "As source", "private": "Private", "public": "Public", "gated": "Gated"}
 _UPDATE_SECONDS = 0.25
 
 
@@ -54,7 +53,7 @@ def build_request(destination: str, repo: str, visibility: str, **options: Any) 
 def follow_job(queue: JobQueue, visitor: Visitor, request: Request) -> Iterator[Job]:
     """Yields the job as it goes on, and last when it has its result. Closing the generator cancels it."""
     if request.publishes and not visitor.token:
-        raise HubconvError("Publishing needs your Hugging Face account. Sign in, or choose a download.")
+        raise HubconvError("Publishing needs your Hugging Face account.", "Sign in, or choose a download.")
     plan = hubconv.convert(
         **dict(request.model_copy(update={"dry_run": True})), hub_only=True, token=visitor.token
     )
@@ -79,5 +78,5 @@ def follow_job(queue: JobQueue, visitor: Visitor, request: Request) -> Iterator[
     finally:
         job.cancel.set()
     if job.error or not job.result:
-        raise job.error or HubconvError("The job stopped unexpectedly. Try again, or report it.")
+        raise job.error or HubconvError("The job stopped unexpectedly.", "Try again, or report it.")
     yield job

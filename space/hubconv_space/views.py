@@ -16,6 +16,7 @@ from hubconv_core.targets import TARGETS
 from hubconv_core.units import format_size
 from hubconv_space.jobs import Job
 from hubconv_space.limits import RunItYourself
+from hubconv_space.wording import as_field
 
 HEADER = "<h1>hubconv</h1><p>Convert a Hub model to the format that your loader wants.</p>"
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("image")
@@ -48,7 +49,7 @@ def failure(error: HubconvError) -> str:
             " ".join(["Cancelled. The work has stopped, and its files are gone.", *remarks_on(error)])
         )
     command = f"<pre>{_text(error.command)}</pre>" if isinstance(error, RunItYourself) else ""
-    sentence = str(error).replace(" (`hf auth login` or HF_TOKEN)", "")
+    sentence = error.worded(as_field)
     return _panel(f"<p>{_text(' '.join(sentence.split()))}</p>{command}", "error")
 
 

@@ -19,6 +19,7 @@ from hubconv.card.render import CARD_NAME, PICTURE_NAME
 from hubconv.job.failures import remarks_on
 from hubconv.job.process import prepare_process
 from hubconv.job.request import Request
+from hubconv_space.wording import error_as_json
 
 OUTPUT_FOLDER = "output"
 ARCHIVE_NAME = "result.zip"
@@ -38,7 +39,7 @@ def main() -> None:
             progress=lambda state: _send(progress=asdict(state)),
         )
     except hubconv.HubconvError as error:
-        _send(error=str(error))
+        _send(error=error_as_json(error))
         return
     except KeyboardInterrupt as interruption:
         _send(remarks=remarks_on(interruption))

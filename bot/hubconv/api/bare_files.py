@@ -47,7 +47,7 @@ def write_bare_files(
         Path(path) for path in (base, config) if path
     ]
     if len({*paths} - {path.resolve() for path in inputs}) < len(paths):
-        raise HubconvError("An output would overwrite the source, or another output. Choose another name.")
+        raise HubconvError("An output would overwrite the source, or another output.", "Choose another name.")
     if config:
         # The script stores parameters only, and its loader fails on anything else.
         (part,) = model.parts
@@ -83,7 +83,7 @@ def _vocoder(text: str) -> Model:
 def _model(text: str) -> Model:
     path = Path(text)
     if not path.is_file():
-        raise HubconvError(f"{text} was not found. Check the path.")
+        raise HubconvError(f"{text} was not found.", "Check the path.")
     # The scripts read safetensors whatever a file is called.
     name = path.name if set_of(path.name) else f"{path.name}.safetensors"
     return select_model(Tree({name: LocalBlob(name, path)}), path.name, Choice(file=name))

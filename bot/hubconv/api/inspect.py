@@ -10,6 +10,7 @@ from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSu
 from hubconv.job.sources import Access, Source, open_source
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders import WrongLoader
+from hubconv_core.phrases import as_flag
 from hubconv_core.plan import Recipe
 from hubconv_core.source.model import Part, sign_of_quantization
 from hubconv_core.source.selection import AmbiguousSource
@@ -41,7 +42,8 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
     try:
         model = source.model
     except AmbiguousSource as ambiguity:
-        return Inspection(source=source.record, candidates=ambiguity.candidates)
+        candidates = {f"--{each.option} {each.value}": size for each, size in ambiguity.candidates.items()}
+        return Inspection(source=source.record, candidates=candidates)
     return Inspection(
         source=source.record,
         parts=[_part_summary(part, tensors) for part in model.parts],
@@ -79,7 +81,7 @@ def _target_summary(source: Source, target: Target) -> TargetSummary:
         # The pairs that work are in the rest of the summary.
         return TargetSummary(
             target=target.name,
-            refusal=f"{refusal.cause}." if isinstance(refusal, WrongLoader) else str(refusal),
+            refusal=f"{refusal.reason}." if isinstance(refusal, WrongLoader) else refusal.worded(as_flag),
         )
     size = sum(file.size for file in output.files if file.part)
     return TargetSummary(

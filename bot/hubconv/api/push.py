@@ -39,7 +39,7 @@ def push(
     path = Path(folder).expanduser().absolute()
     with explaining_os_errors():
         if not path.exists():
-            raise HubconvError(f"{folder} does not exist. Give a folder that hubconv wrote.")
+            raise HubconvError(f"{folder} does not exist.", "Give a folder that hubconv wrote.")
         tree, records = open_output(str(path), access)
         publications = plan_publications(Account(access.hub), options, records)
         root = _root_of(tree, records[0])
@@ -60,4 +60,4 @@ def _root_of(tree: Tree, record: OutputRecord) -> Path:
     for file in record.files:
         if isinstance(blob := tree.files.get(file.path), LocalBlob):
             return blob.path.parents[file.path.count("/")]
-    raise HubconvError("None of the files in the receipt is there. Convert the source again.")
+    raise HubconvError("None of the files in the receipt is there.", "Convert the source again.")

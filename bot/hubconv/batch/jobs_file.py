@@ -16,6 +16,7 @@ from hubconv.job.request import Request, long_option
 from hubconv.job.sources import hub_address
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.models import family
+from hubconv_core.phrases import as_key
 
 MAX_FILE_BYTES = 256_000
 MAX_ENTRIES = 12_000
@@ -44,17 +45,20 @@ def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
     document = _parse(Path(path).expanduser())
     if not isinstance(document, dict) or not isinstance(document.get("jobs"), list) or not document["jobs"]:
         raise UsageError(
-            f"{path} has no list of jobs. It needs `jobs:`, and under it entries like `- source: org/model`."
+            f"{path} has no list of jobs.",
+            "It needs `jobs:`, and under it entries like `- source: org/model`.",
         )
     if unknown := document.keys() - {"version", "defaults", "jobs"}:
-        raise UsageError(f"{path} has unknown sections: {some_of(sorted(unknown))}. Use defaults and jobs.")
+        raise UsageError(
+            f"{path} has unknown sections: {some_of(sorted(unknown))}.", "Use defaults and jobs."
+        )
     if document.get("version", "1") != "1":
-        raise UsageError(f"{path} is not in format version 1. Upgrade hubconv.")
+        raise UsageError(f"{path} is not in format version 1.", "Upgrade hubconv.")
     defaults = document.get("defaults") or {}
     if not isinstance(defaults, dict):
         raise UsageError(f"In {path}, `defaults:` must hold options, such as `to: fp8`.")
     if len(document["jobs"]) > MAX_JOBS:
-        raise UsageError(f"{path} has over {MAX_JOBS:,} jobs. Split it.")
+        raise UsageError(f"{path} has over {MAX_JOBS:,} jobs.", "Split it.")
     requests: list[Request] = []
     problems = []
     for number, entry in enumerate(document["jobs"], 1):
@@ -68,7 +72,7 @@ def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
             _check(request, requests)
             requests.append(request)
         except HubconvError as error:
-            problems.append(f"  Job {number}: {error}")
+            problems.append(f"  Job {number}: {error.worded(as_key)}")
     if problems:
         raise UsageError(
             "\n".join([f"{path} has mistakes, so no job was started:", *problems[:_MAX_PROBLEMS]])
@@ -80,24 +84,27 @@ def _parse(path: Path) -> object:
     with explaining_os_errors(), path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Split it.")
+        raise UsageError(f"{path} is over {MAX_FILE_BYTES:,} bytes.", "Split it.")
     # The YAML parser is slow, so what is plainly no jobs file does not reach it.
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in re.findall(rb"[][{}]", content))
     if (
         max(depths, default=0) > MAX_NESTING
         or sum(map(content.count, (b",", b"\n", b"[", b"{"))) > MAX_ENTRIES
     ):
-        raise UsageError(f"{path} nests too deeply, or has over {MAX_ENTRIES:,} lines and entries. Split it.")
+        raise UsageError(
+            f"{path} nests too deeply, or has over {MAX_ENTRIES:,} lines and entries.", "Split it."
+        )
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(
-            f"{path} is not valid YAML at line {line}: {error.problem}. Indent with spaces, and quote globs."
+            f"{path} is not valid YAML at line {line}: {error.problem}.",
+            "Indent with spaces, and quote globs.",
         ) from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(
-            f"{path} is not YAML text in UTF-8, or it nests too deeply. Save it as UTF-8."
+            f"{path} is not YAML text in UTF-8, or it nests too deeply.", "Save it as UTF-8."
         ) from None
 
 
@@ -110,12 +117,12 @@ def _check(request: Request, earlier: Sequence[Request]) -> None:
             hub_address(text)
     if any(could_replace(request, other) for other in earlier):
         raise UsageError(
-            "It could overwrite an earlier job's result, which goes to the same place under the same name. "
-            f"Give it its own {'repo' if request.publishes and not request.output else 'output or repo'}."
+            "It could overwrite an earlier job's result, which goes to the same place under the same name.",
+            f"Give it its own {'repo' if request.publishes and (not request.output) else 'output or repo'}.",
         )
 
 
 def as_matrix(requests: Sequence[Request]) -> str:
     if len(requests) > MAX_MATRIX_JOBS:
-        raise UsageError(f"GitHub runs at most {MAX_MATRIX_JOBS} jobs in a matrix. Split the jobs file.")
+        raise UsageError(f"GitHub runs at most {MAX_MATRIX_JOBS} jobs in a matrix.", "Split the jobs file.")
     return json.dumps({"include": [request.as_long_options() for request in requests]})

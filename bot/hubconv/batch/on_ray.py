@@ -73,8 +73,8 @@ def _connected_to(address: str) -> Iterator[None]:
             )
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise HubconvError(
-                f"Cannot reach a Ray cluster at {address} ({str(error)[:200]}). Check the address, or start "
-                "one with `ray start --head`."
+                f"Cannot reach a Ray cluster at {address} ({str(error)[:200]}).",
+                "Check the address, or start one with `ray start --head`.",
             ) from error
         stack.callback(ray.shutdown)
         yield

@@ -9,6 +9,7 @@ from hubconv.job.request import Request
 from hubconv.job.results import JobResult, OnProgress
 from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import as_key
 
 Announce = Callable[[str], None]
 
@@ -36,7 +37,7 @@ def run_job(
     try:
         result = carry_out(request, access, progress, skip_done=True)
     except HubconvError as error:
-        return failed(request, str(error))
+        return failed(request, error.worded(as_key))
     except Exception as error:
         message = f"hubconv hit a bug ({type(error).__name__}). Run this job alone, with --verbose."
         return failed(request, " ".join([message, *remarks_on(error)]))

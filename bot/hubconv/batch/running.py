@@ -10,6 +10,7 @@ from hubconv.job.request import Request
 from hubconv.job.results import BatchResult, OnProgress
 from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError, missing_extra
+from hubconv_core.phrases import as_key
 
 
 def run_batch(
@@ -40,4 +41,4 @@ def _find_caller(requests: Sequence[Request]) -> Caller:
     try:
         return Caller(name=account.name if any(map(needs_account_name, requests)) else None)
     except HubconvError as error:
-        return Caller(failure=str(error))
+        return Caller(failure=error.worded(as_key))

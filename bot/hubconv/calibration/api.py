@@ -11,6 +11,7 @@ from hubconv.job.failures import explaining_os_errors
 from hubconv.job.results import CalibrationResult, OnProgress
 from hubconv.job.sources import Access
 from hubconv_core.errors import missing_extra
+from hubconv_core.phrases import Phrase
 
 _Path = str | os.PathLike[str]
 
@@ -63,7 +64,7 @@ def calibrate(
     request = CalibrationRequest.of(**options)
     _require_libraries("Calibrating")
     if request.onnx_dir and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise missing_extra("onnx", "--onnx-dir")
+        raise missing_extra("onnx", Phrase("--onnx-dir"))
     from hubconv.calibration.job import CalibrationJob
 
     with explaining_os_errors():

@@ -16,6 +16,7 @@ from hubconv.output.staging import Staging
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats.calibration import METADATA_KEY, CalibrationRecord, read_calibration
+from hubconv_core.phrases import Phrase
 
 ONNX_FILES = ("model.onnx", "model.onnx_data")
 
@@ -32,8 +33,8 @@ class Destinations:
         saved, onnx, is_single = request.quantized_torch_ckpt_save_path, request.onnx_dir, len(backbones) == 1
         if saved and saved.suffix == ".pt" and not is_single:
             raise UsageError(
-                "Several backbones do not fit in one checkpoint. Give a folder to "
-                "--quantized-torch-ckpt-save-path."
+                "Several backbones do not fit in one checkpoint.",
+                Phrase("Give a folder to --quantized-torch-ckpt-save-path."),
             )
         places = cls(
             request.output or (None if request.restore_from else default),
@@ -59,10 +60,11 @@ def _check_free(files: Iterable[Path], request: CalibrationRequest, source: Sour
         if file.resolve() in inputs or (
             request.restore_from and file.resolve() == request.restore_from.resolve()
         ):
-            raise HubconvError(f"Writing {file} would overwrite an input. Choose another place.")
+            raise HubconvError(f"Writing {file} would overwrite an input.", "Choose another place.")
         if folder and file.is_relative_to(folder):
             raise UsageError(
-                f"--hf-ckpt-dir needs a folder of its own, and {file.name} would be in it. Choose another."
+                Phrase("--hf-ckpt-dir needs a folder of its own, and {} would be in it.", file.name),
+                "Choose another.",
             )
         if (
             file.is_dir()
@@ -70,12 +72,17 @@ def _check_free(files: Iterable[Path], request: CalibrationRequest, source: Sour
             or any(parent.is_file() for parent in file.parents)
         ):
             raise HubconvError(
-                f"{file} already exists, or a file is in its way. Choose another place, or pass --overwrite."
+                f"{file} already exists, or a file is in its way.",
+                Phrase("Choose another place, or pass --overwrite."),
             )
     if folder and source.folder and folder.resolve() == source.folder.resolve():
-        raise HubconvError(f"Writing {folder} would overwrite the source. Choose another --hf-ckpt-dir.")
+        raise HubconvError(
+            f"Writing {folder} would overwrite the source.", Phrase("Choose another --hf-ckpt-dir.")
+        )
     if folder and (folder.is_file() or (any(folder.glob("[!.]*")) and not request.overwrite)):
-        raise HubconvError(f"{folder} already exists. Choose another --hf-ckpt-dir, or pass --overwrite.")
+        raise HubconvError(
+            f"{folder} already exists.", Phrase("Choose another --hf-ckpt-dir, or pass --overwrite.")
+        )
 
 
 def write_whole(path: Path, write: Callable[[Path], None], siblings: Sequence[str] = ()) -> None:
@@ -100,9 +107,11 @@ def restore(path: Path) -> tuple[CalibrationRecord, Stored]:
         calibration = read_calibration(LocalBlob(path.name, path))
         return calibration.record, load_file(path)
     if not (backbones := [load_backbone(file) for file in checkpoints_in(path)]):
-        raise HubconvError(f"{path} holds no .pt checkpoint. Check --restore-from.")
+        raise HubconvError(f"{path} holds no .pt checkpoint.", Phrase("Check --restore-from."))
     if len({each.record.model_dump_json(exclude={"components"}) for each in backbones}) > 1:
-        raise HubconvError(f"The checkpoints in {path} come from different calibrations. Give one of them.")
+        raise HubconvError(
+            f"The checkpoints in {path} come from different calibrations.", "Give one of them."
+        )
     components = {name: own for each in backbones for name, own in each.record.components.items()}
     tensors = {name: tensor.clone() for each in backbones for name, tensor in each.calibration.items()}
     return backbones[0].record.model_copy(update={"components": components}), tensors

@@ -26,6 +26,7 @@ from hubconv_core.formats.calibration import (
     sample_of,
     tensor_name,
 )
+from hubconv_core.phrases import Phrase
 from hubconv_core.targets.linear import fused_name
 from hubconv_core.tensor import Tensor
 
@@ -80,7 +81,8 @@ def fit(
 
 def overflowed(what: str) -> HubconvError:
     return HubconvError(
-        f"{what} holds NaN or infinity. The model probably overflows: use --model-dtype BFloat16 or Float."
+        f"{what} holds NaN or infinity.",
+        Phrase("The model probably overflows: use --model-dtype=BFloat16 or Float."),
     )
 
 

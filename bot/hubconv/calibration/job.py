@@ -35,6 +35,7 @@ from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats.calibration import PICTURE, TARGET_OF, CalibrationRecord, difference_from
 from hubconv_core.globs import Globs
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part, refuse_quantized
 
 _RECORDED = {
@@ -76,8 +77,8 @@ class CalibrationJob:
         if not self._is_pipeline and (model.parts[0].library != "transformers" or model.parts[0].folder):
             raise HubconvError(
                 "Calibrating runs the model, so it needs a whole diffusers pipeline or a transformers "
-                f"language model, and {model.name} is neither. Give the repo that has model_index.json or "
-                "config.json."
+                f"language model, and {model.name} is neither.",
+                "Give the repo that has model_index.json or config.json.",
             )
         available = (
             {part.folder: part for part in model.parts}
@@ -89,7 +90,8 @@ class CalibrationJob:
         typed = [name for name in request.dtypes if name != "default" and self._is_pipeline]
         if unknown := [name for name in (*names, *typed) if name not in available]:
             raise UsageError(
-                f"{model.name} has no component {unknown[0][:100]}. Choose among: {some_of(available, 12)}."
+                f"{model.name} has no component {unknown[0][:100]}.",
+                f"Choose among: {some_of(available, 12)}.",
             )
         for name in names:
             refuse_quantized(available[name])
@@ -97,14 +99,16 @@ class CalibrationJob:
                 difference := difference_from(self._restored[0].components[name], available[name].checkpoint)
             ):
                 raise HubconvError(
-                    f"{request.restore_from} was made from another model: {difference}. Calibrate this one."
+                    f"{request.restore_from} was made from another model: {difference}.",
+                    "Calibrate this one.",
                 )
         for pattern in request.keep:
             if not any(
                 any(map(Globs([pattern]).match, available[name].checkpoint.tensors)) for name in names
             ):
                 raise HubconvError(
-                    f"--keep {pattern!r} matches no layer. `hubconv inspect --tensors` lists them."
+                    Phrase("--keep={} matches no layer.", pattern),
+                    "`hubconv inspect --tensors` lists them.",
                 )
         return {name: available[name] for name in names}
 
@@ -261,7 +265,7 @@ class CalibrationJob:
         def remember(name: str, _module: object, arguments: Sequence[Any], options: dict[str, Any]) -> None:
             calls.setdefault(name, (arguments, options))
             if len(calls) == len(self._parts):
-                raise _AllCalled
+                raise _AllCalled("Every backbone has been called.")
 
         handles = [
             subject.backbone(name).register_forward_pre_hook(partial(remember, name), with_kwargs=True)

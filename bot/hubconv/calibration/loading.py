@@ -61,11 +61,12 @@ def _is_modelopt(part: Part) -> bool:
 def _only(found: dict[str, Found], location: str) -> Found:
     if len(found) > 1:
         raise HubconvError(
-            f"{location} holds several quantized models. Choose one with component=: {some_of(found, 10)}."
+            f"{location} holds several quantized models.",
+            f"Choose one with component=: {some_of(found, 10)}.",
         )
     if not found:
         raise HubconvError(
-            f"{location} holds no such model from `hubconv calibrate` or `--for modelopt`. Load other "
-            "outputs as their card says."
+            f"{location} holds no such model from `hubconv calibrate` or `--for modelopt`.",
+            "Load other outputs as their card says.",
         )
     return next(iter(found.values()))

@@ -16,6 +16,7 @@ from hubconv.calibration.subjects import Pipeline, Subject
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.calibration import Component
 from hubconv_core.globs import Globs
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 
 _BLOCK = re.compile(r"(?:transformer_)?blocks\.(\d+)\.")
@@ -61,7 +62,9 @@ class Measurement:
             if module in seen
         ]
         if not watched:
-            raise HubconvError(f"{name} never ran. Raise --n-steps, or leave it out of --backbone.")
+            raise HubconvError(
+                f"{name} never ran.", Phrase("Raise --n-steps, or leave it out of --backbone.")
+            )
         if unused := [layer for layer, module in self._layers[name].items() if module not in seen]:
             self.notes.append(
                 f"These layers of {name} never ran, and stay in full precision: {some_of(unused)}."
@@ -129,8 +132,12 @@ class Measurement:
             names = [name for name in names if name not in misfits]
         if not (chosen := {name: layers[name] for name in names if not keep.match(name)}):
             raise HubconvError(
-                f"{backbone} has no layer that hubconv knows how to quantize in {request.format}, or --keep "
-                "took them all. Choose another backbone or format."
+                Phrase(
+                    "{} has no layer that hubconv knows how to quantize in {}, or --keep took them all.",
+                    backbone,
+                    request.format,
+                ),
+                "Choose another backbone or format.",
             )
         return chosen
 

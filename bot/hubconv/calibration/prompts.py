@@ -8,6 +8,7 @@ from pathlib import Path
 from hubconv.calibration.request import CalibrationRequest
 from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError, missing_extra, some_of
+from hubconv_core.phrases import Phrase
 
 MAX_PROMPTS_FILE_BYTES = 100_000_000
 # The last of each built-in set are never calibrated on.
@@ -26,7 +27,7 @@ def prompts_for(
         prompts = _from_dataset(request.dataset, request.calib_size, access)
     if not (prompts := [prompt for prompt in prompts if prompt not in held_out][: request.calib_size]):
         raise HubconvError(
-            f"{request.prompts_file or request.dataset} has no prompts. Give one on each line or row."
+            f"{request.prompts_file or request.dataset} has no prompts.", "Give one on each line or row."
         )
     return prompts, held_out
 
@@ -34,19 +35,20 @@ def prompts_for(
 def _lines(path: Path) -> list[str]:
     if not path.is_file() or path.stat().st_size > MAX_PROMPTS_FILE_BYTES:
         raise HubconvError(
-            f"{path} is not a file of at most {MAX_PROMPTS_FILE_BYTES:,} bytes. Check --prompts-file."
+            f"{path} is not a file of at most {MAX_PROMPTS_FILE_BYTES:,} bytes.",
+            Phrase("Check --prompts-file."),
         )
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise HubconvError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise HubconvError(f"{path.name} is not UTF-8 text.", "Save it as UTF-8.") from None
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def _from_dataset(text: str, count: int, access: Access) -> list[str]:
     """`NAME[:COLUMN]`. Only the rows that are needed are fetched."""
     if not find_spec("datasets"):
-        raise missing_extra("calibrate", "--dataset")
+        raise missing_extra("calibrate", Phrase("--dataset"))
     import datasets
 
     name, _, column = re.sub(r"^(https?://[^/]+/|hf://)datasets/", "", text).partition(":")
@@ -55,8 +57,8 @@ def _from_dataset(text: str, count: int, access: Access) -> list[str]:
         rows = list(islice(splits.get("train", next(iter(splits.values()))), count))
     except Exception as error:
         raise HubconvError(
-            f"The dataset {name} cannot be read ({type(error).__name__}). Check its name and your access, or "
-            "use --prompts-file."
+            f"The dataset {name} cannot be read ({type(error).__name__}).",
+            Phrase("Check its name and your access, or use --prompts-file."),
         ) from error
     columns = {key.lower(): key for row in rows[:1] for key, value in row.items() if isinstance(value, str)}
     chosen = next(
@@ -65,7 +67,7 @@ def _from_dataset(text: str, count: int, access: Access) -> list[str]:
     )
     if chosen is None:
         raise HubconvError(
-            f"Name the column of {name} that holds prompts, as in {name}:COLUMN. Its text columns are: "
-            f"{some_of(columns.values(), 10)}."
+            f"Name the column of {name} that holds prompts, as in {name}:COLUMN.",
+            f"Its text columns are: {some_of(columns.values(), 10)}.",
         )
     return [row[chosen].strip() for row in rows if (row[chosen] or "").strip()]

@@ -13,6 +13,7 @@ from hubconv.calibration.presets import PRESETS
 from hubconv.job.request import Input, Options, Text, Texts
 from hubconv_core.errors import UsageError
 from hubconv_core.formats.calibration import Algorithm, BlockSize, CollectMethod, Format
+from hubconv_core.phrases import Phrase, Setting
 
 _DTYPES = {
     **dict.fromkeys(("half", "fp16", "float16"), "float16"),
@@ -51,7 +52,7 @@ def _word(value: object) -> object:
 def _dtype(value: object) -> str:
     if dtype := _DTYPES.get(str(value).strip().lower().removeprefix("torch.")):
         return dtype
-    raise UsageError(f"There is no dtype called {str(value)[:100]!r}. Choose Half, BFloat16 or Float.")
+    raise UsageError(f"There is no dtype called {str(value)[:100]!r}.", "Choose Half, BFloat16 or Float.")
 
 
 Dtype = Annotated[Literal["float16", "bfloat16", "float32"], BeforeValidator(_dtype)]
@@ -109,7 +110,7 @@ class CalibrationRequest(Options):
     def dtypes(self) -> dict[str, str]:
         pairs = [entry.replace("=", ":").partition(":") for entry in self.component_dtype]
         if not all(name.strip() and colon for name, colon, _ in pairs):
-            raise UsageError("--component-dtype takes NAME:DTYPE, as in vae:Float.")
+            raise UsageError(Phrase("--component-dtype takes NAME:DTYPE, as in vae:Float."))
         return {"default": self.model_dtype} | {
             name.strip().lower(): _dtype(dtype) for name, _, dtype in pairs
         }
@@ -119,7 +120,7 @@ class CalibrationRequest(Options):
         parameters: dict[str, Any] = {}
         for key, equals, text in (map(str.strip, entry.partition("=")) for entry in self.extra_param):
             if not (key and equals):
-                raise UsageError("--extra-param takes KEY=VALUE, as in height=512.")
+                raise UsageError(Phrase("--extra-param takes KEY=VALUE, as in height=512."))
             parameters[key] = text
             with suppress(ValueError):
                 parameters[key] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
@@ -133,33 +134,39 @@ class CalibrationRequest(Options):
         )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        rules = {
-            f"Give a source, or --model with one of: {', '.join(PRESETS)}.": (
-                self.model not in PRESETS if self.model else not (self.source or self.override_model_path)
-            ),
-            "The source and --override-model-path both name the model. Give one.": self.source
-            and self.override_model_path,
-            "--prompts-file and --dataset both give prompts. Give one.": self.prompts_file and self.dataset,
-            "fp8 has only the default --collect-method. Leave it out, or use --format int8.": self.format
-            == "fp8"
-            and self.collect_method != "default",
-            "--quantize-mha is not for int8. Use --format fp8 or fp4.": self.format == "int8"
-            and self.quantize_mha
-            and not self.restore_from,
-            "--compress is not for int8. Use --format fp8 or fp4.": self.format == "int8"
-            and self.compress
-            and not self.restore_from,
-            "--percentile leaves none of the --n-steps to collect. Raise one of them.": self.collect_method
-            != "default"
-            and not self.collected_steps,
-            "--restore-from names nothing that exists. Check the path.": self.restore_from
-            and not self.restore_from.exists(),
-            "--output must be a file that ends in .safetensors.": self.output
-            and self.output.suffix.lower() != ".safetensors",
-        }
-        if broken := next((message for message, is_broken in rules.items() if is_broken), None):
-            raise UsageError(broken)
+    def _one_model_and_one_set_of_prompts(self) -> Self:
+        has_source = self.source or self.override_model_path
+        if self.model not in PRESETS and (self.model or not has_source):
+            raise UsageError(Phrase("Give a source, or --model with one of: {}.", ", ".join(PRESETS)))
+        if self.source and self.override_model_path:
+            raise UsageError(Phrase("The source and --override-model-path both name the model."), "Give one.")
+        if self.prompts_file and self.dataset:
+            raise UsageError(Phrase("--prompts-file and --dataset both give prompts."), "Give one.")
+        return self
+
+    @model_validator(mode="after")
+    def _method_fits_format(self) -> Self:
+        if self.collect_method != "default" and self.format == "fp8":
+            raise UsageError(
+                Phrase("fp8 has only the default --collect-method."),
+                Phrase("Leave it out, or use --format=int8."),
+            )
+        if self.format == "int8" and not self.restore_from and (self.quantize_mha or self.compress):
+            option = Setting("quantize-mha" if self.quantize_mha else "compress")
+            raise UsageError(Phrase("{} is not for int8.", option), Phrase("Use --format=fp8 or fp4."))
+        if self.collect_method != "default" and not self.collected_steps:
+            raise UsageError(
+                Phrase("--percentile leaves none of the --n-steps to collect."), "Raise one of them."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _files_and_pairs_are_readable(self) -> Self:
+        if self.restore_from and not self.restore_from.exists():
+            raise UsageError(Phrase("--restore-from names nothing that exists."), "Check the path.")
+        if self.output and self.output.suffix.lower() != ".safetensors":
+            raise UsageError(Phrase("--output must be a file that ends in .safetensors."))
+        # Both are parsed as they are read, and a mistake should show before the model is loaded.
         _ = self.dtypes, self.parameters
         return self
 

@@ -19,6 +19,7 @@ from hubconv.job.sources import Access, Source
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats import json_file
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model
 
 LANGUAGE_MODEL = "model"
@@ -66,13 +67,14 @@ def explaining(doing: str) -> Iterator[None]:
         raise
     except torch.OutOfMemoryError as error:
         raise HubconvError(
-            f"The device ran out of memory while {doing}. Use --cpu-offloading, or a smaller --batch-size."
+            f"The device ran out of memory while {doing}.",
+            Phrase("Use --cpu-offloading, or a smaller --batch-size."),
         ) from error
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise HubconvError(
-            f"{doing.capitalize()} failed ({type(error).__name__}: {cause}). Check the source and the "
-            "options; --verbose shows more."
+            f"{doing.capitalize()} failed ({type(error).__name__}: {cause}).",
+            "Check the source and the options; --verbose shows more.",
         ) from error
 
 
@@ -83,8 +85,8 @@ def check_has_no_code(model: Model) -> None:
         for key, value in _entries(part.config)
     ):
         raise HubconvError(
-            f"{model.name} names a kernel on the Hub in its config, and hubconv runs no repo's code. Remove "
-            "that key."
+            f"{model.name} names a kernel on the Hub in its config, and hubconv runs no repo's code.",
+            "Remove that key.",
         )
     if not model.is_pipeline:
         return
@@ -97,7 +99,8 @@ def check_has_no_code(model: Model) -> None:
         if not is_own or f"{name}/{library}.py" in model.side_files:
             raise HubconvError(
                 f"{name} of {model.name} needs code from {str(library)[:100]}, and hubconv runs no repo's "
-                "code. Use a pipeline that diffusers has built in."
+                "code.",
+                "Use a pipeline that diffusers has built in.",
             )
 
 
@@ -131,8 +134,8 @@ class Pipeline(Subject):
         kind: Any = getattr(diffusers, model.pipeline_class, None)
         if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
             raise HubconvError(
-                f"diffusers has no pipeline {model.pipeline_class}, and hubconv runs no repo's code. Try "
-                "upgrading it."
+                f"diffusers has no pipeline {model.pipeline_class}, and hubconv runs no repo's code.",
+                "Try upgrading it.",
             )
         accepted = inspect.signature(kind.__call__).parameters
         given = {key: value for key, value in request.parameters.items() if key not in IDLE_PARAMETERS}
@@ -217,7 +220,8 @@ class LanguageModel(Subject):
 def _check_parameters(given: dict[str, Any], accepted: list[str], subject: str) -> None:
     if unknown := [key for key in given if key not in accepted]:
         raise UsageError(
-            f"{subject} takes no --extra-param {unknown[0][:100]}. It takes: {some_of(accepted, 25)}."
+            Phrase("{} takes no --extra-param={}.", subject, unknown[0][:100]),
+            f"It takes: {some_of(accepted, 25)}.",
         )
 
 
@@ -225,6 +229,6 @@ def choose_device(name: str | None) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     available = ["cpu", *([accelerator.type] if accelerator else [])]
     if name and not re.fullmatch(rf"({'|'.join(available)})(:\d+)?", name):
-        raise UsageError(f"torch has no device {name} here. Choose among: {', '.join(available)}.")
+        raise UsageError(f"torch has no device {name} here.", f"Choose among: {', '.join(available)}.")
     # Apple's GPU has no fp8 type.
     return name or ("cuda" if "cuda" in available else "cpu")

@@ -17,6 +17,7 @@ from hubconv.job.process import prepare_process
 from hubconv.job.request import Request
 from hubconv.job.results import Result
 from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.phrases import as_key
 from hubconv_core.units import format_size
 
 _LISTS = ("to", "keep", "exclude", "lora", "tensor-type")
@@ -31,8 +32,9 @@ def main() -> int:
         say(["Interrupted.", *remarks_on(interruption)])
         return 130
     except HubconvError as error:
-        _append("GITHUB_STEP_SUMMARY", f"## hubconv failed\n\n{markdown.text(' '.join(str(error).split()))}")
-        print("::error::" + markdown.printable(" ".join(str(error).split())).replace("%", "%25"))
+        message = " ".join(error.worded(as_key).split())
+        _append("GITHUB_STEP_SUMMARY", f"## hubconv failed\n\n{markdown.text(message)}")
+        print("::error::" + markdown.printable(message).replace("%", "%25"))
         return 2 if isinstance(error, UsageError) else 1
     # The report holds a stranger's file names, which the runner must not take for commands.
     pause = secrets.token_hex(16)
@@ -57,7 +59,7 @@ def _request() -> Request:
     try:
         options = dict(json.loads(os.environ.get("INPUT_JOB", "").strip() or "{}"))
     except (ValueError, TypeError):
-        raise UsageError("The job input is not a JSON object. Pass it toJSON(matrix).") from None
+        raise UsageError("The job input is not a JSON object.", "Pass it toJSON(matrix).") from None
     for name in Request.long_options():
         if value := os.environ.get(f"INPUT_{name.upper().replace('-', '_')}", "").strip():
             options[name] = [line for line in value.splitlines() if line.strip()] if name in _LISTS else value

@@ -237,7 +237,7 @@ def batch(
         from hubconv.cli.reports import batch_report
 
         if matrix and ray:
-            raise hubconv.UsageError("--matrix and --ray are two ways to spread jobs. Give only one.")
+            raise hubconv.UsageError("--matrix and --ray are two ways to spread jobs.", "Give only one.")
         listed = jobs_file.read_jobs(jobs, dry_run=dry_run)
         if matrix:
             print(jobs_file.as_matrix(listed))

@@ -12,6 +12,7 @@ import typer
 from hubconv.card.markdown import printable
 from hubconv.job.failures import remarks_on
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
+from hubconv_core.phrases import as_flag
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -47,7 +48,7 @@ def session(verbose: bool) -> Iterator["OnProgress"]:
         if verbose:
             say(traceback.format_exc().splitlines())
         if isinstance(error, HubconvError):
-            first, *rest = str(error).split("\n  ")
+            first, *rest = error.worded(as_flag).split("\n  ")
             say([f"Error: {first}", *(f"  {line}" for line in rest)])
         else:
             say([f"Error: hubconv hit a bug ({type(error).__name__}). Please report it, with --verbose."])

@@ -44,10 +44,10 @@ def parse_address(text: str) -> Address | None:
     is_uri = text.lower().startswith("hf://")
     route = (text[5:] if is_uri else _route(text)).strip("/")
     if route.startswith(_NOT_MODELS):
-        raise UsageError(f"That URL is among the Hub's {route.partition('/')[0]}. Give a model repo.")
+        raise UsageError(f"That URL is among the Hub's {route.partition('/')[0]}.", "Give a model repo.")
     found = (_HF_URI if is_uri else _PAGE).fullmatch(route)
     if not found:
-        raise UsageError("That URL names no model. Give one such as https://huggingface.co/org/model.")
+        raise UsageError("That URL names no model.", "Give one such as https://huggingface.co/org/model.")
     pr = found.groupdict().get("pr")
     revision = f"refs/pr/{pr}" if pr else unquote(found["revision"] or "") or None
     return Address(found["repo"].removesuffix(".git"), revision, unquote(found["path"] or ""))
@@ -63,5 +63,5 @@ def _route(text: str) -> str:
     # Only the host is ever shown: a pasted URL may carry a token.
     host = url.netloc.rpartition("@")[2].lower()
     if host not in (*_HOSTS, urlsplit(constants.ENDPOINT).netloc.lower()):
-        raise UsageError(f"{host} is not the Hugging Face Hub. Give a huggingface.co URL or a repo ID.")
+        raise UsageError(f"{host} is not the Hugging Face Hub.", "Give a huggingface.co URL or a repo ID.")
     return url.path

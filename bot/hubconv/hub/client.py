@@ -15,6 +15,7 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # t
 
 from hubconv_core import __version__
 from hubconv_core.errors import Cancelled, HubconvError
+from hubconv_core.phrases import Phrase
 
 # A token, None for the one that `hf auth login` or HF_TOKEN gives, or False for none.
 Token = str | bool | None
@@ -46,7 +47,7 @@ class Hub:
         ambient = self._given is None or self._given is True
         token = ((self._ambient_token() if ambient else self._given) or "").strip()  # type: ignore[union-attr]
         if not re.fullmatch(r"[!-~]*", token):
-            raise HubconvError("The token has spaces or other stray characters in it. Copy it again.")
+            raise HubconvError("The token has spaces or other stray characters in it.", "Copy it again.")
         return token or None
 
     def _ambient_token(self) -> str | None:
@@ -54,14 +55,15 @@ class Hub:
         try:
             return self.retry(get_token)
         except errors.OIDCError as error:
-            raise HubconvError(f"Signing in with OIDC failed. {error}") from None
+            raise HubconvError("Signing in with OIDC failed.", str(error)) from None
         except httpx2.HTTPError as error:
             status = status_of(error)
             cause = f"HTTP {status}" if status else type(error).__name__
             resource = os.environ.get("HF_OIDC_RESOURCE")
             raise HubconvError(
-                f"Signing in with OIDC failed ({cause}). Check that {resource}, which HF_OIDC_RESOURCE "
-                "names, exists on the Hub, and that its settings list this workflow as a trusted publisher."
+                f"Signing in with OIDC failed ({cause}).",
+                f"Check that {resource}, which HF_OIDC_RESOURCE names, exists on the Hub, and that its "
+                "settings list this workflow as a trusted publisher.",
             ) from None
 
     @property
@@ -105,42 +107,46 @@ class Hub:
             unreachable = isinstance(error, (*NETWORK_ERRORS, errors.OfflineModeIsEnabled))
             missing = type(error) is errors.RepositoryNotFoundError
             kind = HubUnreachable if unreachable else NotFound if missing else HubconvError
-            message = self._explain(error, repo, doing)
             # Not chained: the client's own text can hold signed URLs, or a token that a proxy echoed.
-            raise kind(self.redact(message)) from None
+            raise kind(*self._explain(error, self.redact(repo), self.redact(doing))) from None
 
     def redact(self, text: str) -> str:
         token = self.token
         return text.replace(token, "***") if token else text
 
-    def _explain(self, error: Exception, repo: str, doing: str) -> str:
-        sign_in = (
-            "check that your token may read it" if self.token else "sign in (`hf auth login` or HF_TOKEN)"
-        )
+    def _explain(self, error: Exception, repo: str, doing: str) -> tuple[str, str | Phrase]:
+        """Gives the cause and the remedy."""
+        sign_in = "check that your token may read it" if self.token else Phrase("sign in (--token)")
         status = status_of(error)
         if isinstance(error, errors.GatedRepoError):
-            return f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, and {sign_in}."
+            page = f"{constants.ENDPOINT}/{repo}"
+            return f"{repo} is gated.", Phrase("Accept its terms at {}, and {}.", page, sign_in)
         if isinstance(error, errors.RevisionNotFoundError):
-            return f"{repo} has no such revision. Check the branch, tag or commit."
+            return f"{repo} has no such revision.", "Check the branch, tag or commit."
         if isinstance(error, errors.RepositoryNotFoundError):
-            return f"{repo} was not found on the Hub. Check the name; if the repo is private, {sign_in}."
+            remedy = Phrase("Check the name; if the repo is private, {}.", sign_in)
+            return f"{repo} was not found on the Hub.", remedy
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return f"HF_HUB_OFFLINE is set, and the Hub is needed for {doing}. Unset it."
+            return f"HF_HUB_OFFLINE is set, and the Hub is needed for {doing}.", "Unset it."
         if status is None:
             return (
-                f"The connection to the Hub failed while {doing} ({type(error).__name__}). "
-                "Check the network and HF_ENDPOINT, then run again."
+                f"The connection to the Hub failed while {doing} ({type(error).__name__}).",
+                "Check the network and HF_ENDPOINT, then run again.",
             )
         said = str(getattr(error, "server_message", None) or "").strip()
         detail = f"HTTP {status}: {self.redact(said)[:300]}" if said else f"HTTP {status}"
         if status == 401:
-            return f"The Hub did not accept the token while {doing}. Make a new one, and sign in again."
+            return f"The Hub did not accept the token while {doing}.", "Make a new one, and sign in again."
         if status == 429:
-            return f"The Hub's rate limit was reached while {doing} ({detail}). Try again in a few minutes."
+            return (
+                f"The Hub's rate limit was reached while {doing} ({detail}).",
+                "Try again in a few minutes.",
+            )
         if status in _PASSING_STATUSES:
-            return f"The Hub kept failing while {doing} ({detail}). Try again later."
+            return f"The Hub kept failing while {doing} ({detail}).", "Try again later."
         return (
-            f"The Hub refused while {doing} ({detail}). Check the name {repo}, and your token's permissions."
+            f"The Hub refused while {doing} ({detail}).",
+            f"Check the name {repo}, and your token's permissions.",
         )
 
 

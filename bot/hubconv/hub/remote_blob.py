@@ -124,8 +124,9 @@ class RemoteBlob(Blob):
         if whole_file and self.size <= _MAX_BYTES_WITHOUT_RANGES:
             return transfer.offset
         raise HubconvError(
-            f"The server did not send the range of {self.name} that was asked for. A proxy or mirror that "
-            f"ignores Range does this: run `hf download {self._repo}` first, and hubconv reads the cache."
+            f"The server did not send the range of {self.name} that was asked for.",
+            f"A proxy or mirror that ignores Range does this: run `hf download {self._repo}` first, and "
+            "hubconv reads the cache.",
         )
 
 

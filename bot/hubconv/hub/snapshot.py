@@ -45,7 +45,7 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
             # With a copy at hand, a dead network is not worth waiting for.
             info = hub.retry(lambda: hub.api.model_info(repo, revision=revision), 2 if cached_commit else 4)
     except HFValidationError:
-        raise UsageError(f"{repo} is not a valid repo ID. Give one such as org/model.") from None
+        raise UsageError(f"{repo} is not a valid repo ID.", "Give one such as org/model.") from None
     except HubUnreachable:
         if not cached_commit:
             raise
@@ -53,7 +53,7 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
         return Snapshot(repo, cached_commit, True, False, tree, offline=True)
     repo, commit = info.id, info.sha or ""
     if not _COMMIT.fullmatch(commit):
-        raise HubconvError(f"The Hub gave no commit for {repo}. Check that the repo is not empty.")
+        raise HubconvError(f"The Hub gave no commit for {repo}.", "Check that the repo is not empty.")
     files: dict[str, Blob] = {}
     withheld: dict[str, str] = {}
     entries = [entry for entry in _list_files(hub, repo, commit) if isinstance(entry, RepoFile)]
@@ -83,7 +83,9 @@ def _list_files(hub: Hub, repo: str, commit: str) -> list[RepoFile | RepoFolder]
     with hub.explaining(repo, f"listing {repo}"):
         entries = hub.retry(listing)
     if len(entries) > MAX_FILES:
-        raise HubconvError(f"{repo} holds over {MAX_FILES:,} files. Download the part that you need first.")
+        raise HubconvError(
+            f"{repo} holds over {MAX_FILES:,} files.", "Download the part that you need first."
+        )
     return entries
 
 

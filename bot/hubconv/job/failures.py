@@ -19,11 +19,11 @@ def explaining_os_errors() -> Iterator[None]:
 
 def _explained(error: OSError) -> HubconvError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return HubconvError("The disk filled up. Free some space, then run again.")
+        return HubconvError("The disk filled up.", "Free some space, then run again.")
     place = f" ({error.filename})" if error.filename else ""
     return HubconvError(
-        f"A file could not be read or written: {error.strerror or error}{place}. "
-        "Check the path and its permissions."
+        f"A file could not be read or written: {error.strerror or error}{place}.",
+        "Check the path and its permissions.",
     )
 
 
@@ -31,8 +31,6 @@ def add_remarks(error: BaseException, remarks: Sequence[str]) -> None:
     """Attaches sentences on what the job did finish, or left behind, to any failure, Ctrl-C included."""
     for remark in remarks:
         error.add_note(remark)
-    if isinstance(error, HubconvError):
-        error.args = (" ".join([str(error), *remarks]),)
 
 
 def remarks_on(error: BaseException) -> list[str]:

@@ -31,7 +31,7 @@ def _fetch(option: str, text: str, access: Access) -> tuple[Blob, str | None]:
     from hubconv.hub.snapshot import open_snapshot
 
     missing = HubconvError(
-        f"{option} names no file: {text[:200]}. Give a path, or a Hub file such as hf://org/model/file."
+        f"{option} names no file: {text[:200]}.", "Give a path, or a Hub file such as hf://org/model/file."
     )
     if not is_url(text) or not (address := parse_address(text)) or not address.path:
         raise missing
@@ -40,7 +40,7 @@ def _fetch(option: str, text: str, access: Access) -> tuple[Blob, str | None]:
         raise missing
     if blob.size > (limit := MAX_FETCHED_BYTES_ON_A_SERVER if access.hub_only else MAX_FETCHED_BYTES):
         raise HubconvError(
-            f"{blob.name} is over {format_size(limit)}. Download it, and give its path to {option}."
+            f"{blob.name} is over {format_size(limit)}.", f"Download it, and give its path to {option}."
         )
     content = MemoryBlob(posixpath.basename(blob.name), read_directly(Extent(blob, 0, blob.size)).data)
     is_public = not (snapshot.private or snapshot.gated)

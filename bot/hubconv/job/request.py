@@ -21,6 +21,7 @@ from pydantic import (
 
 from hubconv.hub.address import parse_address
 from hubconv_core.errors import UsageError, first_problem
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.tree import is_hidden, is_safe_path
 from hubconv_core.targets import TARGETS, find_loader, find_target, format_of
 from hubconv_core.targets.gguf_types import TENSOR_TYPES
@@ -43,7 +44,7 @@ def split_lora(text: str) -> tuple[str, float]:
         source, strength = text, "1"
     if not source.strip() or not re.fullmatch(r"[-+]?(\d{1,6}\.?\d*|\.\d+)([eE]-\d)?", strength.strip()):
         raise UsageError(
-            "--lora takes a source and perhaps a strength, with a decimal point, as in org/style:0.8."
+            Phrase("--lora takes a source and perhaps a strength, with a decimal point, as in org/style:0.8.")
         )
     return source.strip(), float(strength)
 
@@ -97,8 +98,8 @@ class Options(BaseModel):
             problem = error.errors()[0]
             if problem["type"] == "string_unicode":
                 raise UsageError(
-                    f"The value of --{long_option(str(problem['loc'][0]))} is not UTF-8 text. Type it in a "
-                    "UTF-8 terminal, and rename any file that it names."
+                    f"The value of --{long_option(str(problem['loc'][0]))} is not UTF-8 text.",
+                    "Type it in a UTF-8 terminal, and rename any file that it names.",
                 ) from None
             raise UsageError(f"Invalid option {first_problem(error)}.") from None
 
@@ -129,17 +130,21 @@ class Publishing(Options):
         address = parse_address(text) if text else None
         is_valid = address and not address.path and address.revision in (None, "main")
         if text and not (address and is_valid and not re.search(r"--|\.\.|[.-](/|$)", address.repo)):
-            raise UsageError("--repo is not a valid repo ID. Give one such as your-name/model-FP8.")
+            raise UsageError(
+                Phrase("--repo is not a valid repo ID."), "Give one such as your-name/model-FP8."
+            )
         return address.repo if address else None
 
     @model_validator(mode="after")
     def _one_destination(self) -> Self:
         if self.push and self.pr:
-            raise UsageError("--push and --pr are two ways to publish. Give only one.")
+            raise UsageError(Phrase("--push and --pr are two ways to publish."), "Give only one.")
         if self.private + self.public + self.gated > 1:
-            raise UsageError("Give only one of --private, --public and --gated.")
+            raise UsageError(Phrase("Give only one of --private, --public and --gated."))
         if (self.repo or self.visibility) and not self.publishes:
-            raise UsageError(f"--{self.visibility or 'repo'} does nothing by itself. Add --push or --pr.")
+            raise UsageError(
+                f"--{self.visibility or 'repo'} does nothing by itself.", Phrase("Add --push or --pr.")
+            )
         return self
 
 
@@ -176,9 +181,9 @@ class Selection(Options):
     @model_validator(mode="after")
     def _one_model(self) -> Self:
         if not self.source:
-            raise UsageError("The source is empty. Give a repo ID such as org/model, a URL or a path.")
+            raise UsageError("The source is empty.", "Give a repo ID such as org/model, a URL or a path.")
         if self.file and self.component:
-            raise UsageError("--file and --component both choose the weights. Give only one.")
+            raise UsageError(Phrase("--file and --component both choose the weights."), "Give only one.")
         return self
 
 
@@ -210,7 +215,7 @@ class Request(Selection, Publishing):
                     if guesses
                     else f"The options are: {', '.join(cls.long_options())}."
                 )
-                raise UsageError(f"There is no option called {key[:100]!r}. {remedy}")
+                raise UsageError(f"There is no option called {key[:100]!r}.", remedy)
             if value not in (None, ""):
                 arguments["loader" if name == "for" else name.replace("-", "_")] = value
         return cls.of(**arguments)
@@ -245,7 +250,7 @@ class Request(Selection, Publishing):
     def _known_targets(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         listed = [name for entry in names for name in entry.split(",") if name.strip()]
         if not listed:
-            raise UsageError(f"No target was chosen. The targets are: {', '.join(TARGETS)}.")
+            raise UsageError("No target was chosen.", f"The targets are: {', '.join(TARGETS)}.")
         return tuple(dict.fromkeys(find_target(name).name for name in listed))
 
     @field_validator("keep", "exclude")
@@ -260,7 +265,9 @@ class Request(Selection, Publishing):
             (glob.strip(), dtype.strip().upper()) for glob, _, dtype in (e.rpartition("=") for e in entries)
         ]
         if not all(glob and dtype in TENSOR_TYPES for glob, dtype in pairs):
-            raise UsageError(f"--tensor-type takes GLOB=TYPE, with one of: {', '.join(TENSOR_TYPES)}.")
+            raise UsageError(
+                Phrase("--tensor-type takes GLOB=TYPE, with one of: {}.", ", ".join(TENSOR_TYPES))
+            )
         return tuple(f"{glob}={dtype}" for glob, dtype in pairs)
 
     @field_validator("max_shard_size", mode="before")
@@ -272,24 +279,30 @@ class Request(Selection, Publishing):
     def _output_fits(self) -> Self:
         if (self.tensor_type or self.arch or self.imatrix) and "gguf" not in map(format_of, self.to):
             raise UsageError(
-                "--tensor-type, --arch and --imatrix are for GGUF. Leave them out, or add --to gguf."
+                Phrase("--tensor-type, --arch and --imatrix are for GGUF."),
+                Phrase("Leave them out, or add --to=gguf."),
             )
         if self.calibration and not any(map(takes_calibration, self.to)):
-            raise UsageError("--calibration is for int8, fp8 and nvfp4. Leave it out, or add one of them.")
+            raise UsageError(
+                Phrase("--calibration is for int8, fp8 and nvfp4."), "Leave it out, or add one of them."
+            )
         if self.scale_search is not None and "nvfp4" not in self.to:
             raise UsageError(
-                "--scale-search and --no-scale-search are for NVFP4. Leave it out, or add --to nvfp4."
+                Phrase("--scale-search and --no-scale-search are for NVFP4."),
+                Phrase("Leave it out, or add --to=nvfp4."),
             )
         suffix = {"png": ".png", "gguf": ".gguf"}.get(format_of(self.to[0]), ".safetensors")
         if self.file_name and not self.file_name.lower().endswith(suffix):
-            raise UsageError(f"For {self.to[0]}, --output must end in {suffix}, or be a folder.")
+            raise UsageError(Phrase("For {}, --output must end in {}, or be a folder.", self.to[0], suffix))
         given = [Path(text).expanduser().resolve() for text in (self.imatrix, self.calibration) if text]
         if self.output and self.output.expanduser().resolve() in given:
-            raise UsageError("--output would overwrite a file that another option names. Choose another.")
+            raise UsageError(
+                Phrase("--output would overwrite a file that another option names."), "Choose another."
+            )
         if self.file_name and len(self.to) > 1:
-            raise UsageError("Several targets do not fit in one file. Give a folder to --output.")
+            raise UsageError("Several targets do not fit in one file.", Phrase("Give a folder to --output."))
         if self.file_name and (is_hidden(self.file_name) or not is_safe_path(self.file_name)):
             raise UsageError(
-                f"{self.file_name!r} is hidden, or not a name on every platform. Choose another."
+                f"{self.file_name!r} is hidden, or not a name on every platform.", "Choose another."
             )
         return self

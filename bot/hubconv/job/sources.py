@@ -15,6 +15,7 @@ from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats.png import manifest_path
 from hubconv_core.models import family
+from hubconv_core.phrases import Phrase
 from hubconv_core.planner import Planner
 from hubconv_core.receipt.fingerprint import content_of
 from hubconv_core.receipt.naming import lora_suffix
@@ -150,13 +151,10 @@ def _asking_for_one_file() -> Iterator[None]:
     try:
         yield
     except AmbiguousSource as ambiguity:
-        listed = [
-            f"{option.partition(' ')[2]} ({format_size(size)})"
-            for option, size in ambiguity.candidates.items()
-        ]
+        listed = [f"{setting.value} ({format_size(size)})" for setting, size in ambiguity.candidates.items()]
         raise HubconvError(
-            f"{ambiguity.source} holds several sets of weights: {some_of(listed, 10)}. Give one by its "
-            "path or URL, as in hf://org/model/file.safetensors."
+            f"{ambiguity.source} holds several sets of weights: {some_of(listed, 10)}.",
+            "Give one by its path or URL, as in hf://org/model/file.safetensors.",
         ) from None
 
 
@@ -185,11 +183,15 @@ def _open_one(selection: Selection, access: Access) -> Source:
     text = selection.source
     if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).exists():
         if selection.revision:
-            raise UsageError(f"{text} is a local path, so --revision does not apply. Leave it out.")
+            raise UsageError(
+                Phrase("{} is a local path, so --revision does not apply.", text), "Leave it out."
+            )
         return _open_local(path, choice)
     address = hub_address(text, hub_only=access.hub_only)
     if address.revision and selection.revision not in (None, address.revision):
-        raise UsageError(f"The source names revision {address.revision}, and --revision another. Give one.")
+        raise UsageError(
+            Phrase("The source names revision {}, and --revision another.", address.revision), "Give one."
+        )
     return _open_hub(
         Address(address.repo, address.revision or selection.revision, address.path), choice, access
     )
@@ -201,8 +203,8 @@ def hub_address(text: str, *, hub_only: bool = False) -> Address:
     if address and (is_url(text) or not set_of(text)):
         return address
     if hub_only:
-        raise UsageError("That is not a Hub model. Give a repo ID such as org/model, or its URL.")
-    raise HubconvError(f"{text} does not exist, and is not a repo ID such as org/model. Check the path.")
+        raise UsageError("That is not a Hub model.", "Give a repo ID such as org/model, or its URL.")
+    raise HubconvError(f"{text} does not exist, and is not a repo ID such as org/model.", "Check the path.")
 
 
 def _open_local(path: Path, choice: Choice) -> Source:
@@ -210,9 +212,11 @@ def _open_local(path: Path, choice: Choice) -> Source:
     if path.is_dir():
         return Source(_folder_name(path), local_tree(path), choice, folder=path)
     if choice.file or choice.component:
-        raise UsageError(f"{path.name} is a file, so --file and --component do not apply. Leave them out.")
+        raise UsageError(
+            Phrase("{} is a file, so --file and --component do not apply.", path.name), "Leave them out."
+        )
     if not path.is_file():
-        raise HubconvError(f"{path} is not a regular file. Save the weights to disk first.")
+        raise HubconvError(f"{path} is not a regular file.", "Save the weights to disk first.")
     own_set = set_of(path.name)
     if path.name in ("config.json", "model_index.json"):
         return _open_local(path.parent, choice)
@@ -246,7 +250,7 @@ def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
         path = path.rpartition("/")[0]
     if path:
         if {choice.file, choice.component} - {None, path}:
-            raise UsageError(f"The URL chooses {path}, so --file and --component do not apply.")
+            raise UsageError(Phrase("The URL chooses {}, so --file and --component do not apply.", path))
         is_folder = any(name.startswith(f"{path}/") for name in snapshot.tree.files)
         choice = replace(choice, file=None if is_folder else path, component=path if is_folder else None)
     return Source(snapshot.repo, snapshot.tree, choice, snapshot=snapshot)

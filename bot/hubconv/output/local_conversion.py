@@ -17,6 +17,7 @@ from hubconv.output.sameness import has_the_same_bytes, licence_notes, may_be_th
 from hubconv.output.staging import Staging, scratch_folder
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.sink import Store, Written
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import PlannedFile
 from hubconv_core.receipt.recording import finished_record
 from hubconv_core.receipt.records import OutputRecord
@@ -68,7 +69,7 @@ class LocalConversion:
                 folder.check_before_work([member.record for member in members], self._source)
             if pending:
                 size = sum(file.size for file in schedule.files) + schedule.scratch_size
-                check_disk(next(iter(pending)).folder, size, "choose another --output")
+                check_disk(next(iter(pending)).folder, size, Phrase("choose another --output"))
             before_work()
             if pending:
                 self._convert(schedule, access, progress)

@@ -12,6 +12,7 @@ from hubconv.output.sameness import other_result, will_be_the_same
 from hubconv.output.staging import Staging
 from hubconv_core.blob import LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
 from hubconv_core.units import format_size
 
@@ -100,11 +101,13 @@ class LocalFolder:
 
     def _already_exists(self, detail: str) -> HubconvError:
         return HubconvError(
-            f"{self.path} already exists{detail}. Choose another --output, or pass --overwrite."
+            f"{self.path} already exists{detail}.", Phrase("Choose another --output, or pass --overwrite.")
         )
 
     def _is_source(self) -> HubconvError:
-        return HubconvError(f"Writing {self.path} would overwrite the source. Choose another --output.")
+        return HubconvError(
+            f"Writing {self.path} would overwrite the source.", Phrase("Choose another --output.")
+        )
 
     def _check_room_for_names(self, paths: Iterable[str]) -> None:
         targets = [self.folder / path for path in paths]
@@ -114,7 +117,8 @@ class LocalFolder:
         if blocked:
             raise HubconvError(
                 f"{some_of(map(str, blocked))} already exists, and is a file where a folder must go or the "
-                "other way round. Move it, or choose another --output."
+                "other way round.",
+                Phrase("Move it, or choose another --output."),
             )
 
     def _existing_files(self, records: Sequence[OutputRecord], old: Receipt | None) -> set[str]:
@@ -164,11 +168,12 @@ def _source_files(source: Source) -> set[Path]:
     return {*map(_entry, paths), *(path.resolve() for path in paths)}
 
 
-def check_disk(folder: Path, size: int, remedy: str) -> None:
+def check_disk(folder: Path, size: int, remedy: str | Phrase) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     free, needed = shutil.disk_usage(existing).free, size + _ROOM_FOR_DOCUMENTS
     if free < needed:
         raise HubconvError(
             f"There is too little disk space: {format_size(needed)} is needed in {existing}, and "
-            f"{format_size(free)} is free. Free some, or {remedy}."
+            f"{format_size(free)} is free.",
+            Phrase("Free some, or {}.", remedy),
         )

@@ -8,6 +8,7 @@ from hubconv.job.results import OnProgress, reporter
 from hubconv.job.sources import Access, open_source
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, read_receipt
 from hubconv_core.source.tree import Tree
 from hubconv_core.verifier.checker import Verifier
@@ -24,8 +25,8 @@ def check_intact(
     verifier.check_files(records)
     if verifier.problems:
         raise HubconvError(
-            f"The output differs from its receipt: {min(verifier.problems)} "
-            "Convert it again, with --overwrite."
+            f"The output differs from its receipt: {min(verifier.problems)}",
+            Phrase("Convert it again, with --overwrite."),
         )
 
 
@@ -41,7 +42,7 @@ def open_output(output: str, access: Access) -> tuple[Tree, list[OutputRecord]]:
     if RECEIPT_NAME not in files:
         nested = [name.rpartition("/")[0] for name in files if name.endswith(f"/{RECEIPT_NAME}")]
         remedy = f"Give one of its folders: {', '.join(nested)}" if nested else "Give an output of hubconv"
-        raise HubconvError(f"{source.record.name} has no receipt ({RECEIPT_NAME}). {remedy}.")
+        raise HubconvError(f"{source.record.name} has no receipt ({RECEIPT_NAME}).", f"{remedy}.")
     return Tree(files), _nonempty(read_receipt(files[RECEIPT_NAME]).outputs, source.record.name)
 
 
@@ -53,7 +54,7 @@ def _open_file(path: Path) -> tuple[Tree, list[OutputRecord]]:
             outputs = _nonempty([o for o in outputs if any(file.path == name for file in o.files)], name)
             return files_of(outputs, receipt.parent), outputs
     raise HubconvError(
-        f"{path.name} has no receipt ({receipt_beside(path).name}). Give an output of hubconv."
+        f"{path.name} has no receipt ({receipt_beside(path).name}).", "Give an output of hubconv."
     )
 
 
@@ -64,5 +65,5 @@ def files_of(records: Sequence[OutputRecord], root: Path) -> Tree:
 
 def _nonempty(records: list[OutputRecord], name: str) -> list[OutputRecord]:
     if not records or not all(record.weight_files for record in records):
-        raise HubconvError(f"The receipt lists no weights for {name}. Convert the source again.")
+        raise HubconvError(f"The receipt lists no weights for {name}.", "Convert the source again.")
     return records

@@ -11,6 +11,7 @@ from typing import Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
 
 _PARTIAL = ".hubconv-partial"
 _LOCK = "lock"
@@ -65,7 +66,8 @@ class Staging:
             lock = _acquire(folder)
         except Timeout as error:
             raise OutputBusy(
-                f"Another hubconv is writing {self._output}. Wait for it, or choose another --output."
+                f"Another hubconv is writing {self._output}.",
+                Phrase("Wait for it, or choose another --output."),
             ) from error
         try:
             self._clear(folder)

@@ -9,6 +9,7 @@ from hubconv.hub.snapshot import Snapshot
 from hubconv.output.occupancy import Occupancy, assess
 from hubconv.output.sameness import other_result
 from hubconv_core.errors import HubconvError, InvalidFile, some_of
+from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
 from hubconv_core.source.tree import join
 
@@ -72,8 +73,8 @@ class Contents:
             if other := other_result(old, new):
                 files = some_of(join(self.folder, file.path) for file in old.weight_files)
                 raise HubconvError(
-                    f"{repo} already holds {other}, as {files}. Choose another --repo, or pass --overwrite "
-                    "to replace them."
+                    f"{repo} already holds {other}, as {files}.",
+                    Phrase("Choose another --repo, or pass --overwrite to replace them."),
                 )
         touched = {file.path for record in records for file in record.files} | set(occupancy.stale)
         edited = {
@@ -89,8 +90,8 @@ class Contents:
         if foreign := sorted({*occupancy.foreign, *edited, *unclaimed}):
             raise HubconvError(
                 f"{repo} has files in the way that hubconv did not write: "
-                f"{some_of(join(self.folder, path) for path in foreign)}. "
-                "Choose another --repo, or pass --overwrite to replace them."
+                f"{some_of(join(self.folder, path) for path in foreign)}.",
+                Phrase("Choose another --repo, or pass --overwrite to replace them."),
             )
         return occupancy
 

@@ -22,7 +22,7 @@ def convert_and_publish(
 ) -> Result:
     account = Account(access.hub, access.account_name)
     if any(each.snapshot and each.snapshot.offline for each in source.with_others):
-        raise HubconvError("The Hub could not be reached, so nothing can be published. Check the network.")
+        raise HubconvError("The Hub could not be reached, so nothing can be published.", "Check the network.")
     if request.output:
         result, publications = _through_disk(request, source, bundles, account, access, progress)
     else:

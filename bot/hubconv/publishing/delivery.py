@@ -11,6 +11,7 @@ from hubconv.publishing.publication import Publication
 from hubconv.publishing.rights import visibility_of
 from hubconv.publishing.uploader import Uploader
 from hubconv_core.errors import Cancelled, HubconvError
+from hubconv_core.phrases import Phrase
 
 
 @contextmanager
@@ -49,7 +50,8 @@ def publish_each(publications: Sequence[Publication], publish: Callable[[Publica
         except HubconvError as error:
             failures.append(error)
     if len(failures) > 1:
-        raise HubconvError(" ".join(dict.fromkeys(map(str, failures)))) from failures[0]
+        distinct = {str(failure): failure.message for failure in failures}
+        raise HubconvError(Phrase.joining(" ", list(distinct.values()))) from failures[0]
     if failures:
         raise failures[0]
 

@@ -22,6 +22,7 @@ from hubconv.publishing.placement import Placement, place_in_repo, variant_folde
 from hubconv.publishing.rights import Account, choose_visibility, visibility_of
 from hubconv.publishing.uploader import Branch
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
@@ -215,8 +216,8 @@ class Publication:
     def _wait_for_turn(self, error: Exception, lost_races: int) -> None:
         if lost_races >= _MOST_LOST_RACES:
             raise HubconvError(
-                f"Other commits to {self.repo} came first {lost_races} times. Run again when it is quieter; "
-                "what was uploaded is not sent twice."
+                f"Other commits to {self.repo} came first {lost_races} times.",
+                "Run again when it is quieter; what was uploaded is not sent twice.",
             ) from None
         # At random, or jobs that collided once would collide every time.
         self._hub.wait_after(error, random.uniform(-2, min(lost_races, 4)))
@@ -235,7 +236,7 @@ class Publication:
     def _commit_once(self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]]) -> None:
         base, overwrite = self._destination.base, self.options.overwrite
         if base.snapshot is None:
-            raise HubconvError(f"{self.repo} was deleted during the upload. Run again.")
+            raise HubconvError(f"{self.repo} was deleted during the upload.", "Run again.")
         outputs = {
             i: Placed.of(record, self._placements[i], uploads[i]) for i, record in self.pending.items()
         }
@@ -274,7 +275,8 @@ class Publication:
                 self.look()
                 self.close_duplicates(opened)
         except HubconvError as error:
-            self._add_note(committed[0], f"Another pull request may overlap with this one. {error}")
+            note = f"Another pull request may overlap with this one. {error.worded(as_flag)}"
+            self._add_note(committed[0], note)
             return
         pr = self._destination.own_pull_request
         if pr and pr.number != opened and self.outcomes[committed[0]].is_new:
@@ -321,7 +323,7 @@ def plan_publications(
         repo = repo if "/" in repo else f"{account.name}/{repo}"
         if options.push and repo.lower() in [(each.repo or "").lower() for each in record.sources]:
             raise HubconvError(
-                f"{repo} is the source itself. Use --pr to add to it, or choose another --repo."
+                f"{repo} is the source itself.", Phrase("Use --pr to add to it, or choose another --repo.")
             )
         groups.setdefault((repo, variant_folder(record) if options.pr else ""), {})[index] = record
     return [Publication(account, options, repo, folder, group) for (repo, folder), group in groups.items()]
@@ -332,5 +334,7 @@ def _default_repo(record: OutputRecord, *, pr: bool) -> str:
         suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
         return default_name(record.source.name, record.target, suffix)
     if record.source.repo is None:
-        raise HubconvError("The source is local, so --pr has no repo to go to. Name one with --repo.")
+        raise HubconvError(
+            Phrase("The source is local, so --pr has no repo to go to."), Phrase("Name one with --repo.")
+        )
     return record.source.repo

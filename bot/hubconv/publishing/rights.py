@@ -10,15 +10,14 @@ from hubconv.hub.client import Hub, status_of
 from hubconv.hub.snapshot import Snapshot
 from hubconv.job.request import Publishing
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.receipt.records import OutputRecord
 
 
 class Account:
     def __init__(self, hub: Hub, name: str | None = None) -> None:
         if not hub.token:
-            raise HubconvError(
-                "Publishing needs a token with write access. Run `hf auth login`, or set HF_TOKEN."
-            )
+            raise HubconvError("Publishing needs a token with write access.", Phrase("Sign in (--token)."))
         self.hub = hub
         self._name = name
 
@@ -31,7 +30,8 @@ class Account:
         return self._name
 
     def check_may_write(self, repo: str) -> None:
-        with self._refusing(repo, f"write to {repo}", "Use a token with write access to it, or open a --pr."):
+        remedy = Phrase("Use a token with write access to it, or open a pull request with --pr.")
+        with self._refusing(repo, f"write to {repo}", remedy):
             self.hub.retry(lambda: self.hub.api.auth_check(repo, write=True))
 
     def check_may_propose(self, repo: str, pr_number: int | None) -> None:
@@ -54,7 +54,8 @@ class Account:
             if response.status_code == 400:
                 raise HubconvError(
                     "The Hub rejects the card's metadata, which comes from the source's card: "
-                    f"{self.hub.redact(response.text)[:300]}. Correct it in the source."
+                    f"{self.hub.redact(response.text)[:300]}.",
+                    "Correct it in the source.",
                 )
             response.raise_for_status()
 
@@ -63,7 +64,7 @@ class Account:
 
     def create(self, repo: str, visibility: str) -> bool:
         """False if the repo was there by then."""
-        remedy = "Use a token with write access, and a --repo under your own name or organization."
+        remedy = Phrase("Use a token with write access, and a --repo under your own name or organization.")
         with self._refusing(repo, f"create {repo}", remedy):
             try:
                 self.hub.retry(lambda: self.hub.api.create_repo(repo, private=visibility != "public"))
@@ -89,11 +90,13 @@ class Account:
             )
 
     def refusing_pull_requests(self, repo: str) -> AbstractContextManager[None]:
-        remedy = "Check that the token has write access; if pull requests are disabled there, use --push."
+        remedy = Phrase(
+            "Check that the token has write access; if pull requests are disabled there, use --push."
+        )
         return self._refusing(repo, f"open a pull request on {repo}", remedy)
 
     @contextmanager
-    def _refusing(self, repo: str, action: str, remedy: str) -> Iterator[None]:
+    def _refusing(self, repo: str, action: str, remedy: str | Phrase) -> Iterator[None]:
         with self.hub.explaining(repo, f"trying to {action}"):
             try:
                 yield
@@ -101,7 +104,7 @@ class Account:
                 if status_of(error) != 403:
                     raise
                 reason = self.hub.redact(error.server_message or "forbidden")[:200].rstrip(".")
-                raise HubconvError(f"This token cannot {action} ({reason}). {remedy}") from None
+                raise HubconvError(f"This token cannot {action} ({reason}).", remedy) from None
 
 
 def visibility_of(snapshot: Snapshot) -> str:
@@ -126,10 +129,10 @@ def choose_visibility(
         return wanted or current
     if options.visibility:
         raise HubconvError(
-            f"{repo} is {current}, not {wanted}, and hubconv leaves that to you once a repo has files. "
-            f"Change it at {constants.ENDPOINT}/{repo}/settings, or choose another --repo."
+            f"{repo} is {current}, not {wanted}, and hubconv leaves that to you once a repo has files.",
+            Phrase("Change it at {}/{}/settings, or choose another --repo.", constants.ENDPOINT, repo),
         )
     raise HubconvError(
-        f"{restricted[0]} is private or gated, but {repo} is {current}. Choose a private --repo, or pass "
-        f"--{current} if its licence lets you share it."
+        f"{restricted[0]} is private or gated, but {repo} is {current}.",
+        Phrase("Choose a private --repo, or pass {} if its licence lets you share it.", Setting(current)),
     )

@@ -16,6 +16,7 @@ from hubconv.publishing.publication import Publication
 from hubconv.publishing.uploader import Branch, Uploader
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.sink import Written
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import PlannedFile
 from hubconv_core.receipt.recording import finished_record
 
@@ -51,7 +52,9 @@ class Stream:
             if not self._members:
                 return
             check_disk(
-                scratch, self.scratch_bytes, "point TMPDIR at a larger disk, or lower --max-shard-size"
+                scratch,
+                self.scratch_bytes,
+                Phrase("point TMPDIR at a larger disk, or lower --max-shard-size"),
             )
             prepare(self._publications)
             for file, (branch, name) in self._places.items():

@@ -121,7 +121,9 @@ class Uploader:
             )
         # The client would drop the file from the commit in silence, and it has no public way to tell.
         if operation._should_ignore:
-            raise HubconvError(f"The .gitignore of {branch.repo} excludes {operation.path_in_repo}. Edit it.")
+            raise HubconvError(
+                f"The .gitignore of {branch.repo} excludes {operation.path_in_repo}.", "Edit it."
+            )
         if operation.path_or_fileobj is file:
             # The Hub wants this one inside the commit, so it stays until then.
             operation.path_or_fileobj = str(upload.path)
@@ -160,5 +162,5 @@ def _plain_errors(hub: Hub, name: str) -> Iterator[None]:
             raise error.__cause__ from None
         detail = re.sub(r"\?\S+", "", hub.redact(str(error)))[:300]
         raise HubconvError(
-            f"Uploading {name} failed ({detail}). Run again; what arrived is not sent twice."
+            f"Uploading {name} failed ({detail}).", "Run again; what arrived is not sent twice."
         ) from None

@@ -11,7 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from hubconv_core.dtypes import BITS, Bytes, Floats
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Procedure, Reader, Spec, Tensor
+
+_WIDEN_OR_KEEP = Phrase("Use --to=bf16 or fp32, or leave that tensor as it is with --keep.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +83,7 @@ class Copy(Encoder):
 
     def encode(self, chunk: Chunk) -> Encoded:
         if chunk.tensor.read_dtype != chunk.tensor.dtype:
-            return Cast(chunk.tensor.dtype, "Convert to bf16 or fp32.").encode(chunk)
+            return Cast(chunk.tensor.dtype, Phrase("Use --to=bf16 or fp32.")).encode(chunk)
         return (chunk.raw,), None
 
 
@@ -90,7 +93,7 @@ COPY = Copy()
 @dataclass(frozen=True)
 class Cast(Encoder):
     dtype: str
-    remedy: str = "Use --to bf16 or fp32, or leave that tensor as it is with --keep."
+    remedy: Phrase = _WIDEN_OR_KEEP
 
     def settings(self) -> Sequence[object]:
         return "cast", self.dtype
@@ -110,7 +113,8 @@ class Cast(Encoder):
         if overflowed:
             raise HubconvError(
                 f"Tensor {chunk.tensor.name} has values too large for {self.dtype}, and they would overflow "
-                f"to infinity. {self.remedy}"
+                "to infinity.",
+                self.remedy,
             )
         return (result,), Deviation(noise, signal)
 
@@ -174,6 +178,8 @@ def measured(chunk: Chunk, noise: float, signal: float, clamped: int = 0) -> Dev
 
 def not_finite(name: str) -> HubconvError:
     return HubconvError(
-        f"Tensor {name} holds NaN or infinity, so it cannot be quantized. The source is probably damaged; "
-        "if the values are meant, leave the tensor as it is with --keep."
+        f"Tensor {name} holds NaN or infinity, so it cannot be quantized.",
+        Phrase(
+            "The source is probably damaged; if the values are meant, leave the tensor as it is with --keep."
+        ),
     )

@@ -11,9 +11,10 @@ from hubconv_core.encoders.base import Cast, Chunk, Deviation, Encoded, Encoder,
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.gguf import ALIGNMENT
 from hubconv_core.llama_cpp.imatrix import Importance
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Spec
 
-_REMEDY = "Give it a wider type with --tensor-type GLOB=f32."
+_REMEDY = Phrase("Give it a wider type with --tensor-type=GLOB=f32.")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class GgufEncoder(Encoder):
             if not np.isfinite(values).all():
                 raise not_finite(chunk.tensor.name)
             raise HubconvError(
-                f"Tensor {chunk.tensor.name} has values too large for {self.dtype}'s fp16 scales. {_REMEDY}"
+                f"Tensor {chunk.tensor.name} has values too large for {self.dtype}'s fp16 scales.", _REMEDY
             )
         return (blocks,), Deviation(noise, signal)
 

@@ -105,7 +105,7 @@ class Calibration:
             len(shape) != 2 or tensor.shape != expected[kind] or tensor.dtype not in FULL_PRECISION
             for kind, tensor in found.items()
         ):
-            raise InvalidFile(f"{self.name} has tensors that do not fit {layer}. Calibrate again.")
+            raise InvalidFile(f"{self.name} has tensors that do not fit {layer}.", "Calibrate again.")
         return found
 
 
@@ -122,7 +122,7 @@ def read_calibration(blob: Blob) -> Calibration:
 
 def parse_record(name: str, text: object) -> CalibrationRecord:
     if not isinstance(text, str):
-        raise InvalidFile(f"{name} holds no calibration. Give a file that `hubconv calibrate` wrote.")
+        raise InvalidFile(f"{name} holds no calibration.", "Give a file that `hubconv calibrate` wrote.")
     content = json_file.read_object(
         MemoryBlob(name, memoryview(text.encode())), most_values=safetensors.MAX_HEADER_VALUES
     )

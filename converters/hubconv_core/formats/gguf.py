@@ -52,7 +52,7 @@ def fields_of(values: Mapping[str, Value]) -> dict[str, bytes]:
         return {key: field(value) for key, value in values.items()}
     except (UnicodeEncodeError, OverflowError) as error:
         raise HubconvError(
-            f"A setting or token of the model cannot be stored in GGUF ({error}). Repair it."
+            f"A setting or token of the model cannot be stored in GGUF ({error}).", "Repair it."
         ) from error
 
 
@@ -118,10 +118,10 @@ def read(blob: Blob) -> Checkpoint:
             if value[0] == _STRING and not key.startswith("tokenizer.")
         }
     except EOFError:
-        raise HubconvError(f"{blob.name} is truncated. Download it again.") from None
+        raise HubconvError(f"{blob.name} is truncated.", "Download it again.") from None
     except ValueError as error:
         raise HubconvError(
-            f"{blob.name} has a damaged header: {str(error)[:300]}. Download it again."
+            f"{blob.name} has a damaged header: {str(error)[:300]}.", "Download it again."
         ) from error
     return Checkpoint(tensors, texts, fields)
 

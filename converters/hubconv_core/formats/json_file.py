@@ -18,8 +18,8 @@ def read_object(
 ) -> dict[str, Any]:
     if blob.size > limit:
         raise InvalidFile(
-            f"{blob.name} is {format_size(blob.size)}, over the limit of {format_size(limit)}. "
-            "Check that it is the right file."
+            f"{blob.name} is {format_size(blob.size)}, over the limit of {format_size(limit)}.",
+            "Check that it is the right file.",
         )
     text = blob.read(0, blob.size)
     refuse_pointer(blob.name, text)
@@ -31,7 +31,7 @@ def read_object(
         _check_depth(value)
     except (ValueError, RecursionError) as error:
         raise InvalidFile(
-            f"{blob.name} is not usable JSON ({error}). Repair it, or download it again."
+            f"{blob.name} is not usable JSON ({error}).", "Repair it, or download it again."
         ) from error
     return value
 

@@ -10,6 +10,7 @@ from hubconv_core.blob import Blob, Extent
 from hubconv_core.dtypes import BITS
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file, lfs
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Checkpoint, Spec, Tensor
 from hubconv_core.units import format_size
 
@@ -36,13 +37,14 @@ def read(blob: Blob) -> Checkpoint:
         end = _end_of_data(tensors, data_start)
     except (ValueError, RecursionError) as error:
         raise HubconvError(
-            f"{blob.name} has a damaged header: {str(error)[:300]}. Download or export it again."
+            f"{blob.name} has a damaged header: {str(error)[:300]}.", "Download or export it again."
         ) from error
     if end > blob.size:
         raise _truncated(blob, end)
     if end < blob.size:
         raise HubconvError(
-            f"{blob.name} has {blob.size - end:,} bytes after its last tensor. Download or export it again."
+            f"{blob.name} has {blob.size - end:,} bytes after its last tensor.",
+            "Download or export it again.",
         )
     return Checkpoint({tensor.name: tensor for tensor in tensors}, metadata)
 
@@ -56,7 +58,8 @@ def _header_size(blob: Blob) -> int:
         lfs.refuse_pointer(blob.name, blob.read(0, min(blob.size, 64)))
         raise HubconvError(
             f"{blob.name} is not a safetensors file, or its header is over the limit of "
-            f"{format_size(MAX_HEADER_BYTES)}. Check the file, and download it again."
+            f"{format_size(MAX_HEADER_BYTES)}.",
+            "Check the file, and download it again.",
         )
     if 8 + size > blob.size:
         raise _truncated(blob, 8 + size)
@@ -65,8 +68,8 @@ def _header_size(blob: Blob) -> int:
 
 def _truncated(blob: Blob, needed: int) -> HubconvError:
     return HubconvError(
-        f"{blob.name} is truncated: it has {blob.size:,} bytes and needs at least {needed:,}. "
-        "Download it again."
+        f"{blob.name} is truncated: it has {blob.size:,} bytes and needs at least {needed:,}.",
+        "Download it again.",
     )
 
 
@@ -136,7 +139,8 @@ def header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
     for spec in specs:
         if spec.name in entries:
             raise HubconvError(
-                f"Two tensors would be written as {spec.name}. Leave the source's own out with --exclude."
+                f"Two tensors would be written as {spec.name}.",
+                Phrase("Leave the source's own out with --exclude."),
             )
         end = offset + spec.size
         entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (offset, end)}
@@ -144,7 +148,8 @@ def header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     if len(text) > MAX_HEADER_BYTES or json_file.count_values(text) > MAX_HEADER_VALUES:
         raise HubconvError(
-            f"One file cannot list {len(specs):,} tensors. Write shards, with a smaller --max-shard-size."
+            f"One file cannot list {len(specs):,} tensors.",
+            Phrase("Write shards, with a smaller --max-shard-size."),
         )
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -50,7 +50,8 @@ def read(blob: Blob) -> Checkpoint:
     if not is_zip and blob.size > MAX_LEGACY_BYTES:
         raise HubconvError(
             f"{blob.name} is in torch's old format, which must fit in memory, and is over "
-            f"{format_size(MAX_LEGACY_BYTES)}. Load it and save it again with a current torch."
+            f"{format_size(MAX_LEGACY_BYTES)}.",
+            "Load it and save it again with a current torch.",
         )
     try:
         records = _records(blob) if is_zip else None
@@ -74,12 +75,12 @@ def _load(blob: Blob, device: str) -> object:
 def _unreadable(blob: Blob, error: Exception) -> HubconvError:
     if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
         return HubconvError(
-            f"{blob.name} would run code ({found[1][:100]}) if it were unpickled, so it was refused. If you "
-            "trust it, load it yourself and save its tensors as safetensors."
+            f"{blob.name} would run code ({found[1][:100]}) if it were unpickled, so it was refused.",
+            "If you trust it, load it yourself and save its tensors as safetensors.",
         )
     return HubconvError(
-        f"{blob.name} is truncated, damaged or not a pickle of plain tensors ({type(error).__name__}). "
-        "Download it again, or save its tensors as safetensors."
+        f"{blob.name} is truncated, damaged or not a pickle of plain tensors ({type(error).__name__}).",
+        "Download it again, or save its tensors as safetensors.",
     )
 
 
@@ -93,14 +94,14 @@ def _records(blob: Blob) -> dict[int, int]:
             e.compress_type for e in entries
         ):
             raise HubconvError(
-                f"{blob.name} is compressed, or its pickle is over {format_size(MAX_PICKLE_BYTES)}. "
-                "Save it again with torch.save."
+                f"{blob.name} is compressed, or its pickle is over {format_size(MAX_PICKLE_BYTES)}.",
+                "Save it again with torch.save.",
             )
         for entry in others:
             if entry.filename.endswith("/byteorder") and archive.read(entry).decode() != sys.byteorder:
                 raise ValueError("other byte order")
             if entry.filename.endswith("/constants.pkl"):
-                raise HubconvError(f"{blob.name} is a TorchScript program. Save its state_dict instead.")
+                raise HubconvError(f"{blob.name} is a TorchScript program.", "Save its state_dict instead.")
     # A record ends with a descriptor of 16 or 24 bytes, or with none.
     return {
         end - tail: entry.file_size for entry, end in zip(entries, ends, strict=True) for tail in (0, 16, 24)
@@ -131,7 +132,7 @@ def _state_dict(content: Any, name: str) -> Mapping[str, Any]:
     if not tensors_of(content) or (key is None and holding):
         keys = some_of(map(str, content), 8) if isinstance(content, dict) else type(content).__name__
         raise HubconvError(
-            f"{name} has no single state dict (it holds {keys}). Save the one that you want by itself."
+            f"{name} has no single state dict (it holds {keys}).", "Save the one that you want by itself."
         )
     return tensors_of(content)
 

@@ -14,8 +14,8 @@ def parse_versioned(
     kind: type[Record], content: Mapping[str, Any], name: str, what: str, remedy: str
 ) -> Record:
     if isinstance(version := content.get("version"), int) and version > kind.model_fields["version"].default:
-        raise HubconvError(f"{name} is in format {version}, from a newer hubconv. Upgrade hubconv.")
+        raise HubconvError(f"{name} is in format {version}, from a newer hubconv.", "Upgrade hubconv.")
     try:
         return kind.model_validate(content)
     except ValidationError as error:
-        raise InvalidFile(f"{name} is not a valid {what} ({first_problem(error)}). {remedy}") from error
+        raise InvalidFile(f"{name} is not a valid {what} ({first_problem(error)}).", remedy) from error

@@ -23,8 +23,8 @@ class Importance:
         sums = self.sums.values(Reader(), range(number * columns, (number + 1) * columns))
         if not (np.isfinite(sums) & (sums >= 0)).all():
             raise InvalidFile(
-                f"{self.sums.extent.blob.name} has negative or non-finite values for {self.sums.name}. Run "
-                "llama-imatrix again."
+                f"{self.sums.extent.blob.name} has negative or non-finite values for {self.sums.name}.",
+                "Run llama-imatrix again.",
             )
         return sums
 
@@ -40,7 +40,8 @@ class ImportanceMatrix:
         if sums.count * tensor.shape[-2] != tensor.count:
             raise HubconvError(
                 f"{self.name} has {sums.count:,} values for {tensor.name} {list(tensor.shape)}, so it was "
-                "made for another model. Run llama-imatrix on this one."
+                "made for another model.",
+                "Run llama-imatrix on this one.",
             )
         return Importance(sums)
 
@@ -59,7 +60,7 @@ def read_imatrix(blob: Blob) -> ImportanceMatrix:
         entries = _dat_entries(blob)
     if not entries:
         raise InvalidFile(
-            f"{blob.name} is not a whole importance matrix. Give the file that llama-imatrix wrote."
+            f"{blob.name} is not a whole importance matrix.", "Give the file that llama-imatrix wrote."
         )
     return ImportanceMatrix(blob.name, entries)
 

@@ -29,13 +29,15 @@ def as_language_model(part: Part, files: Mapping[str, Blob]) -> tuple[Part, list
     if unexplained and not is_multimodal:
         raise HubconvError(
             f"{part.weights.label} holds {some_of(unexplained)}, which a language model in llama.cpp has no "
-            "place for. Choose a target other than GGUF."
+            "place for.",
+            "Choose a target other than GGUF.",
         )
     tied = any(settings.values.get("tie_word_embeddings") for settings in (outer, architecture.settings))
     if "lm_head.weight" not in tensors and not tied:
         raise HubconvError(
             f"{part.weights.label} has no lm_head, and its embeddings are not tied, so it cannot predict "
-            "tokens. Convert the model that was saved for text generation."
+            "tokens.",
+            "Convert the model that was saved for text generation.",
         )
     checkpoint, notes = decoder_checkpoint(tensors, architecture, files)
     if others:
@@ -73,8 +75,8 @@ def _architecture(outer: Settings) -> Architecture:
         return kind(settings)
     raise HubconvError(
         f"hubconv cannot write the model type {model_type[:100]} as GGUF. It writes: "
-        f"{', '.join(ARCHITECTURES)}. For another, make an F16 GGUF with llama.cpp's converter; hubconv can "
-        "quantize that."
+        f"{', '.join(ARCHITECTURES)}.",
+        "For another, make an F16 GGUF with llama.cpp's converter; hubconv can quantize that.",
     )
 
 
@@ -101,7 +103,7 @@ def _check_complete(tensors: Mapping[str, Tensor], architecture: Architecture, e
     ]
     if missing := [name for name in ("token_embd.weight", *needed) if name not in tensors]:
         raise HubconvError(
-            f"The source has nothing for {some_of(missing)}, which config.json implies. Download it again."
+            f"The source has nothing for {some_of(missing)}, which config.json implies.", "Download it again."
         )
     check_length(tensors["token_embd.weight"], -1, architecture.width)
     for name in needed:

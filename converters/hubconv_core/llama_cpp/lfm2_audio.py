@@ -10,6 +10,7 @@ from hubconv_core.llama_cpp.language_model import decoder_checkpoint
 from hubconv_core.llama_cpp.lfm2_encoder import encoder_checkpoint
 from hubconv_core.llama_cpp.lfm2_vocoder import vocoder_checkpoint
 from hubconv_core.llama_cpp.settings import Settings
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.lfm2_audio import DETOKENIZER_FOLDER, ROLES
 from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import Checkpoint, Tensor
@@ -47,9 +48,11 @@ def _detokenizer(model: Model) -> Part:
         if part.folder == DETOKENIZER_FOLDER:
             return part
     raise HubconvError(
-        f"{model.name} has no {DETOKENIZER_FOLDER}/ with weights, which speech output needs. Releases that "
-        "decode with Mimi lack it: use an LFM2.5-Audio release, or convert --component backbone and "
-        "--component mmproj."
+        f"{model.name} has no {DETOKENIZER_FOLDER}/ with weights, which speech output needs.",
+        Phrase(
+            "Releases that decode with Mimi lack it: use an LFM2.5-Audio release, or convert "
+            "--component=backbone and --component=mmproj."
+        ),
     )
 
 

@@ -38,11 +38,11 @@ def encoder_checkpoint(main: Part) -> Checkpoint:
     named = [(names.get_name(tensor.name, (".weight", ".bias")) or "", tensor) for tensor in own]
     if unknown := [tensor.name for name, tensor in named if not name]:
         raise HubconvError(
-            f"llama.cpp's audio encoder has no place for {some_of(unknown)}. Use an LFM2-Audio release."
+            f"llama.cpp's audio encoder has no place for {some_of(unknown)}.", "Use an LFM2-Audio release."
         )
     tensors = by_new_name(named)
     if missing := [layer for layer in range(layers) if f"a.blk.{layer}.conv_norm.weight" not in tensors]:
-        raise HubconvError(f"The source lacks conformer.layers.{missing[0]}. Download it again.")
+        raise HubconvError(f"The source lacks conformer.layers.{missing[0]}.", "Download it again.")
     keys: dict[str, gguf.Value] = {
         "general.architecture": "clip",
         "general.type": "mmproj",
@@ -65,7 +65,9 @@ def _adapted(tensor: Tensor, source: Mapping[str, Tensor]) -> Tensor:
         inputs = [source.get(f"{module}.{name}") for name in ("weight", "bias", *_STATISTICS[:2])]
         sound = [each for each in inputs if each and each.shape == tensor.shape]
         if len(sound) < len(inputs):
-            raise HubconvError(f"{module} lacks its weights or running statistics. Download the model again.")
+            raise HubconvError(
+                f"{module} lacks its weights or running statistics.", "Download the model again."
+            )
         return replace(tensor, dtype="F32", computed=_FoldedNorm(sound, is_bias=kind == "bias"))
     if module.startswith("conformer.pre_encode.conv.") and kind == "bias":
         return replace(tensor, shape=(tensor.count, 1, 1))

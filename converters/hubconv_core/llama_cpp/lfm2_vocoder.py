@@ -65,6 +65,6 @@ def _completed(tensors: dict[str, Tensor], config: Settings) -> dict[str, Tensor
     needed += ["depth_linear.weight", "depth_linear.bias", "emb.emb.weight"]
     if missing := [name for name in needed if name not in tensors]:
         raise HubconvError(
-            f"The vocoder needs {some_of(missing)}, which the source lacks. Download it again."
+            f"The vocoder needs {some_of(missing)}, which the source lacks.", "Download it again."
         )
     return tensors

@@ -112,5 +112,6 @@ def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
 def no_equal(what: str) -> HubconvError:
     return HubconvError(
         f"This tokenizer uses {what}. hubconv knows no equal of that in llama.cpp, which would feed the "
-        "model other tokens than it was trained on. Choose a target other than GGUF."
+        "model other tokens than it was trained on.",
+        "Choose a target other than GGUF.",
     )

@@ -39,10 +39,10 @@ class Settings:
 
 
 def invalid(key: str) -> HubconvError:
-    return HubconvError(f"config.json has no valid {key}. Restore it from the model's release.")
+    return HubconvError(f"config.json has no valid {key}.", "Restore it from the model's release.")
 
 
 def unsupported(setting: str) -> HubconvError:
     return HubconvError(
-        f"llama.cpp cannot compute this architecture with {setting}. Choose a target other than GGUF."
+        f"llama.cpp cannot compute this architecture with {setting}.", "Choose a target other than GGUF."
     )

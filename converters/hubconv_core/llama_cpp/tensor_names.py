@@ -58,8 +58,8 @@ def with_gguf_names(tensors: Mapping[str, Tensor], architecture: Architecture) -
             unknown.append(tensor.name)
     if unknown:
         raise HubconvError(
-            f"llama.cpp's {architecture.name} has no place for {some_of(unknown)}. Convert the plain "
-            "language model, or choose a target other than GGUF."
+            f"llama.cpp's {architecture.name} has no place for {some_of(unknown)}.",
+            "Convert the plain language model, or choose a target other than GGUF.",
         )
     return by_new_name([*named, *((name, _stacked(name, experts)) for name, experts in stacks.items())])
 
@@ -76,7 +76,7 @@ def _gate_and_up(prefix: str, fused: Tensor) -> Iterator[tuple[str, Tensor]]:
 def _stacked(name: str, experts: Mapping[int, Tensor]) -> Tensor:
     if max(experts) >= len(experts) or len({expert.shape for expert in experts.values()}) > 1:
         raise HubconvError(
-            f"The experts of {name} are incomplete or differ in shape. Download the model again."
+            f"The experts of {name} are incomplete or differ in shape.", "Download the model again."
         )
     runs = [(experts[number], range(experts[number].count)) for number in range(len(experts))]
     return joined(name, (len(experts), *experts[0].shape), runs)

@@ -33,19 +33,19 @@ def tokenizer_keys(
     name = next((name for name in ("tokenizer.json", "tokenizer.model") if name in files), None)
     if name is None:
         raise HubconvError(
-            "A GGUF holds its tokenizer, and the source has no tokenizer.json or tokenizer.model. Save the "
-            "tokenizer beside the weights with `save_pretrained`."
+            "A GGUF holds its tokenizer, and the source has no tokenizer.json or tokenizer.model.",
+            "Save the tokenizer beside the weights with `save_pretrained`.",
         )
     if rows > MAX_TOKENS or files[name].size > MAX_TOKENIZER_BYTES:
         raise HubconvError(
-            f"{name} is over {MAX_TOKENIZER_BYTES:,} bytes, or the model has over {MAX_TOKENS:,} tokens. "
-            "Choose a target other than GGUF."
+            f"{name} is over {MAX_TOKENIZER_BYTES:,} bytes, or the model has over {MAX_TOKENS:,} tokens.",
+            "Choose a target other than GGUF.",
         )
     try:
         return _Tokenizer(files, architecture, rows).keys()
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise InvalidFile(
-            f"{name} or the settings beside it are malformed ({repr(error)[:200]}). Download them again."
+            f"{name} or the settings beside it are malformed ({repr(error)[:200]}).", "Download them again."
         ) from error
 
 
@@ -125,8 +125,8 @@ class _Tokenizer:
         ):
             raise HubconvError(
                 f"The tokenizer has tokens that the embedding's {self._rows:,} rows lack: "
-                f"{some_of(beyond.values())}. Call `resize_token_embeddings` before saving, or restore the "
-                "model's own tokenizer."
+                f"{some_of(beyond.values())}.",
+                "Call `resize_token_embeddings` before saving, or restore the model's own tokenizer.",
             )
         if beyond:
             self._notes.append(
@@ -189,7 +189,7 @@ class _Tokenizer:
             if found := _TEMPLATE_FILE.fullmatch(path):
                 if blob.size > MAX_TEMPLATE_BYTES:
                     raise HubconvError(
-                        f"{path} is over {MAX_TEMPLATE_BYTES:,} bytes. Check that it is a chat template."
+                        f"{path} is over {MAX_TEMPLATE_BYTES:,} bytes.", "Check that it is a chat template."
                     )
                 # As transformers reads it: in text mode, where CRLF is LF.
                 yield found[2] or "default", blob.read(0, blob.size).decode("utf-8-sig").replace("\r\n", "\n")

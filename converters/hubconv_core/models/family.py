@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import HubconvError, UsageError, first_problem
 from hubconv_core.globs import Globs
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
 MAX_FAMILY_BYTES = 100_000
@@ -98,10 +99,11 @@ def load(name_or_path: str) -> Family:
     path = Path(name_or_path).expanduser()
     if not path.is_file():
         raise UsageError(
-            f"There is no family or file called {name_or_path}. The families are: {', '.join(built_in())}."
+            f"There is no family or file called {name_or_path}.",
+            f"The families are: {', '.join(built_in())}.",
         )
     if path.stat().st_size > MAX_FAMILY_BYTES:
-        raise HubconvError(f"{path} is over {MAX_FAMILY_BYTES:,} bytes. Check that it is a family file.")
+        raise HubconvError(f"{path} is over {MAX_FAMILY_BYTES:,} bytes.", "Check that it is a family file.")
     return _read(path)
 
 
@@ -112,7 +114,9 @@ def from_rules(rules: str) -> Family:
             raise ValueError("it is too long")
         return Family.model_validate_json(rules)
     except ValueError as error:
-        raise HubconvError("The receipt holds a damaged family. Give the family file to --family.") from error
+        raise HubconvError(
+            "The receipt holds a damaged family.", Phrase("Give the family file to --family.")
+        ) from error
 
 
 def _read(path: Path) -> Family:
@@ -120,4 +124,4 @@ def _read(path: Path) -> Family:
         return Family.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (ValueError, RecursionError) as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else error
-        raise HubconvError(f"{path} is not a family file ({problem}). See docs/families.md.") from error
+        raise HubconvError(f"{path} is not a family file ({problem}).", "See docs/families.md.") from error

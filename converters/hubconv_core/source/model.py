@@ -79,6 +79,6 @@ def refuse_quantized(part: Part) -> None:
     """For a part that dequantizing has been through."""
     if sign := sign_of_quantization(part.checkpoint, part.config):
         raise HubconvError(
-            f"{part.weights.label} is already quantized ({sign}), in a form that hubconv cannot read. "
-            "Convert the full-precision original."
+            f"{part.weights.label} is already quantized ({sign}), in a form that hubconv cannot read.",
+            "Convert the full-precision original.",
         )

@@ -10,6 +10,7 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import json_file
 from hubconv_core.models.family import Family
 from hubconv_core.models.recognition import Match, recognise
+from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.source import lfm2_audio
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
@@ -19,6 +20,7 @@ from hubconv_core.units import format_size
 
 # Telling loose files apart takes a header read for each.
 MAX_CANDIDATES = 64
+_MAX_LISTED = 30
 _DENOISER_FOLDER = re.compile(r"(\w+_)?(transformer|unet|dit|prior)(_\d+)?|(high|low)_noise_model", re.I)
 # sentence-transformers keeps these in numbered folders, and LFM2-Audio in one of its own.
 _FURTHER_LAYERS = re.compile(rf"\d+_|{lfm2_audio.DETOKENIZER_FOLDER}$")
@@ -49,17 +51,23 @@ class Choice:
         }
         if found := _same_but_for_case(self.component, folders):
             return replace(self, component=found)
-        remedy = f"Choose among: {some_of(sorted(folders), 12)}." if folders else "Leave --component out."
-        raise HubconvError(f"The source has no component {self.component} with weights. {remedy}")
+        remedy = (
+            f"Choose among: {some_of(sorted(folders), 12)}." if folders else Phrase("Leave --component out.")
+        )
+        raise HubconvError(f"The source has no component {self.component} with weights.", remedy)
 
 
 class AmbiguousSource(HubconvError):
-    def __init__(self, name: str, candidates: dict[str, int]) -> None:
-        lines = [f"  {option}  ({format_size(size)})" for option, size in candidates.items()]
-        more = [f"  and {len(lines) - 30} more"] if len(lines) > 30 else []
-        heading = f"{name} holds several models. Choose one with --file or --component:"
-        super().__init__("\n".join([heading, *lines[:30], *more]))
-        self.source, self.candidates = name, candidates
+    """The source holds several models. `candidates` has the setting that chooses each, and its size."""
+
+    def __init__(self, name: str, candidates: dict[Setting, int]) -> None:
+        lines = [Phrase("{}  ({})", setting, format_size(size)) for setting, size in candidates.items()]
+        if len(lines) > _MAX_LISTED:
+            lines[_MAX_LISTED:] = [Phrase("and {} more", len(lines) - _MAX_LISTED)]
+        heading = Phrase("Choose one with --file or --component:")
+        super().__init__(f"{name} holds several models.", Phrase.joining("\n  ", [heading, *lines]))
+        self.source = name
+        self.candidates = candidates
 
 
 def select_model(tree: Tree, name: str, choice: Choice) -> Model:
@@ -158,7 +166,7 @@ class _Selection:
         problem = "is not a weights file" if path in self.tree.files else f"is not in {self.name}"
         labels = some_of((w.label for w in self.sets if w.format != "png"), 10)
         remedy = f"Choose among: {labels}." if labels else f"hubconv reads {_FORMATS}."
-        raise HubconvError(f"{path} {problem}. {remedy}")
+        raise HubconvError(f"{path} {problem}.", remedy)
 
     def _from_pipeline(self, base: str) -> Model:
         index = json_file.read_object(self.tree.files[join(base, "model_index.json")])
@@ -172,8 +180,8 @@ class _Selection:
         present = {posixpath.dirname(path) for path in self.tree.files}
         if missing := [folder for folder in folders if folder not in present]:
             raise HubconvError(
-                f"model_index.json lists {some_of(missing)}, which {self.name} lacks. "
-                "Fetch the whole pipeline, or convert one part with --component."
+                f"model_index.json lists {some_of(missing)}, which {self.name} lacks.",
+                Phrase("Fetch the whole pipeline, or convert one part with --component."),
             )
         standard = self._standard_sets()
         components = [standard[folder] for folder in folders if folder in standard]
@@ -181,12 +189,14 @@ class _Selection:
         if self.choice.loader != "diffusers":
             singles = self._unquantized_denoisers([w for w in self.sets if w.folder == base])
             if len(singles) > 1:
-                whole = {"--for diffusers": sum(weights.size for weights in components)}
+                whole = {Setting("for", "diffusers"): sum(weights.size for weights in components)}
                 raise AmbiguousSource(self.name, _options(singles + denoisers) | whole)
             if singles and self.choice.loader in ("comfyui", "native"):
                 return self._assemble(singles, [], base, None)
         if not denoisers:
-            raise HubconvError(f"{self.name} has no denoiser with weights. Name a part with --component.")
+            raise HubconvError(
+                f"{self.name} has no denoiser with weights.", Phrase("Name a part with --component.")
+            )
         companions = [weights for weights in components if weights not in denoisers]
         model = self._assemble(denoisers, companions, base, base)
         return replace(model, is_pipeline=True, pipeline_class=str(index.get("_class_name"))[:200])
@@ -268,10 +278,11 @@ class _Selection:
         if pickles:
             return HubconvError(
                 f"{self.name} has these weights only as PyTorch pickles ({some_of(pickles)}), which this "
-                "server refuses. Convert them with hubconv on your own machine."
+                "server refuses.",
+                "Convert them with hubconv on your own machine.",
             )
         return HubconvError(
-            f"{self.name} has no weights. Check that it is the model's folder; hubconv reads {_FORMATS}."
+            f"{self.name} has no weights.", f"Check that it is the model's folder; hubconv reads {_FORMATS}."
         )
 
 
@@ -294,11 +305,14 @@ def _work_together(denoisers: Sequence[WeightSet]) -> bool:
     return len(stages) == 1 or bool(own_folders and len(numbered) == 1 and is_stage_folder)
 
 
-def _options(sets: Iterable[WeightSet]) -> dict[str, int]:
-    return {
-        f"--component {w.folder}" if w.folder and w.name in STANDARD_STEMS else f"--file {w.label}": w.size
-        for w in sets
-    }
+def _options(sets: Iterable[WeightSet]) -> dict[Setting, int]:
+    return {_setting_for(weights): weights.size for weights in sets}
+
+
+def _setting_for(weights: WeightSet) -> Setting:
+    if weights.folder and weights.name in STANDARD_STEMS:
+        return Setting("component", weights.folder)
+    return Setting("file", weights.label)
 
 
 def _same_but_for_case(wanted: str, names: Iterable[str]) -> str | None:

@@ -58,7 +58,7 @@ def local_tree(root: Path, *, recursive: bool = True) -> Tree:
             elif recursive and path.is_dir():
                 pending.append(path)
         if len(files) + len(pending) > MAX_FILES:
-            raise HubconvError(f"{root} holds over {MAX_FILES:,} files. Give the model's own folder.")
+            raise HubconvError(f"{root} holds over {MAX_FILES:,} files.", "Give the model's own folder.")
     return Tree(dict(sorted(files.items())), withheld)
 
 

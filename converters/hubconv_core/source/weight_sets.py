@@ -77,7 +77,7 @@ class WeightSet:
             raise self._too_many_shards()
         if missing := [path for path in self._shards if path not in self.tree.files]:
             raise HubconvError(
-                f"{self.label} needs {some_of(missing)}, which the source lacks. Download every shard."
+                f"{self.label} needs {some_of(missing)}, which the source lacks.", "Download every shard."
             )
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
@@ -91,7 +91,7 @@ class WeightSet:
             pool.shutdown(wait=False, cancel_futures=True)
         if absent := [name for name in self._weight_map if name not in tensors]:
             raise HubconvError(
-                f"{self.label} lists {some_of(absent)}, which no shard holds. Download the model again."
+                f"{self.label} lists {some_of(absent)}, which no shard holds.", "Download the model again."
             )
         if (
             self.format == "pickle"
@@ -104,7 +104,7 @@ class WeightSet:
         return Checkpoint(tensors, metadata, fields)
 
     def _too_many_shards(self) -> HubconvError:
-        return HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards. Save the model in larger ones.")
+        return HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards.", "Save the model in larger ones.")
 
     def _read(self, blob: Blob) -> Checkpoint:
         if self.format == "png":
@@ -116,12 +116,13 @@ class WeightSet:
             if name in tensors and name not in self._weight_map:
                 raise HubconvError(
                     f"Tensor {name} is in both {tensors[name].extent.blob.name} and "
-                    f"{tensor.extent.blob.name}. Remove the shards that belong to another model."
+                    f"{tensor.extent.blob.name}.",
+                    "Remove the shards that belong to another model.",
                 )
             if name not in tensors or self._weight_map[name] == tensor.extent.blob.name:
                 tensors[name] = tensor
         if len(tensors) > MAX_TENSORS:
-            raise HubconvError(f"{self.label} has over {MAX_TENSORS:,} tensors. Convert it in parts.")
+            raise HubconvError(f"{self.label} has over {MAX_TENSORS:,} tensors.", "Convert it in parts.")
 
     @cached_property
     def _weight_map(self) -> dict[str, str]:
@@ -131,13 +132,13 @@ class WeightSet:
             "weight_map"
         )
         if not mapping or not isinstance(mapping, dict) or {type(v) for v in mapping.values()} != {str}:
-            raise HubconvError(f"{self.index} has no valid weight_map. Download it again.")
+            raise HubconvError(f"{self.index} has no valid weight_map.", "Download it again.")
         if len(files := set(mapping.values())) > MAX_SHARDS:
             raise self._too_many_shards()
         paths = {file: join(self.folder, file.removeprefix("./")) for file in files}
         if unsafe := sorted(file for file, path in paths.items() if not is_safe_path(path)):
             raise HubconvError(
-                f"{self.index} points outside its folder ({some_of(unsafe)}). Do not trust this source."
+                f"{self.index} points outside its folder ({some_of(unsafe)}).", "Do not trust this source."
             )
         return {name: paths[file] for name, file in mapping.items()}
 

@@ -120,10 +120,10 @@ def find_target(name: str) -> Target:
     )
     if target := TARGETS.get("nvfp4" if key == "fp4" else key):
         return target
-    raise UsageError(f"There is no target called {name!r}. The targets are: {', '.join(TARGETS)}.")
+    raise UsageError(f"There is no target called {name!r}.", f"The targets are: {', '.join(TARGETS)}.")
 
 
 def find_loader(name: str) -> str:
     if (loader := name.strip().lower()) in LOADERS:
         return loader
-    raise UsageError(f"There is no loader called {name!r}. The loaders are: {', '.join(LOADERS)}.")
+    raise UsageError(f"There is no loader called {name!r}.", f"The loaders are: {', '.join(LOADERS)}.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from hubconv_core.encoders.base import scales_for
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.calibration import PICTURE, RANGES, TARGET_OF, Calibration, Format, difference_from
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.source.model import Model, Part
 from hubconv_core.targets.job import Job
@@ -17,12 +18,17 @@ def format_for(job: Job) -> Format:
     formats = {target: format for format, target in TARGET_OF.items()}
     if job.target.name not in formats or job.loader not in ("modelopt", "transformers", "comfyui"):
         raise HubconvError(
-            f"{job.target.name} for {job.loader} has no input scales, so --calibration would do nothing. It "
-            "works --to int8, fp8 or nvfp4, --for modelopt, transformers or comfyui."
+            Phrase(
+                "{} for {} has no input scales, so --calibration would do nothing.",
+                job.target.name,
+                job.loader,
+            ),
+            Phrase("It works --to=int8, fp8 or nvfp4, --for=modelopt, transformers or comfyui."),
         )
     if (job.target.name, job.loader) == ("int8", "comfyui"):
         raise HubconvError(
-            "ComfyUI scales int8 inputs as it runs, so --calibration would do nothing. Leave it out."
+            Phrase("ComfyUI scales int8 inputs as it runs, so --calibration would do nothing."),
+            "Leave it out.",
         )
     return formats[job.target.name]
 
@@ -48,7 +54,8 @@ def calibrated_parts(model: Model, calibration: Calibration) -> dict[Part, str]:
     if not found or any(part.folder in components and part not in found for part in model.parts):
         raise HubconvError(
             f"{calibration.name} was made from another model ({calibration.record.source[:200]}): "
-            f"{difference}. Calibrate this one."
+            f"{difference}.",
+            "Calibrate this one.",
         )
     return found
 
@@ -63,7 +70,8 @@ class InputPeaks:
                 if calibration.corrections(name, layer):
                     raise HubconvError(
                         f"{calibration.name} has smoothing or low-rank tensors, which {job.loader} would "
-                        "ignore, and compute garbage. Use --for modelopt, or calibrate with --quant-algo max."
+                        "ignore, and compute garbage.",
+                        Phrase("Use --for=modelopt, or calibrate with --quant-algo=max."),
                     )
                 extent = part.weights.checkpoint.tensors[f"{layer}.weight"].extent
                 self._peaks[extent.blob, extent.offset] = own.input_peak

@@ -7,6 +7,7 @@ from typing import Any
 
 from hubconv_core.errors import HubconvError
 from hubconv_core.models.family import Family
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.targets.cast import with_dtype
@@ -48,7 +49,9 @@ def quantized_config(
 ) -> dict[str, Any]:
     _check_experts_agree(items)
     if target == "mxfp8" and any(is_expert(item.tensor) and not item.kept for item in items):
-        raise HubconvError("transformers cannot load experts in MXFP8. Use --to fp8, or --keep '*.experts'.")
+        raise HubconvError(
+            "transformers cannot load experts in MXFP8.", Phrase("Use --to=fp8, or --keep '*.experts'.")
+        )
     # These two are expanded to bf16 whatever the rest of the model is.
     config = (
         with_dtype({"dtype": None, **part.config}, "bfloat16")
@@ -147,5 +150,6 @@ def _check_experts_agree(items: Sequence[Item]) -> None:
         if layers.setdefault(expert[1], bool(item.kept)) != bool(item.kept):
             raise HubconvError(
                 f"Only part of {expert[1]} would be quantized, but the loader stacks a layer's experts into "
-                f"one tensor. Keep all of them (--keep '{expert[1]}') or none."
+                "one tensor.",
+                Phrase("Keep all of them (--keep '{}') or none.", expert[1]),
             )

@@ -3,6 +3,7 @@
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.encoders.fp8 import E4M3, UnscaledFp8
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets.job import KEPT_BY_USER, Job
@@ -19,8 +20,8 @@ def plan(job: Job) -> Output:
         convolutions = sum(tensor.size for tensor in cast if len(tensor.shape) == 4)
         if job.loader == "transformers" and convolutions > 0.9 * sum(tensor.size for tensor in cast):
             raise HubconvError(
-                f"{part.weights.label} is nearly all convolutions, and unscaled fp8 can ruin such a network. "
-                "Use --to fp16, or --for native to cast it anyway."
+                f"{part.weights.label} is nearly all convolutions, and unscaled fp8 can ruin such a network.",
+                Phrase("Use --to=fp16, or --for=native to cast it anyway."),
             )
         return Encoding(items)
 

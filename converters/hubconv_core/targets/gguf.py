@@ -11,6 +11,7 @@ import numpy as np
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats import gguf
 from hubconv_core.llama_cpp.imatrix import read_imatrix
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output, PlannedFile, describe_types
 from hubconv_core.source.model import Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
@@ -28,14 +29,15 @@ _TYPE_IN_NAME = re.compile(r"[-_.](i?q\d\w*|b?f16|f32|fp16|fp32)$", re.IGNORECAS
 def plan(job: Job) -> Output:
     if job.recipe.max_shard_size and (job.loader != "llama.cpp" or job.recipe.file_name):
         raise UsageError(
-            "Only llama.cpp reads a split GGUF, and only from a folder. Leave --max-shard-size out."
+            "Only llama.cpp reads a split GGUF, and only from a folder.",
+            Phrase("Leave --max-shard-size out."),
         )
     parts = job.model.primary_parts
     job.check_globs(parts)
     imatrix = read_imatrix(job.recipe.imatrix) if job.recipe.imatrix else None
     if imatrix and not any(name in imatrix.entries for name in parts[0].checkpoint.tensors):
         raise HubconvError(
-            f"{imatrix.name} names no tensor of {job.model.name}. Run llama-imatrix on this model."
+            f"{imatrix.name} names no tensor of {job.model.name}.", "Run llama-imatrix on this model."
         )
     files, notes = list[PlannedFile](), list(job.model.notes)
     for part in parts:
@@ -95,12 +97,14 @@ def _files(job: Job, part: Part, items: list[Item]) -> Iterator[PlannedFile]:
     if job.loader != "llama.cpp":
         check_coverage(job, part, items)
     if not items:
-        raise HubconvError(f"No tensor of {part.weights.label} is left. Check the source and --exclude.")
+        raise HubconvError(
+            f"No tensor of {part.weights.label} is left.", Phrase("Check the source and --exclude.")
+        )
     limit = _MAX_NAME_BYTES[job.loader]
     if too_long := [item.tensor.name for item in items if len(item.tensor.name.encode()) > limit]:
         raise HubconvError(
-            f"{job.loader} rejects a GGUF with names over {limit} bytes, such as {some_of(too_long)}. "
-            "Leave them out with --exclude, or rename them."
+            f"{job.loader} rejects a GGUF with names over {limit} bytes, such as {some_of(too_long)}.",
+            Phrase("Leave them out with --exclude, or rename them."),
         )
     fields, path = header_fields(job, part), job.recipe.file_name or _file_name(job, part)
     # The audio encoder and the vocoder have loaders of their own, which read one file.
@@ -111,7 +115,7 @@ def _files(job: Job, part: Part, items: list[Item]) -> Iterator[PlannedFile]:
         len(gguf.header(fields, [item.specs[0] for item in items])) if limit_in_bytes else 0,
     )
     if len(shards) > _MAX_SHARDS:
-        raise UsageError(f"That makes over {_MAX_SHARDS:,} files. Raise --max-shard-size.")
+        raise UsageError(f"That makes over {_MAX_SHARDS:,} files.", Phrase("Raise --max-shard-size."))
     for number, shard in enumerate(shards):
         own_fields, own_path, stored = fields, path, [item.specs[0] for item in shard]
         if len(shards) > 1:
@@ -140,7 +144,9 @@ def header_fields(job: Job, part: Part) -> dict[str, bytes]:
     }
     own: dict[str, gguf.Value] = {}
     if job.recipe.arch and job.loader == "llama.cpp":
-        raise UsageError("--arch labels a denoiser. A model for llama.cpp names its own, so leave it out.")
+        raise UsageError(
+            Phrase("--arch labels a denoiser."), "A model for llama.cpp names its own, so leave it out."
+        )
     if job.recipe.arch or "general.architecture" not in fields:
         own["general.architecture"] = _architecture(job, part)
     if job.model.suffix or not _from_gguf(part):
@@ -164,8 +170,11 @@ def _architecture(job: Job, part: Part) -> str:
             else f"hubconv knows no GGUF architecture for {part.weights.label}"
         )
         raise HubconvError(
-            f"{cause}. If it is a denoiser that ComfyUI detects, label it with --arch and one of: "
-            f"{', '.join(IMAGE_ARCHITECTURES)}."
+            f"{cause}.",
+            Phrase(
+                "If it is a denoiser that ComfyUI detects, label it with --arch and one of: {}.",
+                ", ".join(IMAGE_ARCHITECTURES),
+            ),
         )
     return name or "diffusion"
 

@@ -11,6 +11,7 @@ from hubconv_core.formats import gguf
 from hubconv_core.globs import Globs
 from hubconv_core.llama_cpp.imatrix import ImportanceMatrix
 from hubconv_core.llama_cpp.mixes import LanguageModelMix
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.targets.gguf_types import MIXES, fitting
@@ -58,7 +59,8 @@ class Layers:
         if tensor.dtype not in FULL_PRECISION:
             if tensor.dtype not in _INTEGERS:
                 raise HubconvError(
-                    f"GGUF has no type for {tensor.name} ({tensor.dtype}). Leave it out with --exclude."
+                    f"GGUF has no type for {tensor.name} ({tensor.dtype}).",
+                    Phrase("Leave it out with --exclude."),
                 )
             return Item(tensor, GgufEncoder(tensor.dtype), "not floating point")
         reason = self._reason_to_keep(tensor)

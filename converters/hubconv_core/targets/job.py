@@ -41,8 +41,8 @@ class Job:
                 if not any(globs.match(name, prefix) for name, prefix in names):
                     example = f"Names look like {names[len(names) // 2][0]}" if names else "There are none"
                     raise HubconvError(
-                        f"{option} {pattern!r} matches no tensor that {self.target.name} converts. "
-                        f"{example}; `hubconv inspect --tensors` lists them."
+                        f"{option} {pattern!r} matches no tensor that {self.target.name} converts.",
+                        f"{example}; `hubconv inspect --tensors` lists them.",
                     )
 
     @cached_property

@@ -9,6 +9,7 @@ from hubconv_core.encoders.base import Encoder
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.targets.job import KEPT_BY_USER, Job
@@ -89,18 +90,20 @@ def check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:
     subject = f"{part.weights.label}" + (f" (model type {kind})" if isinstance(kind, str) else "")
     if sum(item.tensor.size for item in items if item.kept == CONVOLUTION) > 9 * (converted + unknown_size):
         raise HubconvError(
-            f"{subject} is nearly all convolutions, and {job.target.name} converts only Linear layers. Use "
-            "--to fp16 or bf16."
+            f"{subject} is nearly all convolutions, and {job.target.name} converts only Linear layers.",
+            Phrase("Use --to=fp16 or bf16."),
         )
     if unknown_size > converted:
         raise HubconvError(
             f"Most matrices of {subject} would stay unconverted, because they are not known to be Linear "
-            f"layers that {job.loader} can load quantized: {examples}. {_REMEDY}"
+            f"layers that {job.loader} can load quantized: {examples}.",
+            _REMEDY,
         )
     if unknown and part.match.guessed and job.loader == "transformers":
         raise HubconvError(
             f"hubconv does not know {subject}, so it cannot tell how transformers loads {examples}, and a "
-            f"wrong guess would compute garbage. {_REMEDY}"
+            "wrong guess would compute garbage.",
+            _REMEDY,
         )
     if not converted:
         sizes: Counter[str] = Counter()
@@ -108,4 +111,6 @@ def check_coverage(job: Job, part: Part, items: Sequence[Item]) -> None:
             sizes[str(item.kept)] += item.tensor.size
         reasons = "; ".join(reason for reason, _ in sizes.most_common(3))
         remedy = "Narrow --keep." if KEPT_BY_USER in sizes else "Use --to fp8-plain or bf16."
-        raise HubconvError(f"{subject} has no Linear layer to quantize. Its tensors are: {reasons}. {remedy}")
+        raise HubconvError(
+            f"{subject} has no Linear layer to quantize.", f"Its tensors are: {reasons}.", remedy
+        )

@@ -15,6 +15,7 @@ from hubconv_core.encoders.int8 import Int8
 from hubconv_core.encoders.microscaled import Nvfp4
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.calibration import DOWN, SMOOTHING, UP, Calibration, Format
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets.calibrated import calibrated_parts, format_for, input_scale
@@ -42,8 +43,8 @@ def plan(job: Job, calibration: Calibration) -> Output:
     has_linears = {weights for weights, own in layers.items() if any(len(layer.shape) == 2 for layer in own)}
     if not has_linears:
         raise HubconvError(
-            "Only convolutions were calibrated, and this layout holds Linear layers alone. Use the "
-            "checkpoint or ONNX export."
+            "Only convolutions were calibrated, and this layout holds Linear layers alone.",
+            "Use the checkpoint or ONNX export.",
         )
     notes = [
         f"{part.folder} was not calibrated, and is copied."
@@ -120,8 +121,8 @@ def _items(job: Job, part: Part, calibration: Calibration, component: str) -> li
             groups[layer.group].append(Item(weight, WithExtras(encoders[format], extras)))
     if not groups:
         raise HubconvError(
-            f"No calibrated layer of {part.weights.label} is left to quantize. Narrow --keep, or calibrate "
-            f"for {format}."
+            f"No calibrated layer of {part.weights.label} is left to quantize.",
+            Phrase("Narrow --keep, or calibrate for {}.", format),
         )
     if format != "fp4":
         return items + [item for group in groups.values() for item in group]

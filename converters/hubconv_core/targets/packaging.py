@@ -8,6 +8,7 @@ from typing import Any
 
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import json_file, safetensors
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output, PlannedFile, describe_types
 from hubconv_core.source.model import Part
 from hubconv_core.source.side_files import is_licence
@@ -44,7 +45,9 @@ def package(
             continue
         encoding = encode(part)
         if not encoding.items and part.primary:
-            raise HubconvError(f"No tensor of {part.weights.label} is left. Check the source and --exclude.")
+            raise HubconvError(
+                f"No tensor of {part.weights.label} is left.", Phrase("Check the source and --exclude.")
+            )
         files += _weight_files(job, part, encoding.items)
         notes += encoding.notes
         config = encoding.config or part.config
@@ -70,8 +73,8 @@ def package(
 def check_fits_output(job: Job, files: Sequence[PlannedFile]) -> None:
     if job.recipe.file_name and len(files) > 1:
         raise HubconvError(
-            f"{job.model.name} has {len(files)} parts, which do not fit in one file. "
-            "Give a folder to --output, or choose one with --component."
+            f"{job.model.name} has {len(files)} parts, which do not fit in one file.",
+            Phrase("Give a folder to --output, or choose one with --component."),
         )
 
 
@@ -123,7 +126,9 @@ def _weight_files(job: Job, part: Part, items: Sequence[Item]) -> Iterator[Plann
         )
         weight_map.update(dict.fromkeys((spec.name for spec in layout), posixpath.basename(path)))
     if len(weight_map) != sum(len(item.specs) for item in items):
-        raise HubconvError(f"Two tensors of {part.weights.label} would share a name. Use --exclude on one.")
+        raise HubconvError(
+            f"Two tensors of {part.weights.label} would share a name.", Phrase("Use --exclude on one.")
+        )
     if len(shards) > 1:
         total = sum(item.size for item in items)
         index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
@@ -153,7 +158,7 @@ def _shard_limit(job: Job, part: Part) -> int | None:
     if job.loader == "comfyui" or job.recipe.file_name:
         if limit:
             raise UsageError(
-                "This output is a single file, so --max-shard-size does not apply. Leave it out."
+                Phrase("This output is a single file, so --max-shard-size does not apply."), "Leave it out."
             )
         return None
     if part.library or len(part.weights.files) > 1:

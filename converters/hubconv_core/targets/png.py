@@ -9,6 +9,7 @@ from hubconv_core.dtypes import FULL_PRECISION, NUMPY_INTEGERS
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats import json_file
 from hubconv_core.formats.png import FORMAT_VERSION, THUMBNAIL_NAME, manifest_path, writing
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output, PlannedFile
 from hubconv_core.targets.job import Job
 from hubconv_core.targets.packaging import side_files, source_size
@@ -28,20 +29,24 @@ def plan(job: Job) -> Output:
     parts = job.model.primary_parts
     if len(parts) > 1:
         raise HubconvError(
-            f"{job.model.name} has {len(parts)} denoisers, and a PNG holds one. Choose it with --component."
+            f"{job.model.name} has {len(parts)} denoisers, and a PNG holds one.",
+            Phrase("Choose it with --component."),
         )
     if job.recipe.keep or job.recipe.max_shard_size:
         raise UsageError(
-            "A PNG is one file of fp16, so --keep and --max-shard-size do not apply. Leave them out."
+            Phrase("A PNG is one file of fp16, so --keep and --max-shard-size do not apply."),
+            "Leave them out.",
         )
     (part,) = parts
     job.check_globs(parts)
     tensors = sorted((tensor for tensor, _ in job.tensors(part)), key=lambda tensor: tensor.position)
     *starts, count = accumulate((tensor.count for tensor in tensors), initial=0)
     if not count:
-        raise HubconvError(f"No value of {part.weights.label} is left. Check the source and --exclude.")
+        raise HubconvError(
+            f"No value of {part.weights.label} is left.", Phrase("Check the source and --exclude.")
+        )
     if unfit := [t.name for t in tensors if t.dtype not in FULL_PRECISION and t.dtype not in NUMPY_INTEGERS]:
-        raise HubconvError(f"A PNG cannot hold {some_of(unfit)}. Leave them out with --exclude.")
+        raise HubconvError(f"A PNG cannot hold {some_of(unfit)}.", Phrase("Leave them out with --exclude."))
     side = writing.side_for(count)
     manifest = {
         "cfg": part.config.get("dit", part.config),
@@ -55,7 +60,9 @@ def plan(job: Job) -> Output:
     }
     head = writing.head(side, manifest)
     if len(head) > json_file.MAX_CONFIG_BYTES:
-        raise HubconvError(f"One PNG cannot list {len(tensors):,} tensors. Leave some out with --exclude.")
+        raise HubconvError(
+            f"One PNG cannot list {len(tensors):,} tensors.", Phrase("Leave some out with --exclude.")
+        )
     picture = PlannedFile(
         job.recipe.file_name or "model.png",
         head,

@@ -12,6 +12,7 @@ from hubconv_core.encoders.int8 import ROTATION_GROUP, CompressedInt8, Int8
 from hubconv_core.encoders.microscaled import Mxfp8, Nvfp4
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.calibration import read_calibration
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Output
 from hubconv_core.source.model import Part
 from hubconv_core.targets import modelopt
@@ -33,13 +34,15 @@ class _Form:
 def plan(job: Job) -> Output:
     if job.loader in ("transformers", "modelopt") and job.recipe.file_name:
         raise HubconvError(
-            f"{job.loader} applies scales only when config.json says so, and computes garbage from "
-            "the weights file alone. Give a folder to --output."
+            f"{job.loader} applies scales only when config.json says so, and computes garbage from the "
+            "weights file alone.",
+            Phrase("Give a folder to --output."),
         )
     if not job.recipe.calibration:
         if job.loader == "modelopt":
             raise HubconvError(
-                "modelopt needs input scales. Run `hubconv calibrate`, and give its file to --calibration."
+                "modelopt needs input scales.",
+                Phrase("Run `hubconv calibrate`, and give its file to --calibration."),
             )
         return _plan(job, None)
     format_for(job)
@@ -115,8 +118,8 @@ def _for_transformers(job: Job, part: Part) -> _Form:
         return _always("int8, with one scale per row", CompressedInt8(packs and not job.recipe.calibration))
     if not packs:
         raise HubconvError(
-            f"transformers cannot load {part.match.family.title} with packed weights. Use --to fp8, int8 or "
-            "mxfp8."
+            f"transformers cannot load {part.match.family.title} with packed weights.",
+            Phrase("Use --to=fp8, int8 or mxfp8."),
         )
     # transformers ignores an expert's overall scale as it stacks them.
     return _Form(

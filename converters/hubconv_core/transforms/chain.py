@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hubconv_core.dtypes import BITS
 from hubconv_core.errors import HubconvError
 from hubconv_core.models.recognition import recognise
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.lfm2_audio import is_lfm2_audio
 from hubconv_core.source.model import Model, Part, refuse_quantized
 from hubconv_core.source.side_files import licences_of
@@ -154,12 +155,14 @@ def _for_comfyui(part: Part, *, always: bool) -> Part:
 def _merged(parts: Sequence[Part], base: Model) -> tuple[Part, str]:
     if len(parts) > 1 or len(base.primary_parts) > 1:
         raise HubconvError(
-            "--onto merges one denoiser onto one. Choose them with --component, and with the base's URL."
+            Phrase("--onto merges one denoiser onto one."),
+            Phrase("Choose them with --component, and with the base's URL."),
         )
     (tuned,), (old,) = parts, base.primary_parts
     if "transformers" in (tuned.library, old.library):
         raise HubconvError(
-            "--onto is for a denoiser and its checkpoint, not for a transformers model. Leave it out."
+            Phrase("--onto is for a denoiser and its checkpoint, not for a transformers model."),
+            "Leave it out.",
         )
     old = as_comfyui_denoiser(_dequantized(old))
     checkpoint, report = merge(tuned.checkpoint, old.checkpoint, base.name)

@@ -160,8 +160,8 @@ def _block(codes: Spec, scale: Tensor, settings: Mapping[str, Any]) -> tuple[int
 
 def _misfit(codes: Spec, scale: Tensor) -> HubconvError:
     return HubconvError(
-        f"{scale.name} {list(scale.shape)} does not fit {codes.name} {list(codes.shape)}. "
-        "Convert the full-precision original."
+        f"{scale.name} {list(scale.shape)} does not fit {codes.name} {list(codes.shape)}.",
+        "Convert the full-precision original.",
     )
 
 

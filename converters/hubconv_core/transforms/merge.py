@@ -1,6 +1,7 @@
 """A fine-tune laid over its base. Both have ComfyUI's names by now."""
 
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.dequantize import COMPANIONS
 from hubconv_core.transforms.views import stored_as
@@ -14,16 +15,16 @@ def merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpoi
     if not shared:
         examples = " and ".join(next(iter(side.tensors), "none") for side in (tuned, base))
         raise HubconvError(
-            f"The fine-tune shares no tensor names with {base_name}; theirs look like {examples}. "
-            "Check that --onto is the model that it was trained from."
+            f"The fine-tune shares no tensor names with {base_name}; theirs look like {examples}.",
+            Phrase("Check that --onto is the model that it was trained from."),
         )
     tensors, restored = dict(tuned.tensors), 0
     for name in shared:
         new, old = tuned.tensors[name], base.tensors[name]
         if new.shape != old.shape:
             raise HubconvError(
-                f"{name} has shape {list(new.shape)} in the fine-tune and {list(old.shape)} in {base_name}. "
-                "Check that --onto is the model that it was trained from, and is not packed."
+                f"{name} has shape {list(new.shape)} in the fine-tune and {list(old.shape)} in {base_name}.",
+                Phrase("Check that --onto is the model that it was trained from, and is not packed."),
             )
         # A quantized base does not say what the layer's dtype was.
         if (
@@ -46,8 +47,8 @@ def merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpoi
     }
     if undecoded := [name for name in copied if name.rpartition(".")[2] in COMPANIONS]:
         raise HubconvError(
-            f"{base_name} is quantized in a form that hubconv cannot read ({some_of(undecoded)}). "
-            "Merge onto the full-precision base."
+            f"{base_name} is quantized in a form that hubconv cannot read ({some_of(undecoded)}).",
+            "Merge onto the full-precision base.",
         )
     new_names = [name for name in tuned.tensors if name not in base.tensors]
     report = (

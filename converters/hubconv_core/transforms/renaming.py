@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.views import by_new_name, joined
 
@@ -57,8 +58,8 @@ def to_original_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str
     originals = {name: table.original(name) for name in tensors}
     if unknown := [name for name, original in originals.items() if original is None]:
         raise HubconvError(
-            f"ComfyUI's {family.title} has no place for {some_of(unknown)}. This is another variant of the "
-            "model: convert it --for diffusers."
+            f"ComfyUI's {family.title} has no place for {some_of(unknown)}.",
+            Phrase("This is another variant of the model: convert it --for=diffusers."),
         )
     groups: dict[str, list[str]] = {}
     for name, original in originals.items():
@@ -79,8 +80,8 @@ def _assembled(
                 or not all(p.shape for p in pieces)
             ):
                 raise HubconvError(
-                    f"{original} is made of {', '.join(names)}, which are not all there or do not fit. "
-                    "Check the source."
+                    f"{original} is made of {', '.join(names)}, which are not all there or do not fit.",
+                    "Check the source.",
                 )
             shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
             yield original, joined(original, shape, [(piece, range(piece.count)) for piece in pieces])
@@ -103,7 +104,7 @@ def to_diffusers_names(tensors: Mapping[str, Tensor], family: Family) -> dict[st
         )
         if not spans:
             raise HubconvError(
-                f"diffusers' {family.title} has no place for {name}. Convert it --for comfyui."
+                f"diffusers' {family.title} has no place for {name}.", Phrase("Convert it --for=comfyui.")
             )
         width = tensor.count // tensor.shape[0]
         for other, rows in zip(others, spans, strict=True):

@@ -170,7 +170,9 @@ class Scaled(Computed):
         return settings
 
     def _unreadable(self, fault: str) -> HubconvError:
-        return HubconvError(f"Tensor {self.codes.stored.name} {fault}. Convert the full-precision original.")
+        return HubconvError(
+            f"Tensor {self.codes.stored.name} {fault}.", "Convert the full-precision original."
+        )
 
 
 @cache

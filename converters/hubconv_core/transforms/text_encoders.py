@@ -75,6 +75,6 @@ def _tokenizer(part: Part, file_name: str) -> Tensor:
         if blob and blob.size <= _MAX_TOKENIZER_BYTES:
             return Tensor.of_file(blob)
     raise HubconvError(
-        f"ComfyUI reads this model's tokenizer from the weights file, but the source has no {file_name}. "
-        "Copy it from the original model into the folder of the weights."
+        f"ComfyUI reads this model's tokenizer from the weights file, but the source has no {file_name}.",
+        "Copy it from the original model into the folder of the weights.",
     )

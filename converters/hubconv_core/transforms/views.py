@@ -134,7 +134,8 @@ def by_new_name(renamed: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     for name, tensor in renamed:
         if name in tensors:
             raise HubconvError(
-                f"{origins[name]} and {tensor.name} would both be named {name}. Remove one from the source."
+                f"{origins[name]} and {tensor.name} would both be named {name}.",
+                "Remove one from the source.",
             )
         tensors[name], origins[name] = (
             tensor if name == tensor.name else replace(tensor, name=name),

@@ -15,6 +15,7 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf, safetensors
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.globs import Globs
+from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.records import FileRecord, OutputRecord
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.tree import Tree
@@ -89,7 +90,7 @@ class Verifier:
                 if source and part:
                     self.problems += _problems_against(stored, source, part)
             except HubconvError as error:
-                self.problems.append(str(error))
+                self.problems.append(error.worded(as_flag))
                 continue
             if part:
                 pairs += self._pair(decoded.tensors, part, output)
@@ -271,4 +272,6 @@ def _source_part(source: Model, label: str, count: int) -> Part:
     ):
         if len(matches) == 1:
             return matches[0]
-    raise HubconvError(f"{source.name} has no {label}, which the output was made from. Check --against.")
+    raise HubconvError(
+        f"{source.name} has no {label}, which the output was made from.", Phrase("Check --against.")
+    )

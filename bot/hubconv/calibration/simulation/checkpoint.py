@@ -73,6 +73,6 @@ def load_backbone(path: Path) -> Backbone:
         )
     except (pickle.UnpicklingError, RuntimeError, AttributeError, KeyError, EOFError) as error:
         raise InvalidFile(
-            f"{path.name} is damaged, or is not a checkpoint from `hubconv calibrate`. Model-Optimizer's own "
-            "cannot be loaded safely; calibrate again."
+            f"{path.name} is damaged, or is not a checkpoint from `hubconv calibrate`.",
+            "Model-Optimizer's own cannot be loaded safely; calibrate again.",
         ) from error

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from hubconv.calibration.simulation.layers import Quantizer, quantizers_of
 from hubconv.calibration.simulation.numerics import ONNX_DOMAIN
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
 
 _OPSET, _IR_VERSION_WITH_FP4 = 23, 11
 _CODE_TYPES = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN, "fp4": TensorProto.FLOAT4E2M1}
@@ -65,8 +66,8 @@ def export_onnx(model: nn.Module, call: Call, around: torch.dtype, path: Path) -
             )
     except torch.onnx.OnnxExporterError as error:
         raise HubconvError(
-            f"torch cannot export {type(model).__name__} to ONNX. Leave --onnx-dir out; --verbose shows the "
-            "cause."
+            f"torch cannot export {type(model).__name__} to ONNX.",
+            Phrase("Leave --onnx-dir out; --verbose shows the cause."),
         ) from error
     proto = program.model_proto
     nodes = list(_Rewriter(proto.graph, quantizers_of(model), around).nodes())

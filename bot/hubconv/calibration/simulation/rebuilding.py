@@ -53,8 +53,8 @@ def _class_in(library: Any, name: object, base: type) -> Any:
     found = getattr(library, str(name), None)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise HubconvError(
-            f"{library.__name__} has no model class {str(name)[:100]}, and hubconv runs no other code. Try "
-            "upgrading it."
+            f"{library.__name__} has no model class {str(name)[:100]}, and hubconv runs no other code.",
+            "Try upgrading it.",
         )
     return found
 
@@ -102,4 +102,4 @@ def without_kernel_choices(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_complete(missing: list[str]) -> None:
     if missing:
-        raise HubconvError(f"The quantized model lacks {some_of(missing)}. Export it again.")
+        raise HubconvError(f"The quantized model lacks {some_of(missing)}.", "Export it again.")

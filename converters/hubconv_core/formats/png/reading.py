@@ -61,13 +61,14 @@ def read(blob: Blob, beside: Blob | None) -> Checkpoint:
     manifest = _manifest(blob.name, texts[MANIFEST_KEYWORD]) if MANIFEST_KEYWORD in texts else stated
     if manifest is None:
         raise HubconvError(
-            f"{blob.name} has no manifest, inside it or as {manifest_path(blob.name)}. It is an ordinary "
-            f"picture, or it was resized or recompressed. {_REMEDY}"
+            f"{blob.name} has no manifest, inside it or as {manifest_path(blob.name)}.",
+            "It is an ordinary picture, or it was resized or recompressed.",
+            _REMEDY,
         )
     if side != (manifest.side, manifest.side):
         raise HubconvError(
-            f"{blob.name} was resized: it is {side[0]}x{side[1]}, and its manifest says {manifest.side}. "
-            f"{_REMEDY}"
+            f"{blob.name} was resized: it is {side[0]}x{side[1]}, and its manifest says {manifest.side}.",
+            _REMEDY,
         )
     total = sum(parameter.numel for parameter in manifest.params)
     consistent = all(
@@ -75,7 +76,7 @@ def read(blob: Blob, beside: Blob | None) -> Checkpoint:
     )
     unique = len({parameter.name for parameter in manifest.params}) == len(manifest.params)
     if not (consistent and unique and 0 < total == manifest.total_parameters <= manifest.side**2):
-        raise HubconvError(f"The manifest of {blob.name} does not add up. Download it again.")
+        raise HubconvError(f"The manifest of {blob.name} does not add up.", "Download it again.")
     checksum = texts.get(CHECKSUM_KEYWORD, b"").decode("latin-1") or (
         stated.adler32 if stated is manifest else None
     )
@@ -101,22 +102,20 @@ def _manifest(name: str, content: object) -> _Manifest:
         )
     except ValueError as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else error
-        raise HubconvError(f"{name} has no valid manifest ({problem}). Download it again.") from error
+        raise HubconvError(f"{name} has no valid manifest ({problem}).", "Download it again.") from error
     if manifest.hubconv_format > FORMAT_VERSION:
         raise HubconvError(
-            f"{name} is in format {manifest.hubconv_format}, from a newer hubconv. Upgrade hubconv."
+            f"{name} is in format {manifest.hubconv_format}, from a newer hubconv.", "Upgrade hubconv."
         )
     return manifest
 
 
 def _damaged(blob: Blob) -> HubconvError:
-    return HubconvError(f"{blob.name} is truncated or damaged. Download it again.")
+    return HubconvError(f"{blob.name} is truncated or damaged.", "Download it again.")
 
 
 def _recompressed(blob: Blob, sign: str) -> HubconvError:
-    return HubconvError(
-        f"{blob.name} was recompressed or edited ({sign}), so its weights are lost. {_REMEDY}"
-    )
+    return HubconvError(f"{blob.name} was recompressed or edited ({sign}), so its weights are lost.", _REMEDY)
 
 
 def _read_head(blob: Blob) -> tuple[tuple[int, int], dict[bytes, bytes], int]:

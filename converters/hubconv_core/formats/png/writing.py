@@ -17,12 +17,13 @@ from hubconv_core.dtypes import FULL_PRECISION, Bytes, to_float32
 from hubconv_core.encoders.base import Cast, Chunk, Deviation, Encoded, Encoder
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.png import CHECKSUM_KEYWORD, MANIFEST_KEYWORD, SIGNATURE, chunk
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Assembler, Item
 from hubconv_core.tensor import Spec
 
 _THUMBNAIL_SIDE = 256
 _ADLER_MODULUS = 65521
-_TO_FP16 = Cast("F16", remedy="A PNG holds only fp16, so leave that tensor out with --exclude.")
+_TO_FP16 = Cast("F16", remedy=Phrase("A PNG holds only fp16, so leave that tensor out with --exclude."))
 
 
 def side_for(count: int) -> int:
@@ -58,7 +59,8 @@ def _as_fp16(chunk: Chunk) -> tuple[NDArray[np.uint16], Deviation | None]:
     values = to_float32(chunk.raw, chunk.tensor.read_dtype)
     if np.abs(values).max(initial=0) > 65504 or (values.astype(np.float16) != values).any():
         raise HubconvError(
-            f"Tensor {chunk.tensor.name} has integers that fp16 cannot hold. Leave it out with --exclude."
+            f"Tensor {chunk.tensor.name} has integers that fp16 cannot hold.",
+            Phrase("Leave it out with --exclude."),
         )
     return values.astype(np.float16).view(np.uint16), None
 

@@ -152,5 +152,6 @@ def check_length(tensor: Tensor, axis: int, expected: int) -> None:
     ):
         raise HubconvError(
             f"{tensor.name} has the shape {list(tensor.shape)}, where config.json implies a side of "
-            f"{expected}. Check that the config belongs to these weights."
+            f"{expected}.",
+            "Check that the config belongs to these weights.",
         )

@@ -74,11 +74,11 @@ def read_adapter(weights: WeightSet, name: str, strength: float) -> Adapter:
         else:
             modules[module][role] = tensor
     if kind := next((kind for part, kind in _OTHER_KINDS.items() for key in unknown if part in key), None):
-        raise HubconvError(f"{name} is a {kind} adapter, which hubconv cannot bake. {_REMEDY}")
+        raise HubconvError(f"{name} is a {kind} adapter, which hubconv cannot bake.", _REMEDY)
     if unknown or not modules:
         raise HubconvError(
-            f"{name} has keys that are no part of one plain LoRA: {some_of(unknown) or 'none at all'}. "
-            f"{_REMEDY}"
+            f"{name} has keys that are no part of one plain LoRA: {some_of(unknown) or 'none at all'}.",
+            _REMEDY,
         )
     changes = [_change(name, module, tensors, settings) for module, tensors in modules.items() if tensors]
     is_peft = not settings and any(module.startswith("base_model.") for module in modules)
@@ -104,7 +104,7 @@ def _settings(weights: WeightSet, name: str) -> dict[str, Any]:
         try:
             settings = dict(json.loads(weights.checkpoint.metadata.get("lora_adapter_metadata", "{}")))
         except (ValueError, TypeError, RecursionError):
-            raise HubconvError(f"{name} has damaged lora_adapter_metadata. Save it again.") from None
+            raise HubconvError(f"{name} has damaged lora_adapter_metadata.", "Save it again.") from None
     for key, value in settings.items():
         option = key.rpartition(".")[2]
         other_base = option == "init_lora_weights" and str(value).startswith(
@@ -112,7 +112,7 @@ def _settings(weights: WeightSet, name: str) -> dict[str, Any]:
         )
         if other_base or (option in _OTHER_SETTINGS and value) or (option == "peft_type" and value != "LORA"):
             raise HubconvError(
-                f"{name} has {option} = {str(value)[:50]}, which hubconv cannot bake. {_REMEDY}"
+                f"{name} has {option} = {str(value)[:50]}, which hubconv cannot bake.", _REMEDY
             )
     return settings
 
@@ -122,10 +122,10 @@ def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Map
     if not up and not down and tensors.keys() <= {"diff", "diff_b"}:
         return Change(module, tensors, 1, False)
     if not up or not down:
-        raise HubconvError(f"{name} lacks the up or the down matrix of {module}. Save it again.")
+        raise HubconvError(f"{name} lacks the up or the down matrix of {module}.", "Save it again.")
     rank = down.shape[0] if len(down.shape) > 1 and down.count else 0
     if not rank or len(up.shape) < 2 or up.count != up.shape[0] * rank or (alpha and alpha.count != 1):
-        raise HubconvError(f"The up and down matrices of {module} in {name} do not fit together. {_REMEDY}")
+        raise HubconvError(f"The up and down matrices of {module} in {name} do not fit together.", _REMEDY)
     # A pipeline's LoRA keeps each component's settings under that component's name.
     component, _, inner = module.partition(".")
     prefix = f"{component}." if f"{component}.lora_alpha" in settings else ""
@@ -135,7 +135,7 @@ def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Map
     )
     if type(stated) not in (int, float) or not -1e30 < stated < 1e30:
         raise HubconvError(
-            f"The alpha of {module} in {name} is not a number. Correct its adapter_config.json."
+            f"The alpha of {module} in {name} is not a number.", "Correct its adapter_config.json."
         )
     divisor = math.sqrt(rank) if settings.get(f"{prefix}use_rslora") else rank
     return Change(module, tensors, (1 if alpha else stated) / divisor, bool(settings.get("fan_in_fan_out")))
@@ -160,6 +160,6 @@ def _by_pattern(name: str, patterns: object, path: str, default: Any) -> Any:
                 return value
         except re.error as error:
             raise HubconvError(
-                f"The alpha_pattern {pattern[:60]!r} of {name} is unusable ({error.msg}). Simplify it."
+                f"The alpha_pattern {pattern[:60]!r} of {name} is unusable ({error.msg}).", "Simplify it."
             ) from None
     return default

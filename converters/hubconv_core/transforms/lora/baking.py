@@ -8,6 +8,7 @@ import numpy as np
 
 from hubconv_core.dtypes import FULL_PRECISION, Bytes, Floats
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint, Computed, Reader, Tensor
 from hubconv_core.transforms.lora.adapter import Adapter, Change
@@ -43,7 +44,7 @@ class _Term:
         result: Floats = product * np.float32(factor)
         if not np.isfinite(result).all():
             raise HubconvError(
-                f"{self.left.name} in {self.adapter} gives NaN or infinity. That LoRA is damaged."
+                f"{self.left.name} in {self.adapter} gives NaN or infinity.", "That LoRA is damaged."
             )
         return result
 
@@ -91,15 +92,15 @@ def bake(parts: Sequence[Part], adapters: Sequence[Adapter]) -> tuple[list[Part]
         if unmatched := [change.module for change, found in readings if not found]:
             raise HubconvError(
                 f"{len(unmatched):,} of the {len(readings):,} layers of {adapter.name} match no weight that "
-                f"is being converted: {some_of(unmatched)}. Check that it is for this model, and convert "
-                "every component that it changes."
+                f"is being converted: {some_of(unmatched)}.",
+                "Check that it is for this model, and convert every component that it changes.",
             )
         for change, found in readings:
             if len(found) > 1:
                 raise HubconvError(
                     f"{change.module} in {adapter.name} fits "
-                    f"{some_of(s[0].part.weights.label for s in found)}. Convert one at a time, with "
-                    "--component."
+                    f"{some_of(s[0].part.weights.label for s in found)}.",
+                    Phrase("Convert one at a time, with --component."),
                 )
             for tensor, term in _terms(adapter, change, found[0]):
                 terms[term.slot.part][tensor].append(term)
@@ -135,8 +136,8 @@ def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[
             target = weight if role in ("up", "diff") else bias
             if target is None or not _fits(term, target, rows):
                 raise HubconvError(
-                    f"{term.left.name} in {adapter.name} does not fit {weight.name} {list(weight.shape)}. "
-                    "Check that the LoRA is for this model and size."
+                    f"{term.left.name} in {adapter.name} does not fit {weight.name} {list(weight.shape)}.",
+                    "Check that the LoRA is for this model and size.",
                 )
             yield target, term
 
