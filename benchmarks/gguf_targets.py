@@ -17,7 +17,7 @@ from benchmarks.measuring import HUBCONV, Command, compare, print_table, program
 from benchmarks.models import llama_folder
 from benchmarks.quality import PROSE, SMOLLM2
 from hubconv_core.kernels.gguf import quantize
-from hubconv_core.targets.gguf_types import TENSOR_TYPES
+from hubconv_core.tables.schemes import GGUF_SCHEMES
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +33,7 @@ def kernels(_folder: Path, rounds: int) -> None:
         "| Type | M weights/s on one core | ggml's | Speed against ggml | Error against ggml "
         "|\n|---|---|---|---|---|"
     )
-    for dtype in [dtype for dtype in TENSOR_TYPES if dtype.startswith("Q")]:
+    for dtype in [dtype for dtype, scheme in GGUF_SCHEMES.items() if scheme.quantizes]:
         ours, theirs = (
             partial(quantize, values.ravel(), dtype),
             partial(ggml.quantize, llama_quantize, values, dtype),

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from hubconv.job.request import Request
+from hubconv_core.tables.option import options_of
 from tests.hub import ALICE
 from tests.support.files import cli, contents, write
 from tests.support.programs import ROOT, program
@@ -62,7 +63,7 @@ def test_it_installs_without_torch(runner_temp):
 
 
 def test_every_option_is_an_input():
-    assert ACTION["inputs"].keys() == {*Request.long_options(), "job", "token"}
+    assert ACTION["inputs"].keys() == {*(option.name for option in options_of(Request)), "job", "token"}
 
 
 def test_a_schedule_converts_only_when_the_source_has_changed(hub, upstream, action):

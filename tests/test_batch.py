@@ -15,7 +15,7 @@ import hubconv
 from hubconv import UsageError
 from hubconv.batch.jobs_file import read_jobs
 from tests.hub import ALICE
-from tests.support.files import cli, contents, llama_folder, write
+from tests.support.files import cli, contents, failing, llama_folder, write
 from tests.support.llama_cpp import save_model
 from tests.support.programs import ROOT, free_port, wait_until
 
@@ -116,7 +116,7 @@ def test_values_stay_as_typed_and_null_undoes_a_default():
     ids=range(13),
 )
 def test_bad_jobs_files(text, message):
-    with pytest.raises(UsageError, match=message):
+    with failing(message, UsageError):
         read_jobs(write("jobs.yaml", text))
 
 

@@ -14,6 +14,7 @@ import hubconv
 from tests.support.files import (
     cli,
     contents,
+    failing,
     load_all,
     refused,
     relative_error,
@@ -113,7 +114,7 @@ def test_a_calibration_of_another_model_is_refused():
     refused("another model.*of shape", "wider", "int8", calibration=FILE)
     save("source/model.safetensors", {name: tensor * 1.05 for name, tensor in load_all("source").items()})
     refused("another model.*other weights", to="int8", calibration=FILE)
-    with pytest.raises(hubconv.HubconvError, match="another model"):
+    with failing("another model"):
         calibrate(restore_from=FILE, output=None)
 
 
@@ -140,7 +141,7 @@ def test_damaged_and_newer_files():
 
     torch.save({"hubconv_calibration": Touches()}, "bad.pt")
     for path in ("bad.pt", write("plain.pt", pickle.dumps(Touches())), write("empty.pt", b"")):
-        with pytest.raises(hubconv.HubconvError, match="not a checkpoint"):
+        with failing("not a checkpoint"):
             hubconv.load_quantized(path)
     assert not Path("ran").exists()
 
@@ -161,7 +162,7 @@ def test_prompts_as_people_save_them():
         ({"prompts_file": write("blank", "\n\n")}, "no prompts"),
         ({"dataset": "data:title"}, "columns are: Caption"),
     ):
-        with pytest.raises(hubconv.HubconvError, match=message):
+        with failing(message):
             calibrate(**options)
 
 
@@ -186,7 +187,7 @@ def test_prompts_as_people_save_them():
     ],
 )
 def test_wrong_options_are_refused_before_anything_is_read(options, message, hub):
-    with pytest.raises(hubconv.UsageError, match=message):
+    with failing(message, hubconv.UsageError):
         hubconv.calibrate("lab/model", **options)
     assert (hub.calls, contents(".")) == ([], {})
 
@@ -217,7 +218,7 @@ def test_the_command_says_which_options_do_nothing_and_keeps_older_results():
         {"output": "source/model.safetensors", "overwrite": True},
         {"output": "new.safetensors", "hf_ckpt_dir": "source"},
     ):
-        with pytest.raises(hubconv.HubconvError, match=r"already exists|would overwrite"):
+        with failing(r"already exists|would overwrite"):
             hubconv.calibrate("source", format="fp8", **options)
     assert contents(".") == before
 
@@ -236,5 +237,5 @@ def test_onnxruntime_runs_a_language_model_with_half_precision_around_q_and_dq()
 def test_overflow_is_named():
     save_model("source", "llama")
     save("source/model.safetensors", {name: tensor * 1000 for name, tensor in load_all("source").items()})
-    with pytest.raises(hubconv.HubconvError, match="--model-dtype BFloat16"):
+    with failing("--model-dtype BFloat16"):
         calibrate(model_dtype="Half")

@@ -21,6 +21,7 @@ from hubconv.calibration.statistics import Activations
 from tests.hub import ALICE
 from tests.support.files import (
     assert_same_tensors,
+    failing,
     load_all,
     refused,
     relative_error,
@@ -201,7 +202,7 @@ def test_several_backbones_and_a_vae():
         exec(snippets(Path("README.md").read_text())[0], scope := {})
     assert quantizers_of(scope["pipe"].transformer_2).keys() == quantizers_of(models["transformer_2"]).keys()
     assert any("no quantized convolutions" in note for note in result.notes)
-    with pytest.raises(hubconv.HubconvError, match="several quantized models"):
+    with failing("several quantized models"):
         hubconv.load_quantized("hf")
 
 
@@ -263,6 +264,6 @@ def test_a_pipelines_own_code_is_not_run():
     index = json.loads(Path("source/model_index.json").read_text())
     for change in ({"transformer": ["mine", "Model"]}, {"_class_name": ["mine", "Pipeline"]}):
         write("source/model_index.json", index | change)
-        with pytest.raises(hubconv.HubconvError, match="runs no repo's code"):
+        with failing("runs no repo's code"):
             hubconv.calibrate("source")
     assert not Path("ran").exists()

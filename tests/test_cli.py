@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hubconv_core.targets import TARGETS
+from hubconv_core.tables.targets import TARGETS
 from tests.support.files import blocks, cli, llama_folder, randn, save, write
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import hubconv
-from hubconv import HubconvError
 from hubconv.publishing import publication
 from tests.hub import ALICE, BOB
+from tests.support.files import failing
 from tests.support.llama_cpp import save_model
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -122,5 +122,5 @@ def test_fifteen_pushes_to_one_repo(hub, tiny):
 def test_a_repo_that_never_stops_moving_is_not_blamed_on_the_token(hub, tiny, monkeypatch):
     monkeypatch.setattr(publication, "_MOST_LOST_RACES", 8)
     hub.fail("/commit/", 412, times=99)
-    with pytest.raises(HubconvError, match="Other commits to alice/tiny-GGUF came first 8 times"):
+    with failing("Other commits to alice/tiny-GGUF came first 8 times"):
         hubconv.convert("lab/tiny", "gguf", push=True, token=ALICE)

@@ -23,7 +23,15 @@ from tests.support.diffusers_models import (
     output_of,
     picture_from,
 )
-from tests.support.files import contents, fp8_share_of_linears, load_all, relative_error, same_bytes, save
+from tests.support.files import (
+    contents,
+    failing,
+    fp8_share_of_linears,
+    load_all,
+    relative_error,
+    same_bytes,
+    save,
+)
 
 
 @pytest.mark.parametrize("family", BUILDERS)
@@ -98,7 +106,7 @@ def test_comfy_kitchen_decodes_the_comfyui_form(target, largest, prefix):
 def test_comfyui_is_refused_names_that_it_would_remap_without_their_scales():
     build("sdxl")[0].save_pretrained("source")
     for family in (None, "sdxl"):
-        with pytest.raises(hubconv.HubconvError, match="This source works --for diffusers with --to fp8"):
+        with failing("This source works --for diffusers with --to fp8"):
             hubconv.convert("source", "fp8", loader="comfyui", family=family)
 
 

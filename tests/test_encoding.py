@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 import hubconv
-from hubconv_core.encoders.fp8 import E4M3, E5M2
 from hubconv_core.kernels import fp8, scalars
 from tests.support.files import (
     contents,
+    failing,
     llama_folder,
     load_all,
     ltx2,
@@ -43,16 +43,21 @@ def converted(tensors, target, **options):
     return load_file("out.safetensors"), output
 
 
-@pytest.mark.parametrize("fp8_type", [E4M3, E5M2], ids=["e4m3", "e5m2"])
+@pytest.mark.parametrize(("fp8_type", "mantissa_bits"), [(torch.float8_e4m3fn, 3), (torch.float8_e5m2, 2)])
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
 @pytest.mark.parametrize("scale", [1, 0.0123])
-def test_every_value_encodes_as_torch_does_after_a_clamp(fp8_type, dtype, scale):
-    values = random_floats() if dtype == "F32" else every_value(HALVES[dtype == "F16"])
+def test_every_value_encodes_as_torch_does_after_a_clamp(fp8_type, mantissa_bits, dtype, scale):
+    values = (
+        random_floats()
+        if dtype == "F32"
+        else every_value({"BF16": torch.bfloat16, "F16": torch.float16}[dtype])
+    )
+    largest = torch.finfo(fp8_type).max
     scales, codes = np.array([scale], np.float32), np.empty((1, len(values)), np.uint8)
     typed = scalars.elements(values.view(torch.uint8).numpy(), dtype).reshape(1, -1)
-    _, signal, _ = fp8.encode(typed, scales, codes, fp8_type.mantissa_bits, fp8_type.largest)
-    expected = (values.float() / torch.from_numpy(scales)).clamp(-fp8_type.largest, fp8_type.largest)
-    expected = expected.to(getattr(torch, fp8_type.torch_name)).view(torch.uint8)
+    _, signal, _ = fp8.encode(typed, scales, codes, mantissa_bits, largest)
+    expected = (values.float() / torch.from_numpy(scales)).clamp(-largest, largest)
+    expected = expected.to(fp8_type).view(torch.uint8)
     # NaN is never written: the sum that it spoils makes the conversion fail.
     assert torch.equal(torch.from_numpy(codes[0])[~values.isnan()], expected[~values.isnan()])
     assert not np.isfinite(signal)
@@ -110,7 +115,7 @@ def test_a_non_finite_weight_fails_by_name(value, case):
     name = next(name for name in tensors if name.endswith(("up_proj.weight", "to_q.weight")))
     tensors[name][3, 5] = value
     save("source/model.safetensors", tensors)
-    with pytest.raises(hubconv.HubconvError, match=f"{name} holds NaN or infinity"):
+    with failing(f"{name} holds NaN or infinity"):
         hubconv.convert("source", case.replace("transformers", "fp8"), output="new/out")
     assert [path.name for path in Path().iterdir()] == ["source"]
 
@@ -119,7 +124,7 @@ def test_a_non_finite_weight_fails_by_name(value, case):
     ("dtype", "value"), [(torch.bfloat16, 70000), (torch.float32, 65520), (torch.float64, 1e300)]
 )
 def test_overflow_in_fp16_fails_by_name(dtype, value):
-    with pytest.raises(hubconv.HubconvError, match=r"Tensor big has values too large for F16.*--to bf16"):
+    with failing(r"Tensor big has values too large for F16.*--to bf16"):
         converted({"big": torch.tensor([1, value], dtype=dtype)}, "fp16")
 
 

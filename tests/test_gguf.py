@@ -10,7 +10,8 @@ import torch
 from diffusers import GGUFQuantizationConfig
 
 import hubconv
-from hubconv_core.targets.gguf_types import MIXES
+from hubconv_core.tables.mixes import MIXES
+from hubconv_core.tables.targets import TARGETS
 from tests.hub import ALICE
 from tests.support import diffusers_models
 from tests.support.files import (
@@ -56,7 +57,7 @@ def test_diffusers_runs_them(family):
         path = to_gguf("source", dtype, loader="diffusers")
         stored = tensors_of(path).values()
         assert (
-            sum(t.n_elements for t in stored if t.tensor_type.name == MIXES[dtype].base)
+            sum(t.n_elements for t in stored if t.tensor_type.name == TARGETS[f"gguf:{dtype}"].scheme.dtype)
             > 0.5 * model.num_parameters()
         )
         settings = GGUFQuantizationConfig(compute_dtype=torch.float32)
@@ -64,7 +65,6 @@ def test_diffusers_runs_them(family):
             path, config="source", quantization_config=settings, dtype=torch.float32
         )
         errors.append(relative_error(diffusers_models.output_of(loaded, inputs), expected) / limit)
-    print(family, errors)
     assert 0 < min(errors) <= max(errors) <= 1
 
 
@@ -75,12 +75,12 @@ def test_every_type_from_one_read_into_one_repo(hub, scratch):
         .st_size
     )
     hub.add("lab/ltx", Path("source"))
-    plan = hubconv.convert("lab/ltx", [f"GGUF:{name}" for name in MIXES], dry_run=True)
+    plan = hubconv.convert("lab/ltx", [f"GGUF:{mix.name}" for mix in MIXES], dry_run=True)
     hub.calls.clear()
-    hubconv.convert("lab/ltx", [f"GGUF:{name}" for name in MIXES], push=True, token=ALICE)
+    hubconv.convert("lab/ltx", [f"GGUF:{mix.name}" for mix in MIXES], push=True, token=ALICE)
     assert hub.bytes_served("GET /cdn/.*safetensors") < size
     files = hub.repos["alice/ltx-GGUF"].files
-    for name, planned in zip(MIXES, plan.outputs, strict=True):
+    for name, planned in zip([mix.name for mix in MIXES], plan.outputs, strict=True):
         path = write("x.gguf", files[f"ltx-2-{name.upper()}.gguf"])
         fields = fields_of(path)
         assert (fields["general.architecture"], fields["config"]) == ("ltxv", '{"transformer": {}}')

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hubconv
-from hubconv_core.targets.gguf_types import MIXES
+from hubconv_core.tables.mixes import MIXES
 from tests.hub import ALICE
 from tests.support.files import load_all, randn, refused, relative_error, save, write
 from tests.support.llama_cpp import (
@@ -141,7 +141,7 @@ def test_configs_as_transformers_4_saved_them():
 )
 def test_each_mix_picks_llama_quantizes_types(model_type, settings):
     save_model("source", model_type, **WIDE | settings)
-    mixes = [name for name in MIXES if name[0] == "q"]
+    mixes = [mix.name for mix in MIXES if mix.base.quantizes]
     hubconv.convert("source", [f"gguf:{name}" for name in ("f16", *mixes)], output="out")
     for mix in map(str.upper, mixes):
         run("llama-quantize", "out/source-F16.gguf", "theirs.gguf", mix, 2)

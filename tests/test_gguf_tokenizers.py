@@ -11,7 +11,7 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 import hubconv
-from hubconv_core.llama_cpp.pre_tokenizers import BYTE_LEVEL, CASE_SENSITIVE
+from hubconv_core.loaders.llama_cpp.tokenizer.pre_tokenizers import BYTE_LEVEL, CASE_SENSITIVE
 from tests.support.files import refused, write
 from tests.support.llama_cpp import (
     MIXED_TEXT,

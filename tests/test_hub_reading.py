@@ -6,11 +6,11 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 import hubconv
-from hubconv import HubconvError, UsageError
+from hubconv import UsageError
 from hubconv.hub.address import Address, parse_address
 from hubconv_core.engine import prefetch
 from tests.hub import ALICE, BOB
-from tests.support.files import contents, llama_folder, load_all, ltx2, save, save_shards
+from tests.support.files import contents, failing, llama_folder, load_all, ltx2, save, save_shards
 
 
 @pytest.fixture
@@ -112,14 +112,14 @@ def test_the_hub_cache_is_used_online_and_offline(hub, model, monkeypatch):
     assert hubconv.convert("acme/model", "fp8", output="offline").source.commit == model.commits[-1].sha
     hubconv.convert(snapshot, "fp8", output="by-path")
     assert all(map(same_as_local, ("online", "offline", "by-path")))
-    with pytest.raises(HubconvError, match="HF_HUB_OFFLINE is set"):
+    with failing("HF_HUB_OFFLINE is set"):
         hubconv.convert("acme/other", "fp8")
     assert not hub.calls
 
 
 def test_unknown_private_and_gated_repos(hub, model):
     for source, message in {"acme/typo": "not found", "acme/model@v9": "no such revision"}.items():
-        with pytest.raises(HubconvError, match=message):
+        with failing(message):
             hubconv.convert(source, "fp8")
     for setting, message in {
         "gated": "is gated. Accept its terms",
@@ -127,7 +127,7 @@ def test_unknown_private_and_gated_repos(hub, model):
     }.items():
         setattr(model, setting, True)
         for token in (False, BOB):
-            with pytest.raises(HubconvError, match=message):
+            with failing(message):
                 hubconv.convert("acme/model", "fp8", token=token)
     assert [path.name for path in Path().iterdir()] == ["source"]
     assert hubconv.convert("acme/model", "fp8", token=f"{ALICE}\r\n").source.restricted
@@ -188,7 +188,7 @@ def test_an_expired_link_is_resolved_again(hub, model):
 )
 def test_lasting_faults_give_one_error(hub, model, kind, headers, message):
     hub.fail("GET /cdn/", kind, times=9999, skip=9, headers=headers)
-    with pytest.raises(HubconvError, match=f"{message}.* while reading model-0000"):
+    with failing(f"{message}.* while reading model-0000"):
         hubconv.convert("acme/model", "fp8", output="out")
     assert [path.name for path in Path().iterdir()] == ["source"]
 
@@ -196,5 +196,5 @@ def test_lasting_faults_give_one_error(hub, model, kind, headers, message):
 def test_a_large_file_from_a_server_that_ignores_range_is_refused(hub):
     hub.add("acme/big", save("source/ltx.safetensors", ltx2(width=1024)).parent)
     hub.fail("GET /cdn/", "ignore range", times=99)
-    with pytest.raises(HubconvError, match=r"ignores Range.*hf download acme/big"):
+    with failing(r"ignores Range.*hf download acme/big"):
         hubconv.convert("acme/big", "fp8")

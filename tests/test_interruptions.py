@@ -12,7 +12,7 @@ import pytest
 
 import hubconv
 from hubconv.output.staging import Staging
-from tests.support.files import cli, contents, llama_folder, load_all, write
+from tests.support.files import cli, contents, failing, llama_folder, load_all, write
 from tests.support.programs import program
 
 
@@ -63,7 +63,7 @@ def test_a_job_under_nohup_outlives_its_terminal(hub, upstream):
 
 def test_a_second_run_is_refused_and_a_rerun_clears_what_a_kill_left(stalled_run, hub):
     process, older = stalled_run
-    with pytest.raises(hubconv.HubconvError, match="Another hubconv is writing"):
+    with failing("Another hubconv is writing"):
         hubconv.convert("source", "fp8", output="out", overwrite=True)
     process.kill()
     process.wait()
@@ -127,7 +127,7 @@ def test_a_write_that_fails_leaves_nothing():
 
 def test_a_source_that_changes_during_the_run_fails():
     assert load_all(llama_folder("source"))
-    with pytest.raises(hubconv.HubconvError, match="changed while it was being read"):
+    with failing("changed while it was being read"):
         hubconv.convert("source", "fp8", progress=lambda _: os.utime("source/model.safetensors", (1, 1)))
     assert os.listdir() == ["source"]
 

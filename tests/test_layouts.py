@@ -11,6 +11,7 @@ import hubconv
 from tests.support.files import (
     blocks,
     contents,
+    failing,
     llama_folder,
     load_all,
     ltx2,
@@ -120,7 +121,7 @@ def test_ltx2s_dev_and_distilled_are_listed_with_sizes():
         save(f"source/ltx-2-{name}.safetensors", ltx2())
     save("source/ltx-2-dev-fp8.safetensors", {name: t.to(torch.float8_e4m3fn) for name, t in ltx2().items()})
     save("source/upscaler.safetensors", blocks())
-    with pytest.raises(hubconv.HubconvError, match=r"--file ltx-2-distilled.safetensors  \([\d.]+ kB\)"):
+    with failing(r"--file ltx-2-distilled.safetensors  \([\d.]+ kB\)"):
         hubconv.convert("source", "fp8")
     assert set(hubconv.inspect("source").candidates) == {
         "--file ltx-2-dev.safetensors",

@@ -16,6 +16,7 @@ from tests.support.files import (
     assert_same_tensors,
     cli,
     contents,
+    failing,
     llama_folder,
     load_all,
     ltx2,
@@ -244,7 +245,7 @@ def test_everything_chains_in_one_pass_and_credits_every_source(hub, base):
     assert {b"Base terms.", b"Style terms."} < set(repo.files.values())
     assert repo.private
     options["lora"] = "acme/style:0.5"
-    with pytest.raises(hubconv.HubconvError, match="made with another LoRA strength"):
+    with failing("made with another LoRA strength"):
         hubconv.convert("ft.safetensors", "fp8", push=True, **options)
 
 

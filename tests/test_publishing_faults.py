@@ -14,9 +14,8 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import _http
 
 import hubconv
-from hubconv import HubconvError
 from tests.hub import ALICE, ALICE_READ_ONLY, BOB
-from tests.support.files import cli, contents, llama_folder
+from tests.support.files import cli, contents, failing, llama_folder
 
 REPO = "alice/model-FP8"
 pytestmark = pytest.mark.usefixtures("scratch", "upstream")
@@ -130,7 +129,7 @@ def test_two_jobs_at_once_both_end_on_the_card(hub):
 )
 def test_lasting_faults(hub, scratch, pattern, kind, message):
     hub.fail(pattern, kind, times=999, skip=2 * ("cdn" in pattern))
-    with pytest.raises(HubconvError, match=message) as caught:
+    with failing(message) as caught:
         publish(max_shard_size=9000)
     assert ALICE not in str(caught.value)
     assert (landed(hub), list(scratch.iterdir())) == ([], [])
@@ -153,7 +152,7 @@ def test_lasting_faults(hub, scratch, pattern, kind, message):
 def test_missing_rights_are_found_before_any_work(hub, options, message):
     hub.add("acme/old", {})
     hub.add("acme/closed", {}, prs_disabled=True)
-    with pytest.raises(HubconvError, match=message):
+    with failing(message):
         publish(**options)
     assert hub.bytes_served("GET /cdn/") < 1000
     assert not Path("out").exists()
@@ -161,7 +160,7 @@ def test_missing_rights_are_found_before_any_work(hub, options, message):
 
 def test_a_card_that_the_hub_rejects_is_found_before_any_work(hub, upstream):
     upstream.update({"README.md": b"---\nlicense: other\nlicense_link: javascript://x\n---\n"})
-    with pytest.raises(HubconvError, match="rejects the card's metadata"):
+    with failing("rejects the card's metadata"):
         publish()
     assert REPO not in hub.repos
 

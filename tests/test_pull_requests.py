@@ -8,11 +8,10 @@ import torch
 from diffusers import DiffusionPipeline
 
 import hubconv
-from hubconv import HubconvError
 from tests.hub import ALICE, BOB
 from tests.hub.state import Commit, PullRequest
 from tests.support import diffusers_models, transformers_models
-from tests.support.files import blocks, contents, llama_folder, relative_error, save, snippets
+from tests.support.files import blocks, contents, failing, llama_folder, relative_error, save, snippets
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -114,20 +113,20 @@ def test_each_target_gets_its_own_pull_request(upstream):
 
 def test_the_owners_own_folder_is_left_alone(upstream):
     upstream.update({"fp8/consolidated.safetensors": b"theirs"})
-    with pytest.raises(HubconvError, match=r"did not write: fp8/consolidated\.safetensors"):
+    with failing(r"did not write: fp8/consolidated\.safetensors"):
         propose()
 
 
 def test_a_private_source_is_not_proposed_to_a_public_repo(hub, upstream):
     hub.add("acme/secret", Path("source"), private=True)
-    with pytest.raises(HubconvError, match="is private or gated, but lab/model is public"):
+    with failing("is private or gated, but lab/model is public"):
         propose("acme/secret", repo="lab/model")
     assert propose("acme/secret").status == "published"
 
 
 def test_a_local_output_needs_a_repo(upstream):
     hubconv.convert("source", "fp8", output="out")
-    with pytest.raises(HubconvError, match="Name one with --repo"):
+    with failing("Name one with --repo"):
         hubconv.push("out", pr=True, token=ALICE)
     statuses = [
         hubconv.push("out", pr=True, repo="lab/model", token=ALICE).outputs[0].status for _ in range(2)

@@ -9,10 +9,20 @@ import pytest
 from huggingface_hub import ModelCard
 
 import hubconv
-from hubconv import HubconvError, UsageError
+from hubconv import UsageError
 from tests.hub import ALICE, BOB
 from tests.support import diffusers_models, transformers_models
-from tests.support.files import blocks, contents, llama_folder, ltx2, relative_error, save, snippets, write
+from tests.support.files import (
+    blocks,
+    contents,
+    failing,
+    llama_folder,
+    ltx2,
+    relative_error,
+    save,
+    snippets,
+    write,
+)
 
 REPO = "alice/model-FP8"
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -140,7 +150,7 @@ def test_components_join_one_repo_in_their_own_folders(hub):
 )
 def test_foreign_files_are_replaced_only_with_overwrite(hub, upstream, path):
     repo = hub.add(REPO, {path: b"mine", "other.txt": b"mine"})
-    with pytest.raises(HubconvError, match=f"did not write: {path}.*--overwrite"):
+    with failing(f"did not write: {path}.*--overwrite"):
         push()
     assert not hub.matching("^(POST|PUT)")
     push(overwrite=True)
@@ -157,7 +167,7 @@ def test_the_owners_edits_survive_an_update(hub, upstream):
     repo.update({"tokenizer.json": b"[]"})
     assert push().status == "up to date"
     new_weights(upstream)
-    with pytest.raises(HubconvError, match=r"did not write: tokenizer\.json"):
+    with failing(r"did not write: tokenizer\.json"):
         push()
     assert (repo.files["README.md"], repo.files["tokenizer.json"]) == (b"My own card", b"[]")
 
@@ -165,9 +175,9 @@ def test_the_owners_edits_survive_an_update(hub, upstream):
 def test_another_model_of_the_same_name_and_the_source_itself_are_not_replaced(hub, upstream):
     push()
     hub.add("acme/model", Path("source"))
-    with pytest.raises(HubconvError, match="already holds fp8 weights of lab/model"):
+    with failing("already holds fp8 weights of lab/model"):
         push("acme/model")
-    with pytest.raises(HubconvError, match="is the source itself"):
+    with failing("is the source itself"):
         push("acme/model", repo="ACME/model", overwrite=True)
 
 
@@ -192,9 +202,9 @@ def test_visibility_is_right_before_the_first_upload(hub, source_settings, flag,
 def test_a_restricted_source_never_lands_in_an_open_repo_by_default(hub):
     hub.add("acme/model", llama_folder("source"), gated="auto")
     hub.add(REPO, {"notes.txt": b"x"})
-    with pytest.raises(HubconvError, match="is private or gated, but alice/model-FP8 is public"):
+    with failing("is private or gated, but alice/model-FP8 is public"):
         push("acme/model")
-    with pytest.raises(HubconvError, match="is public, not private"):
+    with failing("is public, not private"):
         push("acme/model", private=True)
     hubconv.convert("acme/model", "fp8", output="out", token=ALICE)
     hubconv.push("out", repo="later", token=ALICE)
@@ -209,7 +219,7 @@ def test_a_given_token_is_the_only_one_used(hub, upstream, monkeypatch):
     push(token=BOB)
     assert "bob/model-FP8" in hub.repos
     for anonymous in (False, ""):
-        with pytest.raises(HubconvError, match="Publishing needs a token"):
+        with failing("Publishing needs a token"):
             push(token=anonymous)
     assert {call.token for call in hub.calls} == {BOB, None}
     assert push(token=None).url.endswith(REPO)
@@ -235,7 +245,7 @@ def test_too_little_scratch_space_is_refused_before_a_repo_is_made(hub, monkeypa
     hub.add("lab/model", save("source/model.safetensors", blocks(8, width=1024)).parent)
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=4_000_000))
-    with pytest.raises(HubconvError, match=r"too little disk.*TMPDIR"):
+    with failing(r"too little disk.*TMPDIR"):
         push()
     assert REPO not in hub.repos
     assert push(max_shard_size="1.1MB").status == "published"
@@ -249,7 +259,7 @@ def test_a_dry_run_names_the_repo_and_writes_nothing(hub, upstream):
 
 def test_a_local_output_outlives_a_failure_and_is_published_later(hub, upstream):
     hub.fail("/commit/", 500, times=99)
-    with pytest.raises(HubconvError, match=r"kept failing.*`hubconv push \S*out --repo alice/model-FP8`"):
+    with failing(r"kept failing.*`hubconv push \S*out --repo alice/model-FP8`"):
         push(output="out")
     hub.faults.clear()
     kept = contents("out")
@@ -266,7 +276,7 @@ def test_a_damaged_folder_is_not_published(hub, upstream):
     hubconv.convert("lab/model", "fp8", output="out")
     write("out/model.safetensors", Path("out/model.safetensors").read_bytes()[:-1] + b"x")
     for attempt in (lambda: hubconv.push("out", token=ALICE), lambda: push(output="out")):
-        with pytest.raises(HubconvError, match="differs from its receipt"):
+        with failing("differs from its receipt"):
             attempt()
     assert not hub.matching("/commit/")
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import hubconv
 from hubconv.batch.jobs_file import read_jobs
-from hubconv_core.targets import TARGETS
+from hubconv_core.tables.targets import TARGETS
 from tests.hub import ALICE
 from tests.released import golden, sources, surface
 from tests.released.sources import FROZEN
@@ -57,7 +57,7 @@ def test_outputs_verify_and_can_be_pushed(hub, released, receipt):
 def test_the_jobs_file_finds_all_its_work_done(hub, released):
     before = contents("outputs")
     for request in read_jobs("jobs.yaml"):
-        result = hubconv.convert(**dict(request), skip_done=True, token=ALICE)
+        result = hubconv.convert(**vars(request), skip_done=True, token=ALICE)
         assert {output.status for output in result.outputs} == {"up to date"}, request.as_command()
     assert contents("outputs") == before
     assert not hub.matching("/commit/")

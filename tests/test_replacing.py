@@ -8,10 +8,9 @@ import pytest
 from huggingface_hub import ModelCard
 
 import hubconv
-from hubconv import HubconvError
 from hubconv.output.staging import Staging
 from tests.hub import ALICE
-from tests.support.files import blocks, cli, contents, llama_folder, llama_lora, save, write
+from tests.support.files import blocks, cli, contents, failing, llama_folder, llama_lora, save, write
 from tests.support.llama_cpp import fields_of, save_model
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -62,7 +61,7 @@ def test_another_recipe_under_the_same_name_needs_overwrite(hub, tiny, place, to
     options = {place: "out" if place == "output" else True, "token": ALICE, "skip_done": True}
     hubconv.convert("lab/tiny", to, **first, **options)
     hub.calls.clear()
-    with pytest.raises(HubconvError, match=f"made with another {cause}.*--overwrite"):
+    with failing(f"made with another {cause}.*--overwrite"):
         hubconv.convert("lab/tiny", to, **second, **options)
     assert not hub.matching("^(POST|PUT)")
     (output,) = hubconv.convert("lab/tiny", to, **second, **options, overwrite=True).outputs
@@ -118,7 +117,7 @@ def test_a_merge_that_is_sent_to_the_plain_models_repo_leaves_its_file_and_relat
 @pytest.mark.parametrize("flag", ["private", "gated"])
 def test_a_repeated_push_does_not_pass_a_public_repo_off_as_restricted(hub, upstream, flag):
     assert push("lab/model", "fp8").visibility == "public"
-    with pytest.raises(HubconvError, match=f"is public, not {flag}.*/alice/model-FP8/settings"):
+    with failing(f"is public, not {flag}.*/alice/model-FP8/settings"):
         push("lab/model", "fp8", **{flag: True})
     setattr(hub.repos["alice/model-FP8"], flag, True)
     again = push("lab/model", "fp8", **{flag: True})
@@ -145,12 +144,12 @@ def test_the_lock_holds_when_the_folder_appears_during_a_run():
     llama_folder("source")
     with Staging(Path("out").absolute()):
         Path("out").mkdir()
-        with pytest.raises(HubconvError, match="Another hubconv is writing"):
+        with failing("Another hubconv is writing"):
             hubconv.convert("source", "fp8", output="out")
 
 
 def test_a_file_that_appears_during_a_run_is_not_replaced():
-    with pytest.raises(HubconvError, match=r"did not write model\.safetensors"):
+    with failing(r"did not write model\.safetensors"):
         hubconv.convert(
             llama_folder("source"),
             "fp8",

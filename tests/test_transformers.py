@@ -10,7 +10,7 @@ import transformers as hf
 
 import hubconv
 from hubconv_core.models.family import built_in
-from tests.support.files import fp8_share_of_linears, load_all, relative_error, save, snippets
+from tests.support.files import failing, fp8_share_of_linears, load_all, relative_error, save, snippets
 from tests.support.transformers_models import ENCODERS, MIXTURES, RECIPES, SMALL, build, output_of
 
 
@@ -75,7 +75,7 @@ def test_the_comparison_notices_lost_scales():
 
 def test_keeping_some_experts_of_a_layer_is_refused():
     build("qwen3_moe").save_pretrained("source")
-    with pytest.raises(hubconv.HubconvError, match="Keep all of them"):
+    with failing("Keep all of them"):
         hubconv.convert("source", "fp8", keep="*.experts.1.*")
 
 
@@ -113,7 +113,7 @@ def test_an_unknown_type_with_llamas_names_converts_and_says_so():
 )
 def test_models_that_are_not_understood_are_refused_with_the_reason(model_type, options, reason):
     build(model_type, **options).save_pretrained("source")
-    with pytest.raises(hubconv.HubconvError, match=reason):
+    with failing(reason):
         hubconv.convert("source", "fp8", output="out")
     assert not Path("out").exists()
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 import hubconv
-from hubconv import HubconvError
 from tests.hub import ALICE
+from tests.support.files import failing
 from tests.support.programs import wait_until
 from tests.support.space import Gate
 
@@ -39,7 +39,7 @@ def interrupted_at(gate, before_signal=lambda: None):
 @pytest.mark.parametrize(("failing", "other"), [("FP8", "FP16"), ("FP16", "FP8")])
 def test_a_failed_target_does_not_hide_the_published_one(hub, failing, other, output):
     hub.fail(f"model-{failing}/commit/", 400)
-    with pytest.raises(HubconvError, match=f"committing to alice/model-{failing}") as caught:
+    with failing(f"committing to alice/model-{failing}") as caught:
         push("fp8,fp16", output=output)
     assert f"{other.lower()} was published to {hub.url}/alice/model-{other} (public)." in str(caught.value)
     assert hubconv.verify(f"alice/model-{other}").ok
@@ -98,11 +98,11 @@ def test_a_repo_that_cannot_be_removed_is_named(hub):
 
 def test_a_failure_keeps_the_repo_only_for_the_sake_of_its_uploads(hub):
     hub.fail("GET /cdn/", 500, times=99, skip=2)
-    with pytest.raises(HubconvError, match="was removed"):
+    with failing("was removed"):
         push()
     hub.faults.clear()
     hub.fail("/commit/", 400)
-    with pytest.raises(HubconvError, match=f"empty public repo {hub.url}/{REPO} was left, so that running"):
+    with failing(f"empty public repo {hub.url}/{REPO} was left, so that running"):
         push()
     assert hub.repos[REPO].files.keys() == {".gitattributes"}
     assert push().outputs[0].status == "published"

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 
 import hubconv
-from hubconv import HubconvError
-from hubconv_core.encoders.fp8 import RowScaledFp8
 from hubconv_core.models.family import Family
+from hubconv_core.schemes.fp8 import RowScaledFp8
 from tests.hub import ALICE
 from tests.released import sources
-from tests.support.files import cli, contents, llama_folder, llama_lora, load_all, randn, save, write
+from tests.support.files import cli, contents, failing, llama_folder, llama_lora, load_all, randn, save, write
 from tests.support.llama_cpp import save_model
 
 WEIGHTS = "model.safetensors"
@@ -43,7 +42,7 @@ def backdated(folder):
 def test_two_runs_with_one_name_each_publish_their_own_weights(hub):
     runs = [llama_folder(f"run{number}/final", seed=number * 10) for number in (1, 2)]
     push(runs[0], output="out", repo="one")
-    with pytest.raises(HubconvError, match="already exists, and holds fp8 weights of final"):
+    with failing("already exists, and holds fp8 weights of final"):
         push(runs[1], output="out", repo="two")
     assert "alice/two" not in hub.repos
     push(runs[1], output="out", repo="two", overwrite=True)
@@ -56,7 +55,7 @@ def test_two_loras_with_one_name_are_told_apart(hub, upstream, source):
     first = push(source, lora=cats, output="out")
     assert push(source, lora=cats, output="out").status == "up to date"
     for options in ({"output": "out", "repo": "dogs"}, {}):
-        with pytest.raises(HubconvError, match="made with another checkpoint-500"):
+        with failing("made with another checkpoint-500"):
             push(source, lora=dogs, **options)
     push(source, lora=dogs, output="out", repo="dogs", overwrite=True)
     assert hub.repos["alice/dogs"].files[WEIGHTS] == weights_of(source, lora=dogs)
@@ -87,7 +86,7 @@ def test_a_model_that_was_moved_into_place_is_not_the_old_one():
     rerun(llama_folder("model"))
     shutil.rmtree("model")
     Path("new").rename("model")
-    with pytest.raises(HubconvError, match="already exists"):
+    with failing("already exists"):
         rerun("model")
     rerun("model", overwrite=True)
     assert contents("out")[WEIGHTS] == weights_of("model")
@@ -101,7 +100,7 @@ def test_one_changed_value_in_a_large_model_is_noticed():
     before = json.loads(contents("out")["hubconv.json"])["outputs"][0]["contents"]
     tensors["a.weight"][2051, 0] = 1
     backdated(save("model/weights.safetensors", tensors).parent)
-    with pytest.raises(HubconvError, match="already exists"):
+    with failing("already exists"):
         rerun(source, "fp16")
     rerun(source, "fp16", overwrite=True)
     assert json.loads(contents("out")["hubconv.json"])["outputs"][0]["contents"] == before
@@ -118,7 +117,7 @@ def test_new_file_times_alone_change_nothing():
 def test_a_damaged_output_is_not_up_to_date(upstream):
     rerun("lab/model")
     write(f"out/{WEIGHTS}", contents("out")[WEIGHTS][:-1] + b"\1")
-    with pytest.raises(HubconvError, match=r"differs from its receipt.*--overwrite"):
+    with failing(r"differs from its receipt.*--overwrite"):
         rerun("lab/model")
 
 
@@ -127,7 +126,7 @@ def test_adding_a_gguf_type_does_not_make_its_sibling_look_new():
     rerun("tiny", "gguf:q8_0")
     save_model("tiny", "llama", initializer_range=0.2)
     assert "may be out of date: tiny-Q8_0.gguf" in rerun("tiny", "gguf:q4_0").notes[-1]
-    with pytest.raises(HubconvError, match="already exists"):
+    with failing("already exists"):
         rerun("tiny", "gguf:q8_0")
 
 

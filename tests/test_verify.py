@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hubconv
-from tests.support.files import llama_folder, load_all, randn, save, write
+from tests.support.files import failing, llama_folder, load_all, randn, save, write
 
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
 
@@ -107,10 +107,10 @@ def test_another_model_is_not_the_source():
 )
 def test_unusable_receipts(change, message):
     edit_receipt(change)
-    with pytest.raises(hubconv.HubconvError, match=message):
+    with failing(message):
         hubconv.verify("out")
 
 
 def test_a_folder_without_a_receipt():
-    with pytest.raises(hubconv.HubconvError, match="has no receipt"):
+    with failing("has no receipt"):
         hubconv.verify("source")

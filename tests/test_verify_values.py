@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hubconv
-from hubconv_core.targets import TARGETS
+from hubconv_core.tables.targets import TARGETS
 from tests.released import sources
 from tests.support.files import contents, llama_folder, load_all, save, write
 from tests.support.llama_cpp import last_logits, save_model, tensors_of, types_of

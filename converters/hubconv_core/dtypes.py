@@ -1,8 +1,6 @@
 """Element types, under their safetensors and GGUF names."""
 
-from fractions import Fraction
 from functools import cache
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,36 +9,45 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 
-class _Bits(dict[str, int]):
-    def __missing__(self, name: str) -> int:
-        """GGUF's block types, whose width is a fraction. They are not `in` this table."""
-        elements, size = gguf_block(name)
-        return cast(int, Fraction(8 * size, elements))
+# The types whose elements each have a width of their own. GGUF's block types are not among them.
+BITS = {
+    **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
+    **dict.fromkeys(("F32", "I32", "U32"), 32),
+    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
+    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "I8", "U8", "BOOL"), 8),
+    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+    "F4": 4,
+}
+FULL_PRECISION = frozenset(("F64", "F32", "F16", "BF16"))
+NARROW_FLOATS = frozenset(
+    ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "F6_E2M3", "F6_E3M2", "F4")
+)
+NUMPY_INTEGERS = {
+    "BOOL": "?",
+    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+}
+
+
+def is_in_blocks(dtype: str) -> bool:
+    """Whether it is one of GGUF's types that store a block of elements together with their scales."""
+    return dtype not in BITS
 
 
 @cache
-def gguf_block(name: str) -> tuple[int, int]:
-    """The elements and the bytes in one block."""
+def gguf_block(dtype: str) -> tuple[int, int]:
+    """Gives the number of elements and the number of bytes in one block."""
     import gguf
 
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
 
 
-BITS = _Bits(
-    {
-        **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
-        **dict.fromkeys(("F32", "I32", "U32"), 32),
-        **dict.fromkeys(("BF16", "F16", "I16", "U16"), 16),
-        **dict.fromkeys(
-            ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "I8", "U8", "BOOL"), 8
-        ),
-        **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
-        "F4": 4,
-    }
-)
-
-FULL_PRECISION = frozenset(("F64", "F32", "F16", "BF16"))
-NARROW_FLOATS = frozenset(name for name, bits in BITS.items() if name[0] == "F" and bits <= 8)
+def size_of(dtype: str, count: int) -> int:
+    """Gives the number of bytes that `count` elements take."""
+    if dtype in BITS:
+        return count * BITS[dtype] // 8
+    elements, size = gguf_block(dtype)
+    return count * size // elements
 
 
 def _e4m3_values() -> Floats:
@@ -55,10 +62,7 @@ _FP8_VALUES = {
     "F8_E4M3": _e4m3_values(),
     "F8_E5M2": (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float32),
 }
-NUMPY_INTEGERS = {
-    "BOOL": "?",
-    **{name: f"<{name[0].lower()}{BITS[name] // 8}" for name in BITS if name[0] in "IU"},
-}
+
 DECODABLE = FULL_PRECISION | _FP8_VALUES.keys() | NUMPY_INTEGERS.keys()
 
 
@@ -67,7 +71,7 @@ def to_float32(raw: Bytes, dtype: str) -> Floats:
 
     ml_dtypes could do this, but importing it can take over a second.
     """
-    if dtype not in BITS:
+    if is_in_blocks(dtype):
         import gguf
 
         with np.errstate(all="ignore"):

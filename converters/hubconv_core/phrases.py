@@ -35,6 +35,12 @@ class Phrase:
     def joining(cls, separator: str, parts: "Sequence[str | Setting | Phrase]") -> "Phrase":
         return cls(separator.join("{}" for _ in parts), *parts)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Phrase) and self.pieces == other.pieces
+
+    def __hash__(self) -> int:
+        return hash(self.pieces)
+
     @property
     def settings(self) -> list[Setting]:
         return [piece for piece in self.pieces if isinstance(piece, Setting)]

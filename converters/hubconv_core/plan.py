@@ -8,26 +8,9 @@ from functools import cached_property
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import Bytes
-from hubconv_core.encoders.base import COPY, Encoder
+from hubconv_core.encoder import COPY, Encoder
+from hubconv_core.hints import Hints
 from hubconv_core.tensor import Spec, Tensor
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The options that decide an output's bytes."""
-
-    keep: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    max_shard_size: int | None = None
-    # The output is this one weights file, with nothing beside it.
-    file_name: str | None = None
-    # For GGUF: each glob with its type, the last that matches winning; and the architecture's label.
-    tensor_types: tuple[tuple[str, str], ...] = ()
-    arch: str | None = None
-    imatrix: Blob | None = None
-    calibration: Blob | None = None
-    # For NVFP4: whether to search block scales by error. None is the loader's default.
-    scale_search: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -105,8 +88,7 @@ class Output:
     shares_folder: bool
     # The size of the source weights that it stands for.
     source_size: int
-    # Names that a loading snippet needs, such as the model's class.
-    hints: Mapping[str, str]
+    hints: Hints
     notes: Sequence[str]
     # For GGUF: a hash of the settings and tokenizer that it takes from the source.
     model_keys: str | None = None

@@ -1,86 +1,81 @@
-"""From inputs and a target to planned files: choose the loader, transform, and ask the target."""
+"""From a model and a target to planned files: choose the loader, transform, and run its writer."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
 
-from hubconv_core.blob import LocalBlob
-from hubconv_core.errors import HubconvError
+from hubconv_core.blob import Blob, LocalBlob
 from hubconv_core.formats import lfs
-from hubconv_core.loaders import choose_loader, loaders_for
-from hubconv_core.plan import Output, Recipe
+from hubconv_core.loaders.base import NO_TRANSFORMS, loader_named, writer_for
+from hubconv_core.loaders.choice import choose_loader, loaders_for
+from hubconv_core.plan import Output
 from hubconv_core.source.model import Model, refuse_quantized
-from hubconv_core.targets import Target
-from hubconv_core.targets.job import Job
-from hubconv_core.targets.packaging import source_size
-from hubconv_core.transforms.chain import Inputs, Wanted, transform
+from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.targets import Container, Target
+from hubconv_core.transforms.chain import Chain
+from hubconv_core.writers.common import source_size
+from hubconv_core.writers.order import Order
 
 
 class Planner:
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
-        self._models: dict[Wanted, Model | HubconvError] = {}
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
 
     def loaders(self) -> list[str]:
         return loaders_for(self._as_loaders_see_it())
 
-    def _as_loaders_see_it(self) -> Model:
-        """A fine-tune may be recognisable only together with its base."""
-        return self._transformed(Wanted(False, True, True, True)) if self._inputs.base else self._inputs.model
+    def plan(
+        self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None = None
+    ) -> Output:
+        """With `file_name`, the output is that one weights file."""
+        loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)
+        model = self.model_for(target, loader, one_file=file_name is not None)
+        for part in model.primary_parts:
+            if target.scheme or part.was_quantized or self._chain.adapters:
+                refuse_quantized(part)
+        writer = writer_for(model, target, loader, recipe, file_name)
+        writer.order.check_globs(writer.parts)
+        assigned = {part: writer.assign(part, writer.candidates(part)) for part in writer.parts}
+        output = writer.package(assigned)
+        _refuse_lfs_pointers(output)
+        base = self._chain.base
+        base_size = sum(map(source_size, base.primary_parts)) if base else 0
+        notes = [*output.notes, *self._notes(writer.order)]
+        return replace(output, source_size=max(output.source_size, base_size), notes=notes)
 
     def model_for(self, target: Target, loader: str, *, one_file: bool = False) -> Model:
-        """The tensors that the target starts from."""
-        for_comfyui = loader == "comfyui"
-        if target.is_gguf:
-            return self._transformed(Wanted(False, for_comfyui, False, True, loader))
-        is_png = target.name == "png"
-        primary_only = for_comfyui or one_file or is_png
-        return self._transformed(
-            Wanted(target.copies, for_comfyui, target.name == "comfy", primary_only, without_counters=is_png)
+        """Gives the tensors that the target starts from."""
+        own = loader_named(loader)
+        holds_other_parts = target.container is Container.SAFETENSORS and not own.layout.is_single_file
+        return self._chain.transformed(
+            own.transforms(target),
+            primary_only=one_file or not holds_other_parts,
+            copies=target.scheme is None,
         )
 
-    def plan(self, target: Target, loader: str | None, recipe: Recipe) -> Output:
-        loader = loader or ("modelopt" if recipe.calibration else None)
-        loader = choose_loader(
-            self._as_loaders_see_it(), target, loader, wants_shards=bool(recipe.max_shard_size)
-        )
-        model = self.model_for(target, loader, one_file=bool(recipe.file_name))
-        for part in model.primary_parts:
-            if part.was_quantized or self._inputs.adapters or not target.copies:
-                refuse_quantized(part)
-        output: Output = import_module(f"hubconv_core.targets.{target.module}").plan(
-            Job(model, target, loader, recipe)
-        )
-        for item in output.items:
-            blob = item.tensor.extent.blob
-            if isinstance(blob, LocalBlob) and item.tensor.size == blob.size <= lfs.MAX_POINTER_BYTES:
-                lfs.refuse_pointer(blob.name, blob.read(0, blob.size))
-        changed = [
-            "The calibration was made before the merge or LoRAs, which may change the activations."
-        ] * bool(recipe.calibration and (self._inputs.base or self._inputs.adapters))
-        base_size = sum(map(source_size, self._inputs.base.primary_parts)) if self._inputs.base else 0
-        return replace(
-            output,
-            source_size=max(output.source_size, base_size),
-            notes=[*output.notes, *_notes(model, target), *changed],
-        )
+    def _as_loaders_see_it(self) -> Model:
+        """A fine-tune may be recognisable only together with its base."""
+        if self._chain.base:
+            return self._chain.transformed(NO_TRANSFORMS, primary_only=True, copies=False)
+        return self._chain.model
 
-    def _transformed(self, wanted: Wanted) -> Model:
-        if wanted not in self._models:
-            try:
-                self._models[wanted] = transform(self._inputs, wanted)
-            except HubconvError as refusal:
-                # Or `inspect` would fetch a refused tokenizer again for each GGUF type.
-                self._models[wanted] = refusal
-        if isinstance(model := self._models[wanted], HubconvError):
-            raise model
-        return model
+    def _notes(self, order: Order) -> Iterator[str]:
+        if any(part.was_quantized for part in (*order.model.parts, *order.model.companions.values())):
+            if order.target.quantizes:
+                yield (
+                    "The source was quantized, so its weights are quantized twice. Errors are against "
+                    "that source."
+                )
+            else:
+                yield (
+                    "The source was quantized. Its weights are wider now, and no more precise than they were."
+                )
+        if order.recipe.calibration and (self._chain.base or self._chain.adapters):
+            yield "The calibration was made before the merge or LoRAs, which may change the activations."
 
 
-def _notes(model: Model, target: Target) -> list[str]:
-    if not any(part.was_quantized for part in model.parts):
-        return []
-    if target.quantizes:
-        return [
-            "The source was quantized, so its weights are quantized twice. Errors are against that source."
-        ]
-    return ["The source was quantized. Its weights are wider now, and no more precise than they were."]
+def _refuse_lfs_pointers(output: Output) -> None:
+    """A clone without Git LFS holds a short text in place of each large file, such as a tokenizer."""
+    for item in output.items:
+        blob = item.tensor.extent.blob
+        if isinstance(blob, LocalBlob) and item.tensor.size == blob.size <= lfs.MAX_POINTER_BYTES:
+            lfs.refuse_pointer(blob.name, blob.read(0, blob.size))

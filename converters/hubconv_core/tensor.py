@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from hubconv_core.blob import Blob, Extent, read_directly
-from hubconv_core.dtypes import BITS, Bytes, Floats, to_float32
+from hubconv_core.dtypes import Bytes, Floats, size_of, to_float32
 
 # Smaller chunks spend their time handing over the GIL; larger ones fall out of the cache.
 CHUNK_ELEMENTS = 1 << 20
@@ -27,8 +27,9 @@ class Spec:
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "count", count := math.prod(self.shape))
-        object.__setattr__(self, "size", count * BITS[self.dtype] // 8)
+        count = math.prod(self.shape)
+        object.__setattr__(self, "count", count)
+        object.__setattr__(self, "size", size_of(self.dtype, count))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -92,7 +93,9 @@ class Tensor(Spec):
     def chunks(self) -> Iterator[range]:
         """Runs of elements, in whole rows. They depend on the shape alone, so sums repeat exactly."""
         count, step = self.count, CHUNK_ELEMENTS
-        if len(self.shape) > 1 and 0 < self.shape[-1] <= MAX_ROW_ELEMENTS and BITS[self.dtype] >= 8:
+        # A row of elements narrower than a byte may end inside one.
+        has_whole_bytes = self.size >= count
+        if len(self.shape) > 1 and 0 < self.shape[-1] <= MAX_ROW_ELEMENTS and has_whole_bytes:
             step = max(1, step // self.shape[-1]) * self.shape[-1]
         for start in range(0, max(count, 1), step):
             yield range(start, min(start + step, count))
@@ -106,9 +109,8 @@ class Tensor(Spec):
         return to_float32(self.read(reader, elements), self.read_dtype)
 
     def extent_of(self, elements: range) -> Extent:
-        bits = BITS[self.dtype]
-        offset = self.extent.offset + elements.start * bits // 8
-        return Extent(self.extent.blob, offset, len(elements) * bits // 8)
+        offset = self.extent.offset + size_of(self.dtype, elements.start)
+        return Extent(self.extent.blob, offset, size_of(self.dtype, len(elements)))
 
     def planned_reads(self) -> list[Extent]:
         """Every extent that one `Reader` asks for, to go through the tensor."""

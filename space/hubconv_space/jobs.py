@@ -19,7 +19,7 @@ from hubconv.job.bundles import default_name
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv_core.receipt.naming import lora_suffix
-from hubconv_core.targets import format_of
+from hubconv_core.tables.targets import format_of
 from hubconv_space import worker
 from hubconv_space.downloads import Downloads
 from hubconv_space.limits import Limits
@@ -108,7 +108,7 @@ class JobQueue:
             assert process.stdin
             assert process.stdout
             # Through a pipe, since other processes can read a command line or an environment.
-            order = {"request": job.request.model_dump(mode="json"), "token": job.token}
+            order = {"request": job.request.as_long_options(), "token": job.token}
             print(json.dumps(order), file=process.stdin, flush=True)
             deadline = time.monotonic() + self.limits.job_seconds
             threading.Thread(target=_kill_when_due, args=(process, job, deadline), daemon=True).start()

@@ -9,7 +9,8 @@ import gradio as gr
 import hubconv
 from hubconv import HubconvError
 from hubconv.hub.address import is_url
-from hubconv_core.targets import LOADERS, TARGETS
+from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.targets import TARGETS
 from hubconv_core.units import format_size
 from hubconv_space import views
 from hubconv_space.jobs import JobQueue
@@ -74,8 +75,8 @@ class Page:
             )
             self.component = gr.Textbox(label=LABELS["component"], placeholder="transformer", max_lines=1)
             self.file = gr.Textbox(label=LABELS["file"], placeholder="model.safetensors", max_lines=1)
-            # modelopt needs a calibration, which the page does not take.
-            loaders = [name for name in LOADERS if name != "modelopt"]
+            # The page takes no calibration.
+            loaders = [name for name, entry in LOADERS.items() if not entry.needs_calibration]
             self.loader = gr.Dropdown([("Follows the source", ""), *loaders], value="", label=LABELS["for"])
             self.keep = gr.Textbox(label=LABELS["keep"], placeholder="One glob on each line", lines=2)
             gr.HTML(views.target_guide())

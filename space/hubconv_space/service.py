@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gradio as gr
@@ -54,13 +54,11 @@ def follow_job(queue: JobQueue, visitor: Visitor, request: Request) -> Iterator[
     """Yields the job as it goes on, and last when it has its result. Closing the generator cancels it."""
     if request.publishes and not visitor.token:
         raise HubconvError("Publishing needs your Hugging Face account.", "Sign in, or choose a download.")
-    plan = hubconv.convert(
-        **dict(request.model_copy(update={"dry_run": True})), hub_only=True, token=visitor.token
-    )
+    plan = hubconv.convert(**vars(replace(request, dry_run=True)), hub_only=True, token=visitor.token)
     queue.limits.check(request, plan)
     # The commits that were checked against the limits are the ones that are converted.
     source = plan.source
-    pinned = {
+    pinned: dict[str, Any] = {
         "source": f"hf://{source.repo}",
         "revision": source.commit,
         "file": source.file,
@@ -68,7 +66,7 @@ def follow_job(queue: JobQueue, visitor: Visitor, request: Request) -> Iterator[
         "onto": plan.base and plan.base.pinned,
         "lora": tuple(f"{lora.source.pinned}:{lora.strength:f}" for lora in plan.loras),
     }
-    job = Job(visitor.identity(), visitor.session, request.model_copy(update=pinned), visitor.token)
+    job = Job(visitor.identity(), visitor.session, replace(request, **pinned), visitor.token)
     queue.submit(job)
     try:
         while not job.ended.is_set():

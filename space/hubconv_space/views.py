@@ -9,10 +9,11 @@ from urllib.parse import quote
 from markdown_it import MarkdownIt
 
 from hubconv import Cancelled, HubconvError, Inspection, OutputResult, Progress
-from hubconv.card.markdown import printable
 from hubconv.card.render import percent
 from hubconv.job.failures import remarks_on
-from hubconv_core.targets import TARGETS
+from hubconv_core.markdown import printable
+from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.targets import TARGETS
 from hubconv_core.units import format_size
 from hubconv_space.jobs import Job
 from hubconv_space.limits import RunItYourself
@@ -69,7 +70,9 @@ def model_summary(inspection: Inspection) -> str:
         "Commit": str(source.commit)[:8],
     }
     listed = "".join(f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
-    refusals = [f"<b>{formats}</b>: {_text(reason)}" for formats, reason in inspection.refusals().items()]
+    refusals = [
+        f"<b>{formats}</b>: {_text(reason)}" for formats, reason in inspection.refusals(as_field).items()
+    ]
     unfit = (
         f"<details><summary>Formats that do not fit ({len(refusals)})</summary>{_list(refusals)}</details>"
     )
@@ -80,16 +83,12 @@ def target_choices(inspection: Inspection) -> list[tuple[str, str]]:
     return [
         (
             f"{target.target} · {'~' * target.estimated}{format_size(target.bytes)} · "
-            f"{_loader_name(target.loader)}",
+            f"{LOADERS[str(target.loader)].title}",
             target.target,
         )
         for target in inspection.targets
         if target.bytes is not None
     ]
-
-
-def _loader_name(loader: str | None) -> str:
-    return {"comfyui": "ComfyUI", "native": "its own code"}.get(str(loader), str(loader))
 
 
 def target_guide() -> str:

@@ -29,8 +29,8 @@ def main() -> None:
     prepare_process()
     order = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_server, daemon=True).start()
-    request = Request.of(**order["request"])
-    options: dict[str, Any] = dict(request) | {"output": None if request.publishes else OUTPUT_FOLDER}
+    request = Request.from_long_options(order["request"])
+    options: dict[str, Any] = vars(request) | {"output": None if request.publishes else OUTPUT_FOLDER}
     try:
         result = hubconv.convert(
             **options,

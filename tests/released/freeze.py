@@ -1,4 +1,4 @@
-"""Writes `frozen/` and `golden.json` with whichever hubconv is first on the path. See README.md here."""
+"""Shows how `frozen/` and `golden.json` are made. Run it only at a release. See README.md here."""
 
 import gzip
 import json
@@ -19,7 +19,8 @@ HUB = LoopbackHub()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=tempfile.mkdtemp(), HF_HUB_DISABLE_XET="1")
 
 import hubconv  # noqa: E402
-from hubconv_core.targets import LOADERS, TARGETS  # noqa: E402
+from hubconv_core.tables.loaders import LOADERS  # noqa: E402
+from hubconv_core.tables.targets import TARGETS  # noqa: E402
 from tests.released import golden, sources, surface  # noqa: E402
 from tests.released.sources import FROZEN  # noqa: E402
 from tests.support import diffusers_models, files, lfm2_audio, llama_cpp, transformers_models  # noqa: E402
@@ -95,7 +96,7 @@ def freeze_outputs():
     for name in ("family.toml", "calibration.safetensors"):
         shutil.copy(FROZEN / name, ".")
     for request in read_jobs(str(FROZEN / "jobs.yaml")):
-        hubconv.convert(**dict(request), token=ALICE)
+        hubconv.convert(**vars(request), token=ALICE)
     shutil.copytree("outputs", FROZEN / "outputs")
     for name, repo in HUB.repos.items():
         if name.startswith("alice/"):

@@ -32,7 +32,7 @@ def hashes_of(case):
         shutil.copy(sources.FROZEN / options["--calibration"], ".")
     shutil.rmtree("out", ignore_errors=True)
     request = Request.from_long_options({"source": source, "output": "out", **options})
-    (output,) = hubconv.convert(**dict(request)).outputs
+    (output,) = hubconv.convert(**vars(request)).outputs
     return [_hash(output.path / file.path) for file in output.files if file.part]
 
 

@@ -12,7 +12,8 @@ import yaml
 import hubconv
 from hubconv.cli import app
 from hubconv.job.results import BatchResult
-from hubconv_core.targets import LOADERS, TARGETS
+from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.targets import TARGETS
 from tests.support.programs import ROOT
 
 

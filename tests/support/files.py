@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hubconv
+from hubconv_core.phrases import as_flag
 
 
 def randn(*shape, dtype=torch.bfloat16, seed=0):
@@ -121,10 +123,19 @@ def cli(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
+@contextmanager
+def failing(message, kind=hubconv.HubconvError):
+    """Expects an error that matches the pattern as the command line words it, with flags for options."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    worded = caught.value.worded(as_flag)
+    assert re.search(message, worded), f"{message!r} is not in {worded!r}"
+
+
 def refused(message, source="source", to="fp8", kind=hubconv.HubconvError, **options):
     """The conversion fails with that message, and leaves the working folder as it was."""
     before = contents("."), sorted(Path().rglob("*"))
-    with pytest.raises(kind, match=message):
+    with failing(message, kind):
         hubconv.convert(source, to, **{"output": "out", **options})
     assert (contents("."), sorted(Path().rglob("*"))) == before
 

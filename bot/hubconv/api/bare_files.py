@@ -14,33 +14,34 @@ from hubconv_core.blob import LocalBlob
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
-from hubconv_core.plan import Recipe
 from hubconv_core.planner import Planner
 from hubconv_core.receipt.recording import Origin, finished_record, planned_record
-from hubconv_core.receipt.records import OptionsRecord, SourceRecord
+from hubconv_core.receipt.records import RecordedRecipe, SourceRecord
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import Choice, select_model
 from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import set_of
-from hubconv_core.targets import TARGETS
-from hubconv_core.targets.png import is_surely_a_buffer
+from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.targets import TARGETS, Container
 from hubconv_core.tensor import Checkpoint
-from hubconv_core.transforms.chain import Inputs
+from hubconv_core.transforms.chain import Chain
 from hubconv_core.units import format_size
+from hubconv_core.writers.png import is_surely_a_buffer
 
 
 @explaining_os_errors()
 def write_bare_files(
     target: str,
+    loader: str,
     source: str,
     outputs: Sequence[str],
     base: str | None,
     config: str | None,
     progress: OnProgress,
 ) -> list[str]:
-    """Returns a report."""
+    """Converts, and returns the lines of a report."""
     paths = [Path(output).resolve() for output in outputs]
-    is_gguf = TARGETS[target].is_gguf
+    is_gguf = TARGETS[target].container is Container.GGUF
     model = _vocoder(source) if is_gguf else _model(source)
     blobs = [part.weights.tree.files[name] for part in model.parts for name in part.weights.paths]
     inputs = [blob.path for blob in blobs if isinstance(blob, LocalBlob)] + [
@@ -57,10 +58,8 @@ def write_bare_files(
         settings = json_file.read_object(LocalBlob(config, Path(config)))
         part = replace(part, checkpoint=Checkpoint(tensors, part.checkpoint.metadata), config=settings)
         model = replace(model, parts=(part,))
-    planner = Planner(Inputs(model, _model(base) if base else None))
-    output = planner.plan(
-        TARGETS[target], None if target == "comfy" or is_gguf else "native", Recipe(file_name=paths[0].name)
-    )
+    planner = Planner(Chain(model, _model(base) if base else None))
+    output = planner.plan(TARGETS[target], loader, Recipe(), paths[0].name)
     schedule, report = Schedule(output.files), reporter("converting", progress, None)
     with ExitStack() as stack:
         stagings = [stack.enter_context(Staging(path, is_file=True)) for path in paths]
@@ -70,7 +69,7 @@ def write_bare_files(
         for file, path in zip(output.files, paths, strict=True):
             store.place(file).replace(path)
     origin = Origin(SourceRecord(name=model.name), None, [], {})
-    record = finished_record(planned_record(output, origin, OptionsRecord()), output, written)
+    record = finished_record(planned_record(output, origin, RecordedRecipe()), output, written)
     error = f", weight error {record.error.relative * 100:.3g}%" if record.error else ""
     return [*record.notes, f"Wrote {', '.join(outputs)}: {format_size(record.weight_bytes)}{error}"]
 

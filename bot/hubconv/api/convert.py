@@ -60,8 +60,8 @@ def convert(
     `progress` is called in the calling thread. Setting `cancel` raises `Cancelled`; any other failure
     raises `HubconvError`. Either way nothing is left half-written.
     """
-    options = {name: value for name, value in locals().items() if name in Request.model_fields}
-    return carry_out(Request.of(**options), Access(token, cancel, hub_only), progress, skip_done=skip_done)
+    request = Request.of_arguments(locals())
+    return carry_out(request, Access(token, cancel, hub_only), progress, skip_done=skip_done)
 
 
 @explaining_os_errors()

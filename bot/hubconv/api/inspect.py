@@ -9,12 +9,11 @@ from hubconv.job.request import Selection
 from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
 from hubconv.job.sources import Access, Source, open_source
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders import WrongLoader
-from hubconv_core.phrases import as_flag
-from hubconv_core.plan import Recipe
+from hubconv_core.loaders.choice import WrongLoader
 from hubconv_core.source.model import Part, sign_of_quantization
 from hubconv_core.source.selection import AmbiguousSource
-from hubconv_core.targets import TARGETS, Target
+from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.targets import TARGETS, Target
 
 
 def inspect(
@@ -32,8 +31,8 @@ def inspect(
     token: str | bool | None = None,
 ) -> Inspection:
     """Summarize a source, reading no weights. With `tensors`, list each one."""
-    options = {name: value for name, value in locals().items() if name in Selection.model_fields}
-    return _summarize(Selection.of(**options), Access(token, hub_only=hub_only), tensors=tensors)
+    selection = Selection.of_arguments(locals())
+    return _summarize(selection, Access(token, hub_only=hub_only), tensors=tensors)
 
 
 @explaining_os_errors()
@@ -46,13 +45,13 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
         return Inspection(source=source.record, candidates=candidates)
     return Inspection(
         source=source.record,
-        parts=[_part_summary(part, tensors) for part in model.parts],
+        parts=[_part_summary(part, list_tensors=tensors) for part in model.parts],
         loaders=source.planner.loaders(),
         targets=[_target_summary(source, target) for target in TARGETS.values()],
     )
 
 
-def _part_summary(part: Part, list_tensors: bool) -> PartSummary:
+def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
     weights = part.weights
     tensors = list(weights.checkpoint.tensors.values())
     dtypes: Counter[str] = Counter()
@@ -79,9 +78,8 @@ def _target_summary(source: Source, target: Target) -> TargetSummary:
         output = source.planner.plan(target, source.choice.loader, Recipe())
     except HubconvError as refusal:
         # The pairs that work are in the rest of the summary.
-        return TargetSummary(
-            target=target.name,
-            refusal=f"{refusal.reason}." if isinstance(refusal, WrongLoader) else refusal.worded(as_flag),
+        return TargetSummary.refused(
+            target.name, refusal.summary if isinstance(refusal, WrongLoader) else refusal.message
         )
     size = sum(file.size for file in output.files if file.part)
     return TargetSummary(

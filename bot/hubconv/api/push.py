@@ -34,8 +34,8 @@ def push(
     cancel: threading.Event | None = None,
 ) -> Result:
     """Publish a folder or file that `convert` wrote, after checking it against its receipt."""
-    given = {name: value for name, value in locals().items() if name in Publishing.model_fields}
-    options, access = Publishing.of(**given, push=not pr), Access(token, cancel)
+    options = Publishing.of_arguments({**locals(), "push": not pr})
+    access = Access(token, cancel)
     path = Path(folder).expanduser().absolute()
     with explaining_os_errors():
         if not path.exists():

@@ -12,10 +12,11 @@ from hubconv.job.results import OnProgress, Verification, reporter
 from hubconv.job.sources import Access, open_source
 from hubconv.output.opening import open_output
 from hubconv_core.errors import HubconvError
+from hubconv_core.loaders.base import loader_named
 from hubconv_core.models.family import built_in, from_rules
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
-from hubconv_core.targets import find_target
+from hubconv_core.tables.targets import TARGETS, Container
 from hubconv_core.verifier.checker import Verifier
 
 MAX_PROBLEMS = 100
@@ -94,7 +95,8 @@ def _what_is_missing(record: OutputRecord, given: _Given) -> str | None:
     unchecked = "Values, configs and GGUF keys were not compared with the source"
     if options:
         return f"{unchecked}: an input was local. Give it with {' and '.join(options)}."
-    family_gives_names = record.loader == "comfyui" or find_target(record.target).is_gguf
+    is_gguf = TARGETS[record.target].container is Container.GGUF
+    family_gives_names = is_gguf or loader_named(record.loader).renames_by_family
     if family_gives_names and not _knows_family(record, given):
         return f"{unchecked}: {_NEEDS_FAMILY}"
     return None
@@ -126,4 +128,4 @@ def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
         chosen = source.choosing(origin.file, origin.component)
         with suppress(HubconvError):
             source = chosen if chosen.model else source
-    return source.planner.model_for(find_target(record.target), record.loader)
+    return source.planner.model_for(TARGETS[record.target], record.loader)

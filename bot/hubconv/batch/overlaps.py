@@ -1,10 +1,11 @@
 """Which jobs of a batch get in each other's way, as far as their options tell."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from hubconv.job.request import Request
-from hubconv_core.targets import format_of
+from hubconv_core.tables.targets import format_of
 
 
 def touch_same_files(request: Request, earlier: Request) -> bool:
@@ -25,7 +26,7 @@ def could_replace(request: Request, earlier: Request) -> bool:
         return True
     if not set(request.to) & set(earlier.to) or _names(request) != _names(earlier):
         return False
-    if dict(request, to=None) == dict(earlier, to=None):
+    if replace(request, to=()) == replace(earlier, to=()):
         return False
     if not request.publishes:
         return request.overwrite and not (request.output or earlier.output or earlier.publishes)

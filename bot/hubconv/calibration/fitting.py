@@ -27,7 +27,6 @@ from hubconv_core.formats.calibration import (
     tensor_name,
 )
 from hubconv_core.phrases import Phrase
-from hubconv_core.targets.linear import fused_name
 from hubconv_core.tensor import Tensor
 
 _TORCH_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -51,6 +50,8 @@ class Watched:
     # Its weight in the source's files.
     source: Tensor
     inputs: Activations
+    # The same for the layers that a loader joins into one matrix.
+    fused_group: str | None
     may_smooth: bool
 
 
@@ -90,7 +91,7 @@ def _groups(watched: Sequence[Watched]) -> Iterator[list[Watched]]:
     """Layers that loaders fuse, where they really had the same input: in cross-attention, q has another."""
     groups: dict[object, list[Watched]] = defaultdict(list)
     for each in watched:
-        groups[fused_name(each.source) or each.name, each.inputs.column_peaks.numpy().tobytes()].append(each)
+        groups[each.fused_group or each.name, each.inputs.column_peaks.numpy().tobytes()].append(each)
     yield from groups.values()
 
 

@@ -33,10 +33,11 @@ from hubconv.job.sources import Access, open_source
 from hubconv.output.staging import scratch_folder
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, UsageError, some_of
-from hubconv_core.formats.calibration import PICTURE, TARGET_OF, CalibrationRecord, difference_from
+from hubconv_core.formats.calibration import PICTURE, CalibrationRecord, difference_from
 from hubconv_core.globs import Globs
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part, refuse_quantized
+from hubconv_core.tables.schemes import SCHEMES
 
 _RECORDED = {
     "alpha",
@@ -74,7 +75,7 @@ class CalibrationJob:
 
     def _backbones(self) -> dict[str, Part]:
         model, request = self._source.model, self._request
-        if not self._is_pipeline and (model.parts[0].library != "transformers" or model.parts[0].folder):
+        if not self._is_pipeline and (not model.parts[0].is_transformers or model.parts[0].folder):
             raise HubconvError(
                 "Calibrating runs the model, so it needs a whole diffusers pipeline or a transformers "
                 f"language model, and {model.name} is neither.",
@@ -233,7 +234,7 @@ class CalibrationJob:
                 files.save_calibration(record, tensors, path := scratch / "calibration.safetensors")
             result = convert(
                 str(location),
-                TARGET_OF[record.format],
+                next(name for name, scheme in SCHEMES.items() if scheme.calibrated_as == record.format),
                 loader="modelopt",
                 calibration=path,
                 output=folder,

@@ -14,7 +14,7 @@ from hubconv.calibration.subjects import explaining, local_folder
 from hubconv.job.request import Selection
 from hubconv.job.sources import Access, open_source
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.source.model import Part
+from hubconv_core.transforms.dequantize import is_model_optimizers
 
 Found = TypeVar("Found")
 
@@ -38,7 +38,10 @@ def load(
                 compress=bool(backbone.record.settings.get("compress") if compress is None else compress),
             )
     source = open_source(Selection.of(source=location, component=component, loader="diffusers"), access)
-    part = _only({part.weights.folder: part for part in source.model.parts if _is_modelopt(part)}, location)
+    part = _only(
+        {part.weights.folder: part for part in source.model.parts if is_model_optimizers(part.config)},
+        location,
+    )
     if not component and part.folder:
         source = source.choosing(None, part.weights.folder)
     # Our own reader checks the headers first, and says what is wrong with them.
@@ -51,11 +54,6 @@ def load(
             name: tensor for shard in sorted(shards) for name, tensor in load_file(folder / shard).items()
         }
         return rebuild(part.config, tensors, dtype, compress=bool(compress))
-
-
-def _is_modelopt(part: Part) -> bool:
-    settings = part.config.get("quantization_config")
-    return isinstance(settings, dict) and settings.get("quant_method") == "modelopt"
 
 
 def _only(found: dict[str, Found], location: str) -> Found:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import nn
 
 from hubconv.calibration.fitting import Method, Watched, fit
-from hubconv.calibration.presets import VAE_KEPT, Preset
+from hubconv.calibration.presets import VAE_KEPT, Preset, preset_for
 from hubconv.calibration.request import CalibrationRequest
 from hubconv.calibration.simulation.attention import OUTPUT
 from hubconv.calibration.simulation.layers import QUANTIZABLE, modules_by_name, unwrapped
@@ -57,7 +57,14 @@ class Measurement:
         request, seen, tensors = self._request, self._watcher.inputs, self._parts[name].checkpoint.tensors
         unsmoothed = self._preset.unsmoothed if self._preset and request.quant_algo == "svdquant" else "(?!)"
         watched = [
-            Watched(layer, module, tensors[f"{layer}.weight"], seen[module], not re.search(unsmoothed, layer))
+            Watched(
+                name=layer,
+                module=module,
+                source=tensors[f"{layer}.weight"],
+                inputs=seen[module],
+                fused_group=self._parts[name].family.fused_group(f"{layer}.weight"),
+                may_smooth=not re.search(unsmoothed, layer),
+            )
             for layer, module in self._layers[name].items()
             if module in seen
         ]
@@ -79,9 +86,8 @@ class Measurement:
             request.collected_steps,
         )
         layers, corrections = fit(name, watched, method, check_cancel)
-        with_output = request.format == "fp4" and type(self._subject.backbone(name)).__name__.startswith(
-            "Flux"
-        )
+        own_preset = preset_for(type(self._subject.backbone(name)).__name__)
+        with_output = request.format == "fp4" and own_preset.quantizes_attention_output
         attention = {
             f"{owner}.{role}._amax": peak
             for owner, module in self._attention[name].items()
@@ -111,7 +117,7 @@ class Measurement:
                 f"The experts of {backbone} are not Linear modules, so they stay in full precision."
             )
         is_vae = "vae" in backbone
-        if part.library == "transformers" or not self._preset:
+        if part.is_transformers or not self._preset:
             names = [
                 name
                 for name in layers

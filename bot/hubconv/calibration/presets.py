@@ -1,4 +1,7 @@
-"""Model-Optimizer's twelve models: where they are, how to run them, and which layers to leave alone."""
+"""Model-Optimizer's twelve models: where they are, how to run them, and which layers to leave alone.
+
+They follow models_utils.py and utils.py in examples/diffusers/quantization of Model-Optimizer 0.49.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -23,6 +26,8 @@ class Preset:
     # Quantized by max even under SVDQuant.
     unsmoothed: str = "(?!)"
     arguments: Mapping[str, object] = field(default_factory=dict)
+    # With fp4 and --quantize-mha, attention's output is quantized too.
+    quantizes_attention_output: bool = False
 
 
 def _video(height: int, width: int, frames: int, **others: float) -> dict[str, object]:
@@ -43,9 +48,19 @@ PRESETS = {
     "sdxl-turbo": Preset("stabilityai/sdxl-turbo", "StableDiffusion", _USUAL),
     "sd3-medium": Preset("stabilityai/stable-diffusion-3-medium-diffusers", "StableDiffusion", _USUAL),
     "sd3.5-medium": Preset("stabilityai/stable-diffusion-3.5-medium", "StableDiffusion", _USUAL),
-    "flux-dev": Preset("black-forest-labs/FLUX.1-dev", "Flux", _FLUX, arguments=_FLUX_CALL),
-    "flux-schnell": Preset("black-forest-labs/FLUX.1-schnell", "Flux", _USUAL, arguments=_FLUX_CALL),
-    "flux2-dev": Preset("black-forest-labs/FLUX.2-dev", "Flux", _FLUX, arguments=_SQUARE),
+    "flux-dev": Preset(
+        "black-forest-labs/FLUX.1-dev", "Flux", _FLUX, arguments=_FLUX_CALL, quantizes_attention_output=True
+    ),
+    "flux-schnell": Preset(
+        "black-forest-labs/FLUX.1-schnell",
+        "Flux",
+        _USUAL,
+        arguments=_FLUX_CALL,
+        quantizes_attention_output=True,
+    ),
+    "flux2-dev": Preset(
+        "black-forest-labs/FLUX.2-dev", "Flux", _FLUX, arguments=_SQUARE, quantizes_attention_output=True
+    ),
     "ltx-video-dev": Preset(
         "Lightricks/LTX-Video-0.9.7-dev", "LTX", _LTX, _LTX_BLOCKS, arguments=_video(512, 704, 121)
     ),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hubconv.calibration.presets import PRESETS
-from hubconv.job.request import Input, Options, Text, Texts
+from hubconv.job.validation import CheckedOptions, Place, Text, Texts
 from hubconv_core.errors import UsageError
 from hubconv_core.formats.calibration import Algorithm, BlockSize, CollectMethod, Format
 from hubconv_core.phrases import Phrase, Setting
@@ -56,18 +56,18 @@ def _dtype(value: object) -> str:
 
 
 Dtype = Annotated[Literal["float16", "bfloat16", "float32"], BeforeValidator(_dtype)]
-Place = Annotated[
+LocalPath = Annotated[
     Path | None, BeforeValidator(lambda value: Path(value).expanduser().absolute() if value else None)
 ]
 Word = BeforeValidator(_word)
 
 
-class CalibrationRequest(Options):
-    source: Input = None
+class CalibrationRequest(CheckedOptions):
+    source: Place = None
     model: Annotated[Text, Word] = None
-    override_model_path: Input = None
+    override_model_path: Place = None
     revision: Text = None
-    output: Place = None
+    output: LocalPath = None
     format: Annotated[Format, Word] = "int8"
     quant_algo: Annotated[Algorithm, Word] = "max"
     alpha: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -80,7 +80,7 @@ class CalibrationRequest(Options):
     batch_size: Annotated[int, Field(ge=1, le=1024)] = 2
     calib_size: Annotated[int, Field(ge=1, le=100_000)] = 128
     n_steps: Annotated[int, Field(ge=1, le=1000)] = 30
-    prompts_file: Place = None
+    prompts_file: LocalPath = None
     dataset: Text = None
     backbone: Texts = ()
     keep: Texts = ()
@@ -92,10 +92,10 @@ class CalibrationRequest(Options):
     extra_param: Texts = ()
     ltx_skip_upsampler: bool = False
     seed: Annotated[int, Field(ge=0, lt=1 << 62)] = 0
-    hf_ckpt_dir: Place = None
-    quantized_torch_ckpt_save_path: Place = None
-    restore_from: Place = None
-    onnx_dir: Place = None
+    hf_ckpt_dir: LocalPath = None
+    quantized_torch_ckpt_save_path: LocalPath = None
+    restore_from: LocalPath = None
+    onnx_dir: LocalPath = None
     overwrite: bool = False
 
     @property

@@ -131,7 +131,7 @@ class Pipeline(Subject):
     ) -> None:
         import diffusers
 
-        kind: Any = getattr(diffusers, model.pipeline_class, None)
+        kind: Any = getattr(diffusers, str(model.pipeline_class), None)
         if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
             raise HubconvError(
                 f"diffusers has no pipeline {model.pipeline_class}, and hubconv runs no repo's code.",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from hubconv.card.markdown import printable
+from hubconv_core.markdown import printable
 from hubconv_core.receipt.records import OutputRecord
 
 _WIDTH, _PANEL = 760, 190

@@ -7,12 +7,14 @@ from urllib.parse import quote
 
 import yaml
 
-from hubconv.card import markdown, usage
+from hubconv.card.command import command_for
 from hubconv.card.picture import error_picture
-from hubconv.card.snippets import Location
+from hubconv_core import markdown
+from hubconv_core.loaders.base import loader_named
+from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
-from hubconv_core.targets import TARGETS, format_of
+from hubconv_core.tables.targets import TARGETS, Container, format_of
 from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"
@@ -23,7 +25,6 @@ _METHOD = (
     "Weight error is the norm of the change over the norm of the source's values, across the converted "
     "tensors. It is measured on every value, and it is not a test of the model's output."
 )
-_LIBRARIES = {"transformers": "transformers", "diffusers": "diffusers", "comfyui": "diffusion-single-file"}
 
 
 def render_documents(
@@ -68,7 +69,7 @@ def summary_table(records: Sequence[OutputRecord]) -> str:
         for record in records
     ]
     heading = ("Format", "Loader", "Before", "After", "Weight error")
-    bits = [markdown.text(record.hints.get("bits_per_weight", "")) for record in records]
+    bits = [markdown.text(record.hints.bits_per_weight) for record in records]
     if any(bits):
         return markdown.table(
             (*heading, "Bits per weight"), [(*row, each) for row, each in zip(rows, bits, strict=True)]
@@ -125,19 +126,19 @@ def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
     for note in record.notes:
         yield f"> Note: {markdown.text(note)}"
     yield from _evidence(record)
-    yield usage.loading(record, location)
+    yield loader_named(record.loader).usage(record, location)
     if record.error and record.error.relative:
         rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
         yield markdown.table(("Worst tensors", "Error"), rows)
     yield f"To reproduce it, with hubconv {markdown.text(record.hubconv)}:"
-    yield markdown.block("sh", usage.command(record))
+    yield markdown.block("sh", command_for(record))
 
 
 def _evidence(record: OutputRecord) -> Iterator[str]:
-    if finding := record.hints.get("evidence"):
+    if finding := record.hints.evidence:
         yield f"**Evidence:** {markdown.text(finding)}. Simulated in torch, with inputs quantized too."
     for file in record.files:
-        if file.path.rpartition("/")[2] == record.hints.get("evidence_picture"):
+        if file.path.rpartition("/")[2] == record.hints.evidence_picture:
             yield f"![The original on the left, the quantized model on the right]({quote(file.path)})"
 
 
@@ -186,8 +187,7 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         metadata = {**_inherited(record), **metadata}
         inherited = record.source.card.get("tags", [])
         tags += [*([inherited] if isinstance(inherited, str) else inherited), format_of(record.target)]
-        tags += ["compressed-tensors"] * usage.is_compressed_tensors(record)
-        tags += ["comfyui"] * (record.loader == "comfyui")
+        tags += loader_named(record.loader).tags(record)
     # A merge that is put beside the plain model does not turn the repo into a merge.
     plain = [record for record in records if not record.sources[1:]]
     if bases := list(
@@ -196,9 +196,9 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         metadata["base_model"] = bases[0] if len(bases) == 1 else bases
         # The Hub has no relation for a copy, and would otherwise call it a fine-tune.
         metadata["base_model_relation"] = "quantized" if plain else "merge"
-    metadata["library_name"] = (
-        "gguf" if format_of(records[0].target) == "gguf" else _LIBRARIES.get(records[0].loader, "safetensors")
-    )
-    quantized = any(record.target in TARGETS and TARGETS[record.target].quantizes for record in records)
-    metadata["tags"] = list(dict.fromkeys([*tags, *["quantized"] * quantized, "hubconv"]))
+    is_gguf = TARGETS[records[0].target].container is Container.GGUF
+    metadata["library_name"] = "gguf" if is_gguf else loader_named(records[0].loader).library_name
+    if any(TARGETS[record.target].quantizes for record in records):
+        tags.append("quantized")
+    metadata["tags"] = list(dict.fromkeys([*tags, "hubconv"]))
     return metadata

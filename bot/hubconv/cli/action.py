@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 
 from hubconv.api.convert import convert
-from hubconv.card import markdown
 from hubconv.card.render import percent
 from hubconv.cli.progress import PlainLines
 from hubconv.cli.reports import conversion_report
@@ -16,18 +15,18 @@ from hubconv.job.failures import remarks_on
 from hubconv.job.process import prepare_process
 from hubconv.job.request import Request
 from hubconv.job.results import Result
+from hubconv_core import markdown
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.phrases import as_key
+from hubconv_core.tables.option import options_of
 from hubconv_core.units import format_size
-
-_LISTS = ("to", "keep", "exclude", "lora", "tensor-type")
 
 
 def main() -> int:
     prepare_process()
     try:
         token = os.environ.get("INPUT_TOKEN", "").strip() or None
-        result = convert(**dict(_request()), skip_done=True, token=token, progress=PlainLines())
+        result = convert(**vars(_request()), skip_done=True, token=token, progress=PlainLines())
     except KeyboardInterrupt as interruption:
         say(["Interrupted.", *remarks_on(interruption)])
         return 130
@@ -60,9 +59,12 @@ def _request() -> Request:
         options = dict(json.loads(os.environ.get("INPUT_JOB", "").strip() or "{}"))
     except (ValueError, TypeError):
         raise UsageError("The job input is not a JSON object.", "Pass it toJSON(matrix).") from None
-    for name in Request.long_options():
-        if value := os.environ.get(f"INPUT_{name.upper().replace('-', '_')}", "").strip():
-            options[name] = [line for line in value.splitlines() if line.strip()] if name in _LISTS else value
+    for option in options_of(Request):
+        value = os.environ.get(f"INPUT_{option.name.upper().replace('-', '_')}", "").strip()
+        if value and option.repeats:
+            options[option.name] = [line for line in value.splitlines() if line.strip()]
+        elif value:
+            options[option.name] = value
     return Request.from_long_options(options)
 
 

@@ -7,7 +7,7 @@ import typer
 
 import hubconv
 from hubconv.calibration.presets import PRESETS
-from hubconv.cli.commands import Json, Verbose
+from hubconv.cli.parameters import Json, Verbose
 from hubconv.cli.terminal import emit, session
 
 EPILOG = f"Presets: {', '.join(PRESETS)}."
@@ -121,7 +121,7 @@ def calibrate(
     options = {name: value for name, value in locals().items() if name not in ("as_json", "verbose")}
     for library in () if verbose else ("DIFFUSERS", "TRANSFORMERS"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
-    with session(verbose) as progress:
+    with session(verbose=verbose) as progress:
         from hubconv.cli.reports import calibration_report
 
         result = hubconv.calibrate(**options, progress=progress)

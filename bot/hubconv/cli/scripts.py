@@ -17,7 +17,7 @@ def convert_to_fp8(
     output: Annotated[str, typer.Option(help="The file to write.")],
 ) -> None:
     """Cast every tensor with 2+ dimensions and 1024+ elements to unscaled fp8."""
-    _run("fp8-plain", input, [output])
+    _run("fp8-plain", "native", input, [output])
 
 
 @app.command()
@@ -29,7 +29,7 @@ def merge_dit_to_comfy(
     ] = None,
 ) -> None:
     """Rename a fine-tune for ComfyUI, and merge it onto its base."""
-    _run("comfy", dit_checkpoint, [output], base=original_checkpoint)
+    _run("comfy", "comfyui", dit_checkpoint, [output], base=original_checkpoint)
 
 
 @app.command()
@@ -40,7 +40,7 @@ def weights_to_png(
     config: str = "config.json",
 ) -> None:
     """Store a model's parameters as a picture, with a manifest."""
-    _run("png", weights, [png, manifest], config=config)
+    _run("png", "native", weights, [png, manifest], config=config)
 
 
 @app.command()
@@ -51,11 +51,12 @@ def lfm2_audio_to_gguf(
     verbose: Annotated[bool, typer.Option("--verbose", help="Add the traceback to an error.")] = False,
 ) -> None:
     """Write LFM2-Audio's vocoder as GGUF."""
-    _run(f"gguf:{outtype}", model, [outfile], verbose=verbose)
+    _run(f"gguf:{outtype}", "llama.cpp", model, [outfile], verbose=verbose)
 
 
 def _run(
     target: str,
+    loader: str,
     source: str,
     outputs: list[str],
     base: str | None = None,
@@ -63,8 +64,8 @@ def _run(
     *,
     verbose: bool = False,
 ) -> None:
-    with session(verbose) as progress:
+    with session(verbose=verbose) as progress:
         from hubconv.api.bare_files import write_bare_files
 
-        lines = write_bare_files(target, source, outputs, base, config, progress)
+        lines = write_bare_files(target, loader, source, outputs, base, config, progress)
     say(lines)

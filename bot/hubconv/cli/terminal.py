@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TextIO
 
 import typer
 
-from hubconv.card.markdown import printable
 from hubconv.job.failures import remarks_on
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
+from hubconv_core.markdown import printable
 from hubconv_core.phrases import as_flag
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def emit(result: "BaseModel", report: Iterable[str], *, as_json: bool, is_answer
 
 
 @contextmanager
-def session(verbose: bool) -> Iterator["OnProgress"]:
+def session(*, verbose: bool) -> Iterator["OnProgress"]:
     """Shows progress, and turns any failure into a message and an exit status."""
     try:
         from hubconv.cli.progress import progress_display

@@ -2,21 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hubconv.job.given_files import open_given_file
-from hubconv.job.request import Request, takes_calibration
+from hubconv.job.request import Request
 from hubconv.job.results import OutputResult, Result, TensorGroup
 from hubconv.job.sources import Access, Source
 from hubconv_core.blob import Blob
 from hubconv_core.models.family import built_in
-from hubconv_core.plan import Item, Output, PlannedFile, Recipe
+from hubconv_core.phrases import Setting
+from hubconv_core.plan import Item, Output, PlannedFile
 from hubconv_core.receipt.recording import planned_record
-from hubconv_core.receipt.records import GivenFile, OptionsRecord, OutputRecord
+from hubconv_core.receipt.records import GivenFile, OutputRecord, RecordedRecipe
 from hubconv_core.source.tree import as_text
-from hubconv_core.targets import TARGETS, Target, format_of
+from hubconv_core.tables.option import Kind, Option, options_of
+from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.targets import Target, format_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,59 +50,42 @@ class Bundle:
 
 
 def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundle]:
-    imatrix = open_given_file("--imatrix", request.imatrix, access) if request.imatrix else None
-    calibration = (
-        open_given_file("--calibration", request.calibration, access) if request.calibration else None
-    )
-    planned = []
-    for target in map(TARGETS.__getitem__, request.to):
-        recipe, options = _recipe(request, source, target, imatrix)
-        if calibration and takes_calibration(target.name):
-            recipe, options = (
-                replace(recipe, calibration=calibration[0]),
-                options.model_copy(update={"calibration": calibration[1]}),
-            )
-        output = source.planner.plan(target, request.loader, recipe)
-        output = replace(
-            output, notes=[*(note for each in source.with_others for note in each.notes), *output.notes]
+    """Plans every target. All the outputs that can share a folder form one bundle."""
+    for_planner: dict[Option, object] = {}
+    for_receipt: dict[Option, object] = {}
+    for option in options_of(Recipe):
+        value = getattr(request, option.argument)
+        if value and option.kind is Kind.GIVEN_FILE:
+            for_planner[option], for_receipt[option] = open_given_file(Setting(option.name), value, access)
+        else:
+            for_planner[option] = for_receipt[option] = value
+    source_notes = [note for each in source.with_others for note in each.notes]
+    groups: dict[str | None, list[Planned]] = defaultdict(list)
+    for target in request.targets:
+        recipe: Recipe[Blob] = Recipe(**_concerning(target, for_planner))
+        output = source.planner.plan(target, request.loader, recipe, request.file_name)
+        output = replace(output, notes=[*source_notes, *output.notes])
+        recorded: RecordedRecipe[GivenFile] = RecordedRecipe(
+            **_concerning(target, for_receipt), **_chosen_family(request, source)
         )
-        planned.append(Planned(output, planned_record(output, source.origin, options)))
-    sharing = [entry for entry in planned if entry.output.shares_folder]
-    bundles = [Bundle([entry]) for entry in planned if entry not in sharing] + [Bundle(sharing)] * bool(
-        sharing
-    )
-    return sorted(bundles, key=lambda bundle: planned.index(bundle.members[0]))
+        planned = Planned(output, planned_record(output, source.origin, recorded))
+        groups[None if output.shares_folder else target.name].append(planned)
+    return [Bundle(members) for members in groups.values()]
 
 
-def _recipe(
-    request: Request, source: Source, target: Target, imatrix: tuple[Blob, GivenFile] | None
-) -> tuple[Recipe, OptionsRecord]:
-    """The options that concern this target, for the planner and for the receipt."""
-    family, family_name = source.choice.family, request.family and request.family.lower()
-    scale_search = request.scale_search if target.name == "nvfp4" else None
-    recipe = Recipe(
-        request.keep, request.exclude, request.max_shard_size, request.file_name, scale_search=scale_search
-    )
-    is_built_in = family_name in built_in()
-    options = OptionsRecord(
-        keep=list(request.keep),
-        exclude=list(request.exclude),
-        family=request.family and (family_name if is_built_in else as_text(Path(request.family).name)),
-        family_sha256=family.digest if family else None,
-        family_rules=family.rules if family and not is_built_in else None,
-        max_shard_size=request.max_shard_size,
-        scale_search=scale_search,
-    )
-    if not target.is_gguf:
-        return recipe, options
-    types = tuple(
-        (glob, dtype) for glob, _, dtype in (entry.rpartition("=") for entry in request.tensor_type)
-    )
-    blob, record = imatrix or (None, None)
-    own = {"tensor_type": list(request.tensor_type), "arch": request.arch, "imatrix": record}
-    return replace(recipe, tensor_types=types, arch=request.arch, imatrix=blob), options.model_copy(
-        update=own
-    )
+def _concerning(target: Target, values: Mapping[Option, object]) -> dict[str, Any]:
+    return {option.argument: value for option, value in values.items() if option.applies_to(target)}
+
+
+def _chosen_family(request: Request, source: Source) -> dict[str, Any]:
+    """Gives what the receipt says about `--family`. It holds a copy of a family file, and no local path."""
+    family = source.choice.family
+    if not request.family or not family:
+        return {}
+    if request.family.lower() in built_in():
+        return {"family": request.family.lower(), "family_sha256": family.digest}
+    name = as_text(Path(request.family).name)
+    return {"family": name, "family_sha256": family.digest, "family_rules": family.rules}
 
 
 def default_name(source_name: str, label: str, suffix: str = "") -> str:

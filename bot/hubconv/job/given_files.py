@@ -8,6 +8,7 @@ from hubconv.hub.address import is_url, parse_address
 from hubconv.job.sources import Access
 from hubconv_core.blob import Blob, Extent, LocalBlob, MemoryBlob, read_directly, sha256_of
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.receipt.records import GivenFile
 from hubconv_core.source.tree import as_text
 from hubconv_core.units import format_size
@@ -17,7 +18,7 @@ MAX_FETCHED_BYTES = 2_000_000_000
 MAX_FETCHED_BYTES_ON_A_SERVER = 200_000_000
 
 
-def open_given_file(option: str, text: str, access: Access) -> tuple[Blob, GivenFile]:
+def open_given_file(option: Setting, text: str, access: Access) -> tuple[Blob, GivenFile]:
     blob: Blob
     if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).is_file():
         blob, address = LocalBlob(as_text(path.name), path), None
@@ -27,11 +28,12 @@ def open_given_file(option: str, text: str, access: Access) -> tuple[Blob, Given
     return blob, GivenFile(name=blob.name, sha256=blob.digest, address=address)
 
 
-def _fetch(option: str, text: str, access: Access) -> tuple[Blob, str | None]:
+def _fetch(option: Setting, text: str, access: Access) -> tuple[Blob, str | None]:
     from hubconv.hub.snapshot import open_snapshot
 
     missing = HubconvError(
-        f"{option} names no file: {text[:200]}.", "Give a path, or a Hub file such as hf://org/model/file."
+        Phrase("{} names no file: {}.", option, text[:200]),
+        "Give a path, or a Hub file such as hf://org/model/file.",
     )
     if not is_url(text) or not (address := parse_address(text)) or not address.path:
         raise missing
@@ -40,7 +42,8 @@ def _fetch(option: str, text: str, access: Access) -> tuple[Blob, str | None]:
         raise missing
     if blob.size > (limit := MAX_FETCHED_BYTES_ON_A_SERVER if access.hub_only else MAX_FETCHED_BYTES):
         raise HubconvError(
-            f"{blob.name} is over {format_size(limit)}.", f"Download it, and give its path to {option}."
+            f"{blob.name} is over {format_size(limit)}.",
+            Phrase("Download it, and give its path to {}.", option),
         )
     content = MemoryBlob(posixpath.basename(blob.name), read_directly(Extent(blob, 0, blob.size)).data)
     is_public = not (snapshot.private or snapshot.gated)

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from hubconv.card.render import render_documents
-from hubconv.card.snippets import Location
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.formats.calibration import Evidence
+from hubconv_core.loaders.snippets import Location
+from hubconv_core.phrases import Phrase, Wording, as_flag
 from hubconv_core.receipt.records import (
     ErrorRecord,
     FileRecord,
@@ -20,7 +21,7 @@ from hubconv_core.receipt.records import (
     Record,
     SourceRecord,
 )
-from hubconv_core.targets import format_of
+from hubconv_core.tables.targets import format_of
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class OutputResult(Record):
         facts = record.model_dump(
             include={"target", "loader", "description", "source_bytes", "files", "error", "notes"}
         )
-        derived = {"family": record.hints.get("family", ""), "weight_bytes": record.weight_bytes}
+        derived = {"family": record.hints.family, "weight_bytes": record.weight_bytes}
         result = cls(**facts | derived | outcome)
         result._record = record
         return result
@@ -184,6 +185,14 @@ class TargetSummary(Record):
     bytes: int | None = None
     estimated: bool = False
     refusal: str | None = None
+    # The same, for front ends that word options in their own terms.
+    _reason: Phrase | None = None
+
+    @classmethod
+    def refused(cls, target: str, reason: Phrase) -> Self:
+        summary = cls(target=target, refusal=reason.worded(as_flag))
+        summary._reason = reason
+        return summary
 
 
 class Inspection(Record):
@@ -194,12 +203,13 @@ class Inspection(Record):
     # Only if the source holds several models: the option that chooses each, and its size.
     candidates: dict[str, int] = {}
 
-    def refusals(self) -> dict[str, str]:
-        """Each reason once, under the formats that it rules out."""
+    def refusals(self, wording: Wording = as_flag) -> dict[str, str]:
+        """Gives each reason once, under the formats that it rules out."""
         formats: dict[str, dict[str, None]] = {}
         for target in self.targets:
             if target.refusal:
-                formats.setdefault(target.refusal, {})[format_of(target.target)] = None
+                reason = target._reason.worded(wording) if target._reason else target.refusal
+                formats.setdefault(reason, {})[format_of(target.target)] = None
         return {", ".join(names): reason for reason, names in formats.items()}
 
 

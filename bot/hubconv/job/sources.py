@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from hubconv.hub.address import Address, is_url, parse_address
 from hubconv.job.inherited_card import Inherited, inherited_fields
-from hubconv.job.request import Selection, split_lora
+from hubconv.job.request import Selection
 from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats.png import manifest_path
@@ -26,7 +26,8 @@ from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapte
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, set_of
-from hubconv_core.transforms.chain import Inputs
+from hubconv_core.tables.options import split_lora
+from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.lora.adapter import read_adapter
 from hubconv_core.units import format_size
 
@@ -99,7 +100,7 @@ class Source:
             read_adapter(weights, lora.name, strength)
             for weights, (lora, strength) in zip(self._lora_weights, self.loras, strict=True)
         ]
-        return Planner(Inputs(replace(model, suffix=self.suffix), base, adapters))
+        return Planner(Chain(replace(model, suffix=self.suffix), base, adapters))
 
     @cached_property
     def _lora_weights(self) -> list[WeightSet]:

@@ -69,7 +69,7 @@ class LocalFolder:
         if self._overwrite:
             return occupancy
         if occupancy.displaced:
-            raise self._already_exists(f", and holds {_described(*occupancy.displaced[0])}")
+            raise self._already_exists(Phrase(", and holds {}", _described(*occupancy.displaced[0])))
         if occupancy.foreign:
             raise self._already_exists(f", and hubconv did not write {some_of(occupancy.foreign)}")
         return occupancy
@@ -99,9 +99,10 @@ class LocalFolder:
             return False
         return sha256_of(LocalBlob(CARD_NAME, card)) != old.card_sha256
 
-    def _already_exists(self, detail: str) -> HubconvError:
+    def _already_exists(self, detail: str | Phrase) -> HubconvError:
         return HubconvError(
-            f"{self.path} already exists{detail}.", Phrase("Choose another --output, or pass --overwrite.")
+            Phrase("{} already exists{}.", self.path, detail),
+            Phrase("Choose another --output, or pass --overwrite."),
         )
 
     def _is_source(self) -> HubconvError:
@@ -145,7 +146,7 @@ class LocalFolder:
             raise
 
 
-def _described(old: OutputRecord, new: OutputRecord) -> str:
+def _described(old: OutputRecord, new: OutputRecord) -> str | Phrase:
     if other := other_result(old, new):
         return other
     described = f"{old.target} weights of {old.source.name}"

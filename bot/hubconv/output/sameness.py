@@ -2,7 +2,10 @@
 
 from hubconv_core.errors import some_of
 from hubconv_core.models.family import built_in
-from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.phrases import Phrase, Setting
+from hubconv_core.receipt.records import GivenFile, OutputRecord
+from hubconv_core.tables.option import options_of
+from hubconv_core.tables.options import Recipe
 
 
 def will_be_the_same(old: OutputRecord, planned: OutputRecord) -> bool:
@@ -31,7 +34,7 @@ def _hashes(record: OutputRecord) -> dict[str, str | None]:
     return {file.path: file.sha256 for file in record.files if ".safetensors.index." not in file.path}
 
 
-def other_result(old: OutputRecord, new: OutputRecord) -> str | None:
+def other_result(old: OutputRecord, new: OutputRecord) -> Phrase | None:
     """Describes `old` if `new` is no update of it, as in "fp8 weights of org/model with another --keep".
 
     An update has the same recipe. Only the source's version, hubconv's or the size of shards may differ.
@@ -39,31 +42,32 @@ def other_result(old: OutputRecord, new: OutputRecord) -> str | None:
     described = f"{old.target} weights of {old.source.name}"
     if old.model != new.model:
         others = some_of(source.name for source in old.sources[1:])
-        return f"{described} with {others}" if others else described
+        return Phrase("{} with {}", described, others) if others else Phrase("{}", described)
     if old.identity != new.identity:
-        return f"{described} for {old.loader}"
+        return Phrase("{} for {}", described, old.loader)
     old_recipe, new_recipe = _recipe(old), _recipe(new)
     differences = [option for option in new_recipe if old_recipe[option] != new_recipe[option]]
     # An input on the Hub is known by its name. Local ones often share theirs, as `checkpoint-500`.
     inputs = zip(old.sources[1:], old.contents[1:], new.contents[1:], strict=False)
     differences += [source.name for source, before, now in inputs if before != now and not source.repo]
-    return f"{described}, made with another {' and '.join(differences)}" if differences else None
+    if not differences:
+        return None
+    return Phrase("{}, made with another {}", described, Phrase.joining(" and ", differences))
 
 
-def _recipe(record: OutputRecord) -> dict[str, object]:
-    options = record.options
-    return {
+def _recipe(record: OutputRecord) -> dict[str | Setting, object]:
+    """Gives all that makes another result, by what a message calls it."""
+    recorded = record.options
+    recipe: dict[str | Setting, object] = {
         "LoRA strength": [lora.strength for lora in record.loras],
-        "--keep": options.keep,
-        "--exclude": options.exclude,
         # A built-in family's rules change with hubconv, which makes an update.
-        "--family": options.family if options.family in built_in() else options.family_sha256,
-        "--tensor-type": options.tensor_type,
-        "--arch": options.arch,
-        "--imatrix": options.imatrix and options.imatrix.sha256,
-        "--calibration": options.calibration and options.calibration.sha256,
-        "--scale-search": options.scale_search,
+        Setting("family"): recorded.family if recorded.family in built_in() else recorded.family_sha256,
     }
+    for option in options_of(Recipe):
+        if option.makes_another_result:
+            value = getattr(recorded, option.argument)
+            recipe[Setting(option.name)] = value.sha256 if isinstance(value, GivenFile) else value
+    return recipe
 
 
 def is_of_another_version(sibling: OutputRecord, new: OutputRecord) -> bool:

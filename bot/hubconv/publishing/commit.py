@@ -10,13 +10,13 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 from hubconv.card.render import CARD_NAME, PICTURE_NAME, pull_request_description, render_documents
-from hubconv.card.snippets import Location
 from hubconv.hub.client import Hub
 from hubconv.output.occupancy import Occupancy
 from hubconv.publishing.contents import Contents
 from hubconv.publishing.placement import INDEX_SUFFIX, Placement
 from hubconv.publishing.pull_requests import title_for
 from hubconv.publishing.uploader import Branch
+from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
 

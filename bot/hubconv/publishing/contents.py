@@ -73,7 +73,7 @@ class Contents:
             if other := other_result(old, new):
                 files = some_of(join(self.folder, file.path) for file in old.weight_files)
                 raise HubconvError(
-                    f"{repo} already holds {other}, as {files}.",
+                    Phrase("{} already holds {}, as {}.", repo, other, files),
                     Phrase("Choose another --repo, or pass --overwrite to replace them."),
                 )
         touched = {file.path for record in records for file in record.files} | set(occupancy.stale)

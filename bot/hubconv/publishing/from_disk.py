@@ -5,12 +5,12 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 
-from hubconv.card.snippets import Location
 from hubconv.job.results import OutputResult
 from hubconv.output.occupancy import with_changes
 from hubconv.publishing.delivery import publish_each
 from hubconv.publishing.publication import Publication
 from hubconv.publishing.uploader import Uploader
+from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
 

@@ -3,15 +3,16 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hubconv.output.occupancy import assess
 from hubconv_core.formats import json_file
+from hubconv_core.loaders.base import loader_named
 from hubconv_core.receipt.records import OutputRecord, Receipt
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.tree import join
 from hubconv_core.source.weight_sets import set_name
-from hubconv_core.targets import TARGETS, format_of
+from hubconv_core.tables.targets import TARGETS, format_of
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -24,10 +25,9 @@ class Placement:
 
     def variant(self, record: OutputRecord) -> str | None:
         """A pipeline downloads weights with standard names from every folder, though it loads none."""
-        in_pipeline = record.loader == "diffusers" or (
-            record.loader == "modelopt" and "pipeline" in record.hints
-        )
-        return record.target.replace("-", "_") if self.beside_original and in_pipeline else None
+        if self.beside_original and loader_named(record.loader).is_part_of_pipeline(record):
+            return record.target.replace("-", "_")
+        return None
 
     def renamed_index(self, record: OutputRecord, content: bytes) -> bytes:
         index = json.loads(content)
@@ -35,24 +35,18 @@ class Placement:
         return json_file.dump({**index, "weight_map": shards})
 
     def paths(self, record: OutputRecord) -> dict[str, str]:
-        """Each file to publish: its path in the output, and its path below the receipt."""
-        quantizes = record.target in TARGETS and TARGETS[record.target].quantizes
-        converted = (
-            record.hints.get("changed_folders")
-            if self.beside_original and quantizes and not record.shares_folder
-            else None
-        )
+        """Maps each file to publish from its path in the output to its path below the receipt."""
+        # A quantized pipeline's other components are unchanged copies.
+        only_changed = self.beside_original and TARGETS[record.target].quantizes and not record.shares_folder
+        changed = tuple(f"{folder}/" for folder in record.hints.changed_folders) if only_changed else ()
         variant = self.variant(record)
-        wanted = tuple(f"{folder}/" for folder in converted.split(",")) if converted else ""
-        return {
-            file.path: file.path
-            if is_licence(file.path)
-            else join(self.folder, _as_variant(file.path, variant))
-            for file in record.files
-            if is_licence(file.path)
-            or file.path.startswith(wanted)
-            or file.path == record.hints.get("evidence_picture")
-        }
+        paths = {}
+        for file in record.files:
+            if is_licence(file.path):
+                paths[file.path] = file.path
+            elif not changed or file.path.startswith(changed) or file.path == record.hints.evidence_picture:
+                paths[file.path] = join(self.folder, _as_variant(file.path, variant))
+        return paths
 
     def apply(self, record: OutputRecord) -> OutputRecord:
         paths = self.paths(record)
@@ -64,7 +58,7 @@ class Placement:
             "folder": join(self.folder, record.folder),
             "source_bytes": record.source_bytes - left_behind,
         }
-        hints = {**record.hints, "variant": variant} if (variant := self.variant(record)) else record.hints
+        hints = replace(record.hints, variant=variant) if (variant := self.variant(record)) else record.hints
         return record.model_copy(update={"files": files, "hints": hints, **changes})
 
 
@@ -76,9 +70,8 @@ def _as_variant(path: str, variant: str | None) -> str:
 
 def place_in_repo(record: OutputRecord, others: Sequence[OutputRecord]) -> Placement:
     """The top of the repo; or a subfolder, where another variant of the same model is in the way."""
-    is_component = record.loader in ("transformers", "diffusers") and not (
-        record.folder or record.shares_folder
-    )
+    is_at_the_top = not (record.folder or record.shares_folder)
+    is_component = is_at_the_top and loader_named(record.loader).keeps_source_layout
     natural = Placement((record.source.component or "") if is_component else "")
     variant = Placement(join(variant_folder(record), natural.folder), beside_original=True)
     for other in others:
@@ -94,7 +87,7 @@ def variant_folder(record: OutputRecord) -> str:
     """A name that differs for each output of one source."""
     source = record.source
     file = source.file and (set_name(source.file) or source.file)
-    loader = record.loader if record.loader not in ("transformers", "diffusers") else None
+    loader = None if loader_named(record.loader).keeps_source_layout else record.loader
     others = [other.name.rpartition("/")[2] for other in record.sources[1:]]
     words = filter(None, (format_of(record.target), loader, source.component or file, *others))
     return re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words)).strip(".")

@@ -9,12 +9,12 @@ import httpx2
 from huggingface_hub import Discussion
 
 from hubconv.card.render import pull_request_description
-from hubconv.card.snippets import Location
 from hubconv.hub.client import Hub
 from hubconv.hub.snapshot import open_snapshot
 from hubconv.output.sameness import has_the_same_bytes
 from hubconv.publishing.contents import Contents
 from hubconv.publishing.rights import Account
+from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 
 MAX_OPEN_PULL_REQUESTS = 1000

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from hubconv_core.blob import Extent
-from hubconv_core.dtypes import BITS
-from hubconv_core.encoders.base import Chunk
+from hubconv_core.dtypes import size_of
+from hubconv_core.encoder import Chunk
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.sink import Sink, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
@@ -144,7 +144,7 @@ class _Run:
             chunk = Chunk(step.tensor, elements, raw, self._peak_of(item.peak_inputs))
             self.sinks[file].put(ticket, item, item.encoder.encode(chunk), elements.stop == step.tensor.count)
         with self._changed:
-            self.done += len(elements) * BITS[step.tensor.dtype] // 8
+            self.done += size_of(step.tensor.dtype, len(elements))
             self._changed.notify_all()
 
     def _peak_of(self, tensors: Sequence[Tensor]) -> float:

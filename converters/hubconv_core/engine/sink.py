@@ -13,7 +13,7 @@ from typing import BinaryIO, Generic, Protocol, TypeVar
 import numpy as np
 
 from hubconv_core.dtypes import Bytes
-from hubconv_core.encoders.base import Deviation, Encoded
+from hubconv_core.encoder import Deviation, Encoded
 from hubconv_core.errors import Cancelled
 from hubconv_core.plan import Assembler, Item, PlannedFile
 from hubconv_core.tensor import Rearranged, Spec

@@ -20,7 +20,6 @@ Format = Literal["int8", "fp8", "fp4"]
 Algorithm = Literal["max", "smoothquant", "svdquant"]
 CollectMethod = Literal["default", "global_min", "min-max", "min-mean", "mean-max"]
 BlockSize = Literal[16, 32, 64, 128]
-TARGET_OF: dict[Format, str] = {"int8": "int8", "fp8": "fp8", "fp4": "nvfp4"}
 # What a tensor's largest magnitude is divided by to give its scale.
 RANGES: dict[Format, int] = {"int8": 127, "fp8": 448, "fp4": 6 * 448}
 SMOOTHING, UP, DOWN = "pre_quant_scale", "svdquant_lora_b", "svdquant_lora_a"

@@ -9,6 +9,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gguf import (
+    GGUF_DEFAULT_ALIGNMENT,
+    GGUF_MAGIC,
+    GGUF_VERSION,
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFValueType,
+    Keys,
+)
 from numpy.typing import NDArray
 
 from hubconv_core.blob import Blob, Extent
@@ -17,18 +26,19 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import lfs
 from hubconv_core.tensor import Checkpoint, Spec, Tensor
 
-ALIGNMENT = 32
+ALIGNMENT = GGUF_DEFAULT_ALIGNMENT
 MAX_HEADER_BYTES = 64_000_000
 MAX_ENTRIES = 100_000
 MAX_ARRAY_STRINGS = 2_000_000
 _MAX_DIMENSIONS = 8
-_UINT32, _STRING, _ARRAY = 4, 8, 9
+_MAGIC = struct.pack("<I", GGUF_MAGIC)
+_STRING = GGUFValueType.STRING
+_ARRAY = GGUFValueType.ARRAY
 _LENGTH = struct.Struct("<Q").unpack_from
-_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-
+_SCALAR_TYPES = {kind: np.dtype(scalar) for kind, scalar in GGUFReader.gguf_scalar_to_np.items()}
+_KINDS = {dtype: kind for kind, dtype in _SCALAR_TYPES.items()}
 
 Value = str | bool | int | float | np.integer[Any] | list[str] | list[bool] | list[int] | list[float]
-_KINDS = {"<u2": 2, "<u4": _UINT32, "<i4": 5, "<f4": 6, "|b1": 7}
 
 
 def field(value: Value) -> bytes:
@@ -38,13 +48,13 @@ def field(value: Value) -> bytes:
     if not isinstance(value, list):
         types = {bool: np.bool_, float: np.float32, int: np.uint32}
         scalar = np.array(value, types.get(type(value)))
-        return struct.pack("<I", _KINDS[scalar.dtype.str]) + scalar.tobytes()
+        return struct.pack("<I", _KINDS[scalar.dtype]) + scalar.tobytes()
     if not value or isinstance(value[0], str):
         return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(
             _string(str(each)) for each in value
         )
     array: NDArray[Any] = np.array(value, {bool: np.bool_, float: np.float32, int: np.int32}[type(value[0])])
-    return struct.pack("<IIQ", _ARRAY, _KINDS[array.dtype.str], len(value)) + array.tobytes()
+    return struct.pack("<IIQ", _ARRAY, _KINDS[array.dtype], len(value)) + array.tobytes()
 
 
 def fields_of(values: Mapping[str, Value]) -> dict[str, bytes]:
@@ -72,13 +82,11 @@ def _string(text: str) -> bytes:
 
 def header(fields: Mapping[str, bytes], specs: Sequence[Spec]) -> bytes:
     """Each tensor's data must then be padded to `ALIGNMENT`."""
-    import gguf
-
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(specs), len(fields))]
+    parts = [_MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(specs), len(fields))]
     parts += [_string(key) + value for key, value in fields.items()]
     offset = 0
     for spec in specs:
-        shape, kind = spec.shape[::-1], gguf.GGMLQuantizationType[spec.dtype]
+        shape, kind = spec.shape[::-1], GGMLQuantizationType[spec.dtype]
         parts.append(_string(spec.name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, offset))
         offset += spec.size + -spec.size % ALIGNMENT
     head = b"".join(parts)
@@ -89,7 +97,7 @@ def read(blob: Blob) -> Checkpoint:
     cursor = _Cursor(blob)
     try:
         magic, version, tensor_count, field_count = cursor.unpack("<4sIQQ")
-        if magic != b"GGUF" or version not in (2, 3):
+        if magic != _MAGIC or version not in (2, 3):
             lfs.refuse_pointer(blob.name, cursor.data)
             raise ValueError("it is not a little-endian GGUF of version 2 or 3")
         if max(tensor_count, field_count) > MAX_ENTRIES:
@@ -98,7 +106,7 @@ def read(blob: Blob) -> Checkpoint:
         entries = [cursor.tensor() for _ in range(tensor_count)]
         if len(fields) < field_count or len({spec.name for spec, _ in entries}) < tensor_count:
             raise ValueError("a name is repeated")
-        alignment = int.from_bytes(fields.get("general.alignment", field(ALIGNMENT))[4:], "little")
+        alignment = int.from_bytes(fields.get(Keys.General.ALIGNMENT, field(ALIGNMENT))[4:], "little")
         if alignment.bit_count() != 1:
             raise ValueError("its alignment is not a power of two")
         start = end = cursor.position + -cursor.position % alignment
@@ -162,8 +170,8 @@ class _Cursor:
             if self._strings > MAX_ARRAY_STRINGS:
                 raise ValueError(f"it has over {MAX_ARRAY_STRINGS:,} strings")
             self._skip_strings(count)
-        elif kind in _SCALAR_BYTES:
-            self.skip(count * _SCALAR_BYTES[kind])
+        elif kind in _SCALAR_TYPES:
+            self.skip(count * _SCALAR_TYPES[kind].itemsize)
         else:
             raise ValueError(f"{key} has an unknown type")
         return key, self.data[start : self.position]
@@ -179,13 +187,11 @@ class _Cursor:
             self.position = position
 
     def tensor(self) -> tuple[Spec, int]:
-        import gguf
-
         name, (dimensions,) = self.string(), self.unpack("<I")
         if dimensions > _MAX_DIMENSIONS:
             raise ValueError(f"tensor {name} has {dimensions} dimensions")
         *shape, kind, offset = self.unpack(f"<{dimensions}QIQ")
-        dtype = gguf.GGMLQuantizationType(kind).name
+        dtype = GGMLQuantizationType(kind).name
         if (shape or [1])[0] % gguf_block(dtype)[0] or max(*shape, math.prod(shape), 0) >= 1 << 62:
             raise ValueError(f"tensor {name} has an invalid shape")
         return Spec(name, dtype, tuple(shape[::-1])), offset

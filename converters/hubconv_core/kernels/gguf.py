@@ -1,72 +1,104 @@
-"""One entry to the GGUF kernels, with each K type's search settings."""
+"""One entry to the GGUF kernels, with each type's kernel and search settings."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from hubconv_core.dtypes import BITS, Bytes, Floats, gguf_block
+from hubconv_core.dtypes import Bytes, Floats, gguf_block, size_of
 from hubconv_core.kernels import gguf_classic, gguf_k, gguf_weighted
 
-# Chosen greedily from a grid, by error on real and Gaussian weights. The first fits a constant block exactly.
-_CANDIDATES = {
-    "Q2_K": [(0, 0), (0.6, 0.4), (0.2, 0.6), (0.6, 0), (-0.2, 0.4), (0.4, 0.4)],
-    "Q4_K": [
-        (0, 0),
-        (-0.2, 0.4),
-        (0.4, 0),
-        (0.2, -0.8),
-        (0.2, 0.4),
-        (0.6, -0.2),
-        (-0.8, -0.2),
-        (-0.2, -0.8),
-        (0.4, 0.2),
-        (-0.8, -0.8),
-    ],
-    "Q5_K": [
-        (0, 0),
-        (0.2, -0.8),
-        (-0.2, 0.2),
-        (0.4, -0.2),
-        (-0.8, -0.8),
-        (-0.8, 0),
-        (0, -0.8),
-        (0.2, 0),
-        (0, 0.4),
-        (-0.8, -0.4),
-    ],
-}
-_STRETCHES = {
-    **{dtype: np.array(pairs, np.float32) for dtype, pairs in _CANDIDATES.items()},
-    "Q3_K": np.array([0, -0.6, 0.6], np.float32),
-    "Q6_K": np.array([0, *np.linspace(-3.5, 0.7, 13)], np.float32),
-}
-_CLASSIC_STRETCHES = np.array([0, *np.linspace(-2, 1.2, 21)], np.float32)
+# The sums of squared errors and of squared values.
+Sums = tuple[float, float]
+# It takes the values, each column's importance if there is one, and the bytes to fill.
+Kernel = Callable[[Floats, Floats | None, Bytes], Sums]
+
+
+def _stretches(candidates: Sequence[float] | Sequence[tuple[float, float]]) -> Floats:
+    return np.array(candidates, np.float32)
+
+
+# How far each search stretches a block's range, or for a type with a floor each end of it. They were chosen
+# greedily from a grid, by error on real and Gaussian weights. The first fits a constant block exactly.
+_Q2_K = _stretches([(0, 0), (0.6, 0.4), (0.2, 0.6), (0.6, 0), (-0.2, 0.4), (0.4, 0.4)])
+_Q3_K = _stretches([0, -0.6, 0.6])
+_Q4_K = _stretches(
+    [
+        *((0, 0), (-0.2, 0.4), (0.4, 0), (0.2, -0.8), (0.2, 0.4)),
+        *((0.6, -0.2), (-0.8, -0.2), (-0.2, -0.8), (0.4, 0.2), (-0.8, -0.8)),
+    ]
+)
+_Q5_K = _stretches(
+    [
+        *((0, 0), (0.2, -0.8), (-0.2, 0.2), (0.4, -0.2), (-0.8, -0.8)),
+        *((-0.8, 0), (0, -0.8), (0.2, 0), (0, 0.4), (-0.8, -0.4)),
+    ]
+)
+_Q6_K = _stretches([0, *np.linspace(-3.5, 0.7, 13)])
+_CLASSIC = _stretches([0, *np.linspace(-2, 1.2, 21)])
 _REFINEMENTS = 2
 _LEAST_IMPORTANCE = 1e-9
 
 
 def quantize(values: Floats, dtype: str, importance: Floats | None = None) -> tuple[Bytes, float, float]:
-    """Whole blocks of flat values. Returns their bytes, and the sums of squared errors and of squared values.
+    """Quantizes whole blocks. Returns their bytes, and the sums of squared errors and of squared values.
 
     `importance` weights each column's error in the fit. The values must then start at a row's start.
     """
-    out, bits = np.empty(values.size * BITS[dtype] // 8, np.uint8), int(dtype[1])
-    if dtype == "Q8_0":
-        return out, *gguf_classic.q8_0(values, out)
-    weights = None
     if importance is not None:
         if not importance.size or importance.size % gguf_block(dtype)[0]:
             raise ValueError("An importance needs a weight for each column.")
         # A sub-block whose weights are all zero would have no fit at all.
         importance = np.maximum(importance / (importance.max() or 1), _LEAST_IMPORTANCE, dtype=np.float32)
-        weights = np.empty(2 * gguf_k.BLOCK, np.float32)
-    if dtype not in _STRETCHES:
-        has_floor = dtype.endswith("1")
-        if importance is not None:
-            return out, *gguf_weighted.searched(
-                values, importance, out, bits, has_floor, _CLASSIC_STRETCHES, _STRETCHES[f"Q{bits}_K"]
-            )
-        return out, *(gguf_classic.with_minimum if has_floor else gguf_classic.symmetric)(values, out, bits)
-    if dtype in ("Q3_K", "Q6_K"):
-        return out, *gguf_k.symmetric(values, importance, weights, out, bits, _STRETCHES[dtype])
-    if dtype == "Q2_K":
-        return out, *gguf_k.q2_k(values, importance, weights, out, _STRETCHES[dtype], _REFINEMENTS)
-    return out, *gguf_k.with_floors(values, importance, weights, out, bits, _STRETCHES[dtype], _REFINEMENTS)
+    out = np.empty(size_of(dtype, values.size), np.uint8)
+    return out, *KERNELS[dtype](values, importance, out)
+
+
+def _q8_0(values: Floats, _importance: Floats | None, out: Bytes) -> Sums:
+    return gguf_classic.q8_0(values, out)
+
+
+def _classic(
+    values: Floats, importance: Floats | None, out: Bytes, *, bits: int, has_floor: bool, pairs: Floats
+) -> Sums:
+    if importance is not None:
+        return gguf_weighted.searched(values, importance, out, bits, has_floor, _CLASSIC, pairs)
+    if has_floor:
+        return gguf_classic.with_minimum(values, out, bits)
+    return gguf_classic.symmetric(values, out, bits)
+
+
+def _symmetric_k(
+    values: Floats, importance: Floats | None, out: Bytes, *, bits: int, stretches: Floats
+) -> Sums:
+    return gguf_k.symmetric(values, importance, _room_for_weights(importance), out, bits, stretches)
+
+
+def _k_with_floors(
+    values: Floats, importance: Floats | None, out: Bytes, *, bits: int, pairs: Floats
+) -> Sums:
+    return gguf_k.with_floors(
+        values, importance, _room_for_weights(importance), out, bits, pairs, _REFINEMENTS
+    )
+
+
+def _q2_k(values: Floats, importance: Floats | None, out: Bytes) -> Sums:
+    return gguf_k.q2_k(values, importance, _room_for_weights(importance), out, _Q2_K, _REFINEMENTS)
+
+
+def _room_for_weights(importance: Floats | None) -> Floats | None:
+    return None if importance is None else np.empty(2 * gguf_k.BLOCK, np.float32)
+
+
+KERNELS: dict[str, Kernel] = {
+    "Q8_0": _q8_0,
+    "Q5_1": partial(_classic, bits=5, has_floor=True, pairs=_Q5_K),
+    "Q5_0": partial(_classic, bits=5, has_floor=False, pairs=_Q5_K),
+    "Q4_1": partial(_classic, bits=4, has_floor=True, pairs=_Q4_K),
+    "Q4_0": partial(_classic, bits=4, has_floor=False, pairs=_Q4_K),
+    "Q6_K": partial(_symmetric_k, bits=6, stretches=_Q6_K),
+    "Q5_K": partial(_k_with_floors, bits=5, pairs=_Q5_K),
+    "Q4_K": partial(_k_with_floors, bits=4, pairs=_Q4_K),
+    "Q3_K": partial(_symmetric_k, bits=3, stretches=_Q3_K),
+    "Q2_K": _q2_k,
+}

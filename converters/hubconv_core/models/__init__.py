@@ -1,1 +1,1 @@
-"""What hubconv knows about each kind of model. The knowledge is in the TOML files beside this one."""
+"""What hubconv knows about each kind of model. The knowledge is in the TOML files in `families/`."""

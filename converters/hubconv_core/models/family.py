@@ -4,7 +4,7 @@ import hashlib
 import tomllib
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -15,22 +15,58 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
 MAX_FAMILY_BYTES = 100_000
+_BUILT_IN_FILES = {path.stem: path for path in sorted(Path(__file__).with_name("families").glob("*.toml"))}
 CONVOLUTION = "convolution"
 NOT_UNDERSTOOD = "not known to be a Linear layer"
 
 
-class Signature(BaseModel):
-    """Tensor names that identify the model, as `loader` spells them."""
+# vLLM joins each of these sets of neighbouring layers into one matrix.
+_USUALLY_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("to_q", "to_k", "to_v"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+)
+# These say which models an entry stands for, so an entry that extends it does not inherit them.
+_NOT_INHERITED = {"signatures", "model_types", "relatives", "comfyui_text_encoder"}
+# These hold for a model whichever layer rules are used for it.
+_TRAITS = (
+    "overflows_in_fp16",
+    "has_transposed_weights",
+    "comfyui_text_encoder",
+    "gguf_components",
+    "further_folders",
+)
 
+
+class _Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Signature(_Entry):
+    """Tensor names that identify the model, as `loader` spells them."""
 
     loader: Literal["comfyui", "diffusers", "native"]
     present: tuple[str, ...]
     absent: tuple[str, ...] = ()
 
 
-class Family(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class TextEncoderNames(_Entry):
+    """How a transformers model's tensors become those of a text encoder in ComfyUI."""
+
+    # Regular expressions with their replacements. The first that matches the start of a name is used.
+    prefixes: tuple[tuple[str, str], ...] = ()
+    # Tensors whose names start with one of these are left out.
+    unused: tuple[str, ...] = ()
+    # A file to store as the tensor `spiece_model`.
+    tokenizer: str | None = None
+
+
+class Family(_Entry):
+    """One entry of the table of models. docs/families.md explains each field."""
 
     version: Literal[1] = 1
     title: str
@@ -50,10 +86,17 @@ class Family(BaseModel):
     other_names_stay: bool = False
     swapped_halves: tuple[str, ...] = ()
     comfyui_config: tuple[str, ...] = ()
+    fused_layers: tuple[tuple[str, ...], ...] = _USUALLY_FUSED
+    relatives: tuple[str, ...] = ()
+    overflows_in_fp16: bool = False
+    has_transposed_weights: bool = False
+    comfyui_text_encoder: TextEncoderNames | None = None
+    gguf_components: tuple[str, ...] = ()
+    further_folders: tuple[str, ...] = ()
 
     @property
     def rules(self) -> str:
-        """All of it as JSON, which `from_rules` reads back."""
+        """The whole entry as JSON, which `from_rules` reads back."""
         return self.model_dump_json(exclude_defaults=True)
 
     @property
@@ -61,7 +104,7 @@ class Family(BaseModel):
         return hashlib.sha256(self.rules.encode()).hexdigest()
 
     def reason_to_keep(self, tensor: Spec, prefix: str) -> str | None:
-        """Why a quantizer must leave this tensor alone; None for a Linear weight that it may take."""
+        """Says why a quantizer must leave this tensor alone. Returns None for a Linear weight."""
         if tensor.dtype not in FULL_PRECISION:
             return "not floating point"
         if not tensor.name.startswith(prefix):
@@ -79,6 +122,24 @@ class Family(BaseModel):
             return None if tensor.shape[1] <= MAX_ROW_ELEMENTS else "rows too long"
         return NOT_UNDERSTOOD
 
+    def fused_group(self, weight_name: str) -> str | None:
+        """Gives a label that is the same for all the weights that a loader joins into one matrix."""
+        if not weight_name.endswith(".weight"):
+            return None
+        parent, dot, layer = weight_name.removesuffix(".weight").rpartition(".")
+        if dot and layer in self._first_of_fused:
+            return f"{parent}.{self._first_of_fused[layer]}"
+        return None
+
+    def with_traits_of(self, known: "Family") -> "Family":
+        """Keeps these layer rules, and adds what `known` says about the model itself."""
+        traits = {name: getattr(known, name) for name in _TRAITS if getattr(known, name)}
+        return self.model_copy(update=traits)
+
+    @cached_property
+    def _first_of_fused(self) -> dict[str, str]:
+        return {layer: group[0] for group in self.fused_layers for layer in group}
+
     @cached_property
     def _keep_globs(self) -> dict[str, Globs]:
         return {reason: Globs(patterns) for reason, patterns in self.keep.items()}
@@ -90,7 +151,7 @@ class Family(BaseModel):
 
 @cache
 def built_in() -> dict[str, Family]:
-    return {path.stem: _read(path) for path in sorted(Path(__file__).with_name("families").glob("*.toml"))}
+    return {name: _read(path) for name, path in _BUILT_IN_FILES.items()}
 
 
 def load(name_or_path: str) -> Family:
@@ -108,7 +169,7 @@ def load(name_or_path: str) -> Family:
 
 
 def from_rules(rules: str) -> Family:
-    """For the copy of a family file that a receipt holds."""
+    """Reads the copy of a family file that a receipt holds."""
     try:
         if len(rules) > 2 * MAX_FAMILY_BYTES:
             raise ValueError("it is too long")
@@ -121,7 +182,32 @@ def from_rules(rules: str) -> Family:
 
 def _read(path: Path) -> Family:
     try:
-        return Family.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return Family.model_validate(_fields_in(path))
     except (ValueError, RecursionError) as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else error
         raise HubconvError(f"{path} is not a family file ({problem}).", "See docs/families.md.") from error
+
+
+def _fields_in(path: Path) -> dict[str, Any]:
+    """Reads an entry over the one that it extends. Lists and tables are added to, and the rest replaced."""
+    own = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    if "extends" not in own:
+        return own
+    parent = str(own.pop("extends")).strip().lower()
+    if parent not in _BUILT_IN_FILES:
+        raise ValueError(f"extends must be one of: {', '.join(_BUILT_IN_FILES)}")
+    fields = {
+        key: value for key, value in _fields_in(_BUILT_IN_FILES[parent]).items() if key not in _NOT_INHERITED
+    }
+    for key, value in own.items():
+        # `expert_names` is always a list of three.
+        fields[key] = value if key == "expert_names" else _extended(fields.get(key), value)
+    return fields
+
+
+def _extended(inherited: object, own: object) -> object:
+    if isinstance(inherited, list) and isinstance(own, list):
+        return inherited + own
+    if isinstance(inherited, dict) and isinstance(own, dict):
+        return inherited | {key: _extended(inherited.get(key), value) for key, value in own.items()}
+    return own

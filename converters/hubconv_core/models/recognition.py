@@ -1,11 +1,13 @@
 """Which family a checkpoint belongs to, from its tensor names and config."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from hubconv_core.models.family import Family, built_in
 
+# ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
 _COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
 _OTHER_PREFIXES: tuple[str, ...] = ("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod.")
 _OTHER_PREFIXES += ("module.model.", "_orig_mod.model.", "model._orig_mod.", "module._orig_mod.")
@@ -13,29 +15,49 @@ _OTHER_PREFIXES += ("module.model.", "_orig_mod.model.", "model._orig_mod.", "mo
 
 @dataclass(frozen=True)
 class Match:
+    """A checkpoint's family, and how its tensors are named."""
+
     family: Family
     # What wraps the denoiser's names, as in a file that also holds a VAE.
     prefix: str = ""
-    # The loaders that read these names as they are.
-    loaders: frozenset[str] = frozenset()
-    # The family is a fallback: nothing identified the model.
-    guessed: bool = False
+    # Whether one of the family's signatures was found.
+    is_denoiser: bool = False
+    # Whether those loaders read the names as they are.
+    has_comfyui_names: bool = False
+    has_diffusers_names: bool = False
     # The names are ComfyUI's, under a trainer's prefix that it does not look for.
     wrapped_comfyui: bool = False
-
-    @property
-    def is_denoiser(self) -> bool:
-        return bool(self.loaders)
+    # The family is a fallback: nothing identified the model.
+    guessed: bool = False
 
 
 def recognise(names: Container[str], config: Mapping[str, Any], chosen: Family | None = None) -> Match:
-    if chosen:
-        return _by_signature(chosen, names) or Match(chosen)
+    """Finds the family by the config's model type, or else by tensor names. `chosen` overrides both."""
+    known = _by_model_type(config)
+    if known and not chosen:
+        return Match(known)
+    match = (_by_signature(chosen, names) or Match(chosen)) if chosen else _by_names(names, config)
+    if known := known or relative_of(config):
+        return replace(match, family=match.family.with_traits_of(known))
+    return match
+
+
+def relative_of(config: Mapping[str, Any]) -> Family | None:
+    """Finds the entry that lists this model type or class among its `relatives`."""
+    classes = config.get("architectures")
+    labels = [config.get("model_type"), *(classes[:1] if isinstance(classes, list) else [])]
+    for family in built_in().values():
+        if any(fnmatchcase(str(label), glob) for label in labels for glob in family.relatives):
+            return family
+    return None
+
+
+def _by_model_type(config: Mapping[str, Any]) -> Family | None:
+    return next((each for each in built_in().values() if config.get("model_type") in each.model_types), None)
+
+
+def _by_names(names: Container[str], config: Mapping[str, Any]) -> Match:
     families = built_in()
-    model_type = config.get("model_type")
-    for family in families.values():
-        if model_type in family.model_types:
-            return Match(family)
     for family in families.values():
         if match := _by_signature(family, names):
             return match
@@ -55,8 +77,15 @@ def _by_signature(family: Family, names: Container[str]) -> Match | None:
             if all(prefix + name in names for name in signature.present)
             and not any(prefix + name in names for name in signature.absent)
         }
-        if loaders:
-            if prefix in _OTHER_PREFIXES:
-                return Match(family, prefix, frozenset(["native"]), wrapped_comfyui="comfyui" in loaders)
-            return Match(family, prefix, frozenset(loaders))
+        if not loaders:
+            continue
+        if prefix in _OTHER_PREFIXES:
+            return Match(family, prefix, is_denoiser=True, wrapped_comfyui="comfyui" in loaders)
+        return Match(
+            family,
+            prefix,
+            is_denoiser=True,
+            has_comfyui_names="comfyui" in loaders,
+            has_diffusers_names="diffusers" in loaders,
+        )
     return None

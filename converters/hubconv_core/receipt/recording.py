@@ -1,21 +1,22 @@
 """Makes an output's entry in the receipt: first from its plan, then with what the engine measured."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hubconv_core.encoders.base import Deviation
+from hubconv_core.encoder import Deviation
 from hubconv_core.engine.sink import Written
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.receipt.fingerprint import digest_of, fingerprint_of
+from hubconv_core.receipt.first_release import inputs_as_first_released
 from hubconv_core.receipt.records import (
     ErrorRecord,
     FileRecord,
+    GivenFile,
     LoraRecord,
-    OptionsRecord,
     OutputRecord,
+    RecordedRecipe,
     SourceRecord,
 )
 
@@ -38,13 +39,12 @@ class Origin:
     contents: Sequence[str] = ()
 
 
-def planned_record(output: Output, origin: Origin, options: OptionsRecord) -> OutputRecord:
+def planned_record(output: Output, origin: Origin, options: RecordedRecipe[GivenFile]) -> OutputRecord:
     """The record as far as headers tell: no hashes and no error."""
     fingerprint = fingerprint_of(output)
-    return OutputRecord(
+    record = OutputRecord(
         key=fingerprint.digest if fingerprint.is_exact else None,
         recipe=fingerprint.digest,
-        inputs=None if fingerprint.is_revised else _inputs_as_first_released(output, origin, options),
         contents=list(origin.contents),
         model_keys=output.model_keys,
         target=output.target,
@@ -67,32 +67,12 @@ def planned_record(output: Output, origin: Origin, options: OptionsRecord) -> Ou
             )
             for file in output.files
         ],
-        hints=dict(output.hints),
+        hints=output.hints,
         notes=list(output.notes),
     )
-
-
-def _inputs_as_first_released(output: Output, origin: Origin, options: OptionsRecord) -> str | None:
-    """What hubconv 0.1.0 stored as `inputs`, by which its receipts are still matched. It must not change.
-
-    It covers the options, the headers and the source's files. Every encoder was then at its first revision.
-    """
-    others = [(origin.base, 1.0)] if origin.base else []
-    others += [(lora.source, lora.strength) for lora in origin.loras]
-    if not origin.hashes or not all(other.commit for other, _ in others):
-        return None
-    source = origin.source
-    recipe = {
-        "target": output.target,
-        "loader": output.loader,
-        "options": options.model_dump(exclude_defaults=True, exclude={"family", "family_rules"}),
-        "weights": sorted(file.path for file in output.files if file.part),
-        "selection": [source.name, source.file, source.component],
-        "others": [[other.name, other.commit, other.file, other.component, share] for other, share in others],
-    }
-    heads = [hashlib.sha256(file.head).hexdigest() for file in output.files]
-    blobs = {extent.blob for item in output.items for extent in item.tensor.planned_reads()}
-    return digest_of([recipe, heads, {blob.name: origin.hashes.get(blob.name) for blob in blobs}])
+    if fingerprint.is_revised:
+        return record
+    return record.model_copy(update={"inputs": inputs_as_first_released(record, output, origin.hashes)})
 
 
 def finished_record(

@@ -1,15 +1,21 @@
 """The receipt: what was made from what, with hashes and measured error. See docs/outputs.md."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, FailFast, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, FailFast, Field, PlainSerializer, PlainValidator
 
 from hubconv_core import __version__
 from hubconv_core.blob import Blob
+from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
 from hubconv_core.formats.versioned import parse_versioned
+from hubconv_core.hints import Hints
 from hubconv_core.source.tree import is_hidden, is_safe_path
+from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.options import File, Recipe
+from hubconv_core.tables.targets import TARGETS
 
 RECEIPT_NAME = "hubconv.json"
 
@@ -62,19 +68,22 @@ class GivenFile(Record):
     address: str | None = None
 
 
-class OptionsRecord(Record):
-    keep: list[str] = []
-    exclude: list[str] = []
+@dataclass(frozen=True, kw_only=True)
+class RecordedRecipe(Recipe[File]):
+    """The recipe, and the family if one was chosen."""
+
     family: str | None = None
     family_sha256: str | None = None
     # A family file's content as JSON, so that `verify` needs no copy of it.
     family_rules: str | None = None
-    max_shard_size: int | None = None
-    tensor_type: list[str] = []
-    arch: str | None = None
-    imatrix: GivenFile | None = None
-    calibration: GivenFile | None = None
-    scale_search: bool | None = None
+
+
+def _read_hints(given: object) -> Hints:
+    if isinstance(given, Hints):
+        return given
+    if not isinstance(given, dict) or not all(isinstance(text, str) for text in given.values()):
+        raise ValueError("it is not a map of strings")
+    return Hints.from_stored(given)
 
 
 class FileRecord(Record):
@@ -117,14 +126,14 @@ class OutputRecord(Record):
     source: SourceRecord
     base: SourceRecord | None = None
     loras: Annotated[list[LoraRecord], FailFast()] = []
-    options: OptionsRecord
+    options: RecordedRecipe[GivenFile]
     # The folder that a loader is pointed at, if not the receipt's own.
     folder: RelativePath = ""
     shares_folder: bool
     source_bytes: int
     files: Annotated[list[FileRecord], FailFast()]
     error: ErrorRecord | None = None
-    hints: dict[str, str] = {}
+    hints: Annotated[Hints, PlainValidator(_read_hints), PlainSerializer(Hints.as_stored)] = Hints()
     notes: list[str] = []
 
     @property
@@ -166,6 +175,13 @@ class Receipt(Record):
 
 
 def read_receipt(blob: Blob) -> Receipt:
-    return parse_versioned(
-        Receipt, json_file.read_object(blob), blob.name, "receipt", "Restore or delete it."
-    )
+    content = json_file.read_object(blob)
+    receipt = parse_versioned(Receipt, content, blob.name, "receipt", "Restore or delete it.")
+    for output in receipt.outputs:
+        if output.target not in TARGETS or output.loader not in LOADERS:
+            raise HubconvError(
+                f"{blob.name} lists {output.target[:100]} for {output.loader[:100]}, which this version of "
+                "hubconv does not know.",
+                "Upgrade hubconv.",
+            )
+    return receipt

@@ -1,15 +1,16 @@
 """The model that a source holds: the parts to convert, and the files around them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hubconv_core.blob import Blob
-from hubconv_core.dtypes import BITS, NARROW_FLOATS
+from hubconv_core.dtypes import NARROW_FLOATS, is_in_blocks
 from hubconv_core.errors import HubconvError
+from hubconv_core.models.family import Family
 from hubconv_core.models.recognition import Match, is_transformers
 from hubconv_core.source.weight_sets import WeightSet
-from hubconv_core.tensor import Checkpoint
+from hubconv_core.tensor import Checkpoint, Tensor
 
 _QUANTIZER_TENSORS = frozenset(
     ("comfy_quant", "scaled_fp8", "weight_scale", "weight_scale_inv", "weight_packed", "qweight", "SCB")
@@ -28,47 +29,68 @@ class Part:
     checkpoint: Checkpoint
     config: Mapping[str, Any]
     was_quantized: bool = False
-    # Which of several files it is, where one set of weights gives several.
-    role: str = ""
 
     @property
-    def label(self) -> str:
-        return f"{self.weights.label} ({self.role})" if self.role else self.weights.label
+    def family(self) -> Family:
+        return self.match.family
 
     @property
-    def library(self) -> str | None:
-        """The library whose `from_pretrained` reads this part."""
-        config = self.config
-        if is_transformers(config):
-            return "transformers"
-        original_names = self.match.is_denoiser and "diffusers" not in self.match.loaders
-        return "diffusers" if "_class_name" in config and not original_names else None
+    def is_transformers(self) -> bool:
+        """Whether transformers' `from_pretrained` reads it."""
+        return is_transformers(self.config)
+
+    @property
+    def is_diffusers(self) -> bool:
+        """Whether diffusers' `from_pretrained` reads it. Wan has such a config beside other names."""
+        has_other_names = self.match.is_denoiser and not self.match.has_diffusers_names
+        return "_class_name" in self.config and not has_other_names
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Part":
+        return replace(self, checkpoint=Checkpoint(tensors, self.checkpoint.metadata))
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
     parts: tuple[Part, ...]
-    is_pipeline: bool
     # Output path to source file: configs, tokenizers, licences.
     side_files: Mapping[str, Blob]
     # Source path to the reason.
     left_out: Mapping[str, str]
     notes: tuple[str, ...]
-    pipeline_class: str = ""
+    # For a diffusers pipeline: the class that its model_index.json names.
+    pipeline_class: str | None = None
     # Tells a model with LoRAs from the plain one, in the names of files that a loader does not dictate.
     suffix: str = ""
+    # Parts of the source that the output will not hold. A companion may still draw on them.
+    set_aside: tuple[Part, ...] = ()
+    # Further files that a loader takes beside the model, such as llama.cpp's `mmproj`, by name.
+    companions: Mapping[str, Part] = field(default_factory=dict)
+    # One of the family's `gguf_components`, if only that file is wanted.
+    chosen_gguf_component: str | None = None
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.pipeline_class is not None
 
     @property
     def primary_parts(self) -> list[Part]:
         return [part for part in self.parts if part.primary]
+
+    @property
+    def short_name(self) -> str:
+        """Its name without its owner's."""
+        return self.name.rpartition("/")[2]
+
+    def with_parts(self, parts: Iterable[Part], *notes: str) -> "Model":
+        return replace(self, parts=tuple(parts), notes=(*self.notes, *notes))
 
 
 def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str | None:
     if config.get("quantization_config") or config.get("quantization"):
         return "config.json has a quantization_config"
     for tensor in checkpoint.tensors.values():
-        if tensor.dtype in NARROW_FLOATS or tensor.dtype not in BITS:
+        if tensor.dtype in NARROW_FLOATS or is_in_blocks(tensor.dtype):
             return f"{tensor.name} is {tensor.dtype}"
         if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:
             return f"it holds {tensor.name}"

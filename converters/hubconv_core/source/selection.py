@@ -8,22 +8,22 @@ from pathlib import PurePosixPath
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import json_file
-from hubconv_core.models.family import Family
-from hubconv_core.models.recognition import Match, recognise
+from hubconv_core.models.family import Family, built_in
+from hubconv_core.models.recognition import Match, recognise, relative_of
 from hubconv_core.phrases import Phrase, Setting
-from hubconv_core.source import lfm2_audio
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
 from hubconv_core.source.tree import Tree, join
 from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name, set_of
+from hubconv_core.tables.loaders import LOADERS, SourceForm
 from hubconv_core.units import format_size
 
 # Telling loose files apart takes a header read for each.
 MAX_CANDIDATES = 64
 _MAX_LISTED = 30
 _DENOISER_FOLDER = re.compile(r"(\w+_)?(transformer|unet|dit|prior)(_\d+)?|(high|low)_noise_model", re.I)
-# sentence-transformers keeps these in numbered folders, and LFM2-Audio in one of its own.
-_FURTHER_LAYERS = re.compile(rf"\d+_|{lfm2_audio.DETOKENIZER_FOLDER}$")
+# sentence-transformers keeps a model's further layers in numbered folders.
+_NUMBERED_FOLDER = re.compile(r"\d+_")
 _NOISE_LEVEL = re.compile(r"(high|low)(?=[-_]?noise)", re.IGNORECASE)
 _FORMATS = "safetensors, GGUF, PyTorch pickles and PNGs of weights"
 _VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
@@ -43,7 +43,7 @@ class Choice:
             return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
         if not self.component:
             return self
-        if self.component.lower() in lfm2_audio.ROLES and _is_lfm2_audio(tree):
+        if _is_gguf_component(self.component.lower(), tree):
             return replace(self, component=self.component.lower())
         folders = {posixpath.dirname(path) for path in tree.files if set_of(path)}
         folders = {
@@ -96,11 +96,8 @@ class _Selection:
     def model(self) -> Model:
         if self.choice.file:
             return self._from_file(self.choice.file)
-        if self.choice.component in lfm2_audio.ROLES and _is_lfm2_audio(self.tree):
-            model = self._from_folder("")
-            return replace(
-                model, parts=(replace(model.parts[0], role=self.choice.component), *model.parts[1:])
-            )
+        if self.choice.component and _is_gguf_component(self.choice.component, self.tree):
+            return replace(self._from_folder(""), chosen_gguf_component=self.choice.component)
         return self._from_folder(self.choice.component or "")
 
     def _from_folder(self, base: str) -> Model:
@@ -110,9 +107,10 @@ class _Selection:
         standard = self._standard_sets()
         if base in standard and standard[base].config:
             main = standard.pop(base)
-            layers = [
-                w for folder, w in standard.items() if _FURTHER_LAYERS.match(folder.removeprefix(prefix))
-            ]
+            relative = relative_of(main.config)
+            named = relative.further_folders if relative else ()
+            below = {folder.removeprefix(prefix): weights for folder, weights in standard.items()}
+            layers = [w for folder, w in below.items() if folder in named or _NUMBERED_FOLDER.match(folder)]
             return self._assemble([main], layers, base, base)
         return self._from_loose_files(base)
 
@@ -186,12 +184,13 @@ class _Selection:
         standard = self._standard_sets()
         components = [standard[folder] for folder in folders if folder in standard]
         denoisers = [weights for weights in components if self._is_denoiser(weights)]
-        if self.choice.loader != "diffusers":
+        preferred = LOADERS[self.choice.loader].prefers if self.choice.loader else None
+        if preferred is not SourceForm.PIPELINE:
             singles = self._unquantized_denoisers([w for w in self.sets if w.folder == base])
             if len(singles) > 1:
                 whole = {Setting("for", "diffusers"): sum(weights.size for weights in components)}
                 raise AmbiguousSource(self.name, _options(singles + denoisers) | whole)
-            if singles and self.choice.loader in ("comfyui", "native"):
+            if singles and preferred is SourceForm.SINGLE_FILE:
                 return self._assemble(singles, [], base, None)
         if not denoisers:
             raise HubconvError(
@@ -199,7 +198,7 @@ class _Selection:
             )
         companions = [weights for weights in components if weights not in denoisers]
         model = self._assemble(denoisers, companions, base, base)
-        return replace(model, is_pipeline=True, pipeline_class=str(index.get("_class_name"))[:200])
+        return replace(model, pipeline_class=str(index.get("_class_name"))[:200])
 
     def _from_loose_files(self, base: str) -> Model:
         standard = self._standard_sets()
@@ -271,7 +270,7 @@ class _Selection:
             for path, reason in sorted(self.tree.withheld.items())
             if beside and path.startswith(prefix)
         )
-        return Model(self.name, parts, False, carried, left_out, notes)
+        return Model(self.name, parts, carried, left_out, notes)
 
     def _no_weights(self, prefix: str) -> HubconvError:
         pickles = [path for path in self.tree.files if path.startswith(prefix) and is_pickle(path)]
@@ -286,10 +285,14 @@ class _Selection:
         )
 
 
-def _is_lfm2_audio(tree: Tree) -> bool:
-    return "config.json" in tree.files and lfm2_audio.is_lfm2_audio(
-        json_file.read_object(tree.files["config.json"])
-    )
+def _is_gguf_component(name: str, tree: Tree) -> bool:
+    """Whether it names one of the GGUF files that this model becomes, which have no folder in the source."""
+    if "config.json" not in tree.files or not any(
+        name in each.gguf_components for each in built_in().values()
+    ):
+        return False
+    relative = relative_of(json_file.read_object(tree.files["config.json"]))
+    return relative is not None and name in relative.gguf_components
 
 
 def _match(weights: WeightSet, family: Family | None = None) -> Match:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import gguf, json_file, safetensors, torch_pickle
+from hubconv_core.formats import json_file, safetensors, torch_pickle
 from hubconv_core.formats.png import manifest_path
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.source.tree import Tree, is_safe_path, join
@@ -109,7 +109,14 @@ class WeightSet:
     def _read(self, blob: Blob) -> Checkpoint:
         if self.format == "png":
             return png_reading.read(blob, self.tree.files.get(manifest_path(blob.name)))
-        return {"pickle": torch_pickle.read, "gguf": gguf.read}.get(self.format, safetensors.read)(blob)
+        if self.format == "pickle":
+            return torch_pickle.read(blob)
+        if self.format == "gguf":
+            # Other sources never pay for importing gguf.
+            from hubconv_core.formats import gguf
+
+            return gguf.read(blob)
+        return safetensors.read(blob)
 
     def _add_shard(self, tensors: dict[str, Tensor], shard: Checkpoint) -> None:
         for name, tensor in shard.tensors.items():

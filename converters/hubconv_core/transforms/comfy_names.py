@@ -1,6 +1,5 @@
 """Gives a denoiser the names and the prefix by which ComfyUI detects it."""
 
-import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,7 +8,7 @@ from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.renaming import to_original_names
-from hubconv_core.transforms.views import by_new_name
+from hubconv_core.views import by_new_name
 
 PREFIX = "model.diffusion_model."
 _WRAPPERS = re.compile(r"(model\.)?(module\.)?(diffusion_model\.)*")
@@ -27,11 +26,11 @@ _OTHER_PARTS = (
 
 
 def needs_renaming(part: Part) -> bool:
-    return bool(part.match.family.renames) and part.match.is_denoiser and "comfyui" not in part.match.loaders
+    return bool(part.family.renames) and part.match.is_denoiser and not part.match.has_comfyui_names
 
 
 def as_comfyui_denoiser(part: Part) -> Part:
-    """Harmless on its own result."""
+    """Gives the denoiser ComfyUI's names and prefix. A second call changes nothing."""
     tensors, metadata = part.checkpoint.tensors, dict(part.checkpoint.metadata)
     names = _with_prefix(tensors, part.match.prefix)
     tensors = by_new_name((names[name], tensor) for name, tensor in tensors.items())
@@ -43,15 +42,6 @@ def as_comfyui_denoiser(part: Part) -> Part:
         beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
         tensors = by_new_name([*((PREFIX + name, tensor) for name, tensor in renamed.items()), *beside])
     return replace(part, checkpoint=Checkpoint(tensors, metadata), match=recognise(tensors, {}, chosen))
-
-
-def with_sizes_in_metadata(part: Part) -> Part:
-    """Some sizes cannot be told from shapes, and ComfyUI looks for them in the `config` metadata."""
-    sizes = {key: part.config[key] for key in part.match.family.comfyui_config if key in part.config}
-    if not sizes:
-        return part
-    metadata = {"config": json.dumps({"transformer": sizes}), **part.checkpoint.metadata}
-    return replace(part, checkpoint=Checkpoint(part.checkpoint.tensors, metadata))
 
 
 def _with_prefix(names: Collection[str], known_prefix: str) -> dict[str, str]:
@@ -67,3 +57,13 @@ def _with_prefix(names: Collection[str], known_prefix: str) -> dict[str, str]:
             bare if inner == bare and (wrapped or bare.startswith(_OTHER_PARTS)) else PREFIX + inner
         )
     return result
+
+
+def without_prefix(part: Part) -> Part:
+    """Gives the denoiser's tensors alone, under their bare names, as a GGUF holds them."""
+    tensors = part.checkpoint.tensors
+    prefix = part.match.prefix
+    if not prefix and any(name.startswith(PREFIX) for name in tensors):
+        prefix = PREFIX
+    inside = ((name, tensor) for name, tensor in tensors.items() if name.startswith(prefix))
+    return part.with_tensors(by_new_name((name.removeprefix(prefix), tensor) for name, tensor in inside))

@@ -8,7 +8,7 @@ from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
 from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Tensor
-from hubconv_core.transforms.views import by_new_name, joined
+from hubconv_core.views import by_new_name, joined
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 

@@ -12,27 +12,22 @@ from hubconv_core.dtypes import FULL_PRECISION, Bytes, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import gguf, safetensors
+from hubconv_core.formats import safetensors
 from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.globs import Globs
+from hubconv_core.loaders.stored import StoredPart
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.records import FileRecord, OutputRecord
+from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_name
-from hubconv_core.targets import find_target
+from hubconv_core.tables.targets import TARGETS, Container
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
-from hubconv_core.transforms.dequantize import dequantize
 from hubconv_core.transforms.experts import split_experts
-from hubconv_core.transforms.scaled import Scaled
 from hubconv_core.verifier import settings
-from hubconv_core.verifier.settings import StoredPart
-from hubconv_core.verifier.tolerances import LOSSY_TYPES, Distance, distance
+from hubconv_core.verifier.tolerances import SELF_CONTAINED, Distance, distance
 
-_READERS: dict[str, Callable[[Blob], Checkpoint]] = {
-    "GGUF": gguf.read,
-    "PNG": partial(png_reading.read, beside=None),
-}
 # The receipt rounds its errors, and the kernels sum in float32.
 _MARGIN = 1.02
 
@@ -80,13 +75,11 @@ class Verifier:
         for label, files in by_part.items():
             part = _source_part(source, label, len(by_part)) if source else None
             try:
-                stored = StoredPart(self._tree, output, files, self._read(files))
-                decoded = stored.checkpoint
-                # Scales that were only copied from the source are tensors like any other.
-                if not (part and sign_of_quantization(part.checkpoint, part.config)):
-                    decoded = dequantize(decoded, stored.config) or decoded
+                has_own_scales = not (part and sign_of_quantization(part.checkpoint, part.config))
+                stored = StoredPart(self._tree, output, files, self._read(files), has_own_scales)
+                decoded = stored.decoded
                 if part.primary if part else len(by_part) == 1:
-                    self.problems += _own_problems(stored, decoded, part if knows_family else None)
+                    self.problems += _own_problems(stored, part if knows_family else None)
                 if source and part:
                     self.problems += _problems_against(stored, source, part)
             except HubconvError as error:
@@ -105,7 +98,7 @@ class Verifier:
         pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
         self.tensors += len(pairs)
         reads = [extent for _, original in pairs if original for extent in original.planned_reads()]
-        is_weighted = output.options.imatrix is not None
+        has_importance = output.options.imatrix is not None
         fetcher = Prefetcher(FetchPlan(reads), None)
         distances: dict[Tensor, Distance] = defaultdict(Distance)
         faults: dict[Tensor, str] = {}
@@ -115,7 +108,7 @@ class Verifier:
         ) -> None:
             expected = original.read(theirs, elements) if original else None
             try:
-                found = _compare(tensor, original, expected, elements, ours, is_weighted=is_weighted)
+                found = _compare(tensor, original, expected, elements, ours, has_importance=has_importance)
             except HubconvError:
                 faults[tensor] = "cannot be decoded"
                 found = Distance()
@@ -163,7 +156,7 @@ class Verifier:
         fields: dict[str, bytes] = {}
         for file in files:
             if blob := self._tree.files.get(file.path):
-                shard = _READERS.get(file.format.partition(",")[0], safetensors.read)(blob)
+                shard = _read_header(blob, file)
                 tensors.update(shard.tensors)
                 metadata = {**shard.metadata, **metadata}
                 fields = {**shard.fields, **fields}
@@ -173,13 +166,13 @@ class Verifier:
         self, stored: Mapping[str, Tensor], part: Part, output: OutputRecord
     ) -> Iterator[tuple[Tensor, Tensor]]:
         excluded = Globs(output.options.exclude)
-        expert_names = output.hints.get("expert_names", "").split(",")
+        expert_names = output.hints.expert_names
         expected: dict[str, Tensor] = {}
         for name, tensor in part.checkpoint.tensors.items():
             if name in stored:
                 expected[name] = tensor
             elif not excluded.match(name, part.match.prefix):
-                experts = split_experts(tensor, expert_names) if expert_names[0] else []
+                experts = split_experts(tensor, expert_names) if expert_names else []
                 expected.update({piece.name: piece for piece in experts or [tensor]})
         if missing := [name for name in expected if name not in stored]:
             self.problems.append(
@@ -191,7 +184,7 @@ class Verifier:
             if name not in stored:
                 continue
             tensor = stored[name]
-            convertible = original.dtype in FULL_PRECISION and tensor.dtype in LOSSY_TYPES
+            convertible = original.dtype in FULL_PRECISION and tensor.dtype in SELF_CONTAINED
             if tensor.shape == original.shape and (convertible or tensor.dtype == original.dtype):
                 yield stored[name], original
             else:
@@ -208,17 +201,17 @@ def _compare(
     elements: range,
     output: Reader,
     *,
-    is_weighted: bool,
+    has_importance: bool,
 ) -> Distance:
     """`expected` is that run of `original`, as it was read."""
     is_scaled = isinstance(tensor.computed, Scaled)
     if original is None or expected is None:
-        is_quantized = is_scaled or tensor.dtype in LOSSY_TYPES - FULL_PRECISION
+        is_quantized = is_scaled or tensor.dtype in SELF_CONTAINED.keys() - FULL_PRECISION
         return Distance(not is_quantized or bool(np.isfinite(tensor.values(output, elements)).all()))
     if original.read_dtype == tensor.dtype and not is_scaled:
         return Distance(np.array_equal(expected, tensor.read(output, elements)))
     return distance(
-        tensor, to_float32(expected, original.read_dtype), elements, output, is_weighted=is_weighted
+        tensor, to_float32(expected, original.read_dtype), elements, output, has_importance=has_importance
     )
 
 
@@ -232,18 +225,18 @@ def _too_far(total: Distance, output: OutputRecord) -> str | None:
     return None
 
 
-def _own_problems(stored: StoredPart, decoded: Checkpoint, part: Part | None) -> Iterator[str]:
+def _own_problems(stored: StoredPart, part: Part | None) -> Iterator[str]:
     """For weights that hubconv laid out itself, and did not copy as files."""
-    target = find_target(stored.output.target)
+    target = TARGETS[stored.output.target]
     yield from settings.index_problems(stored)
-    if target.name == "png":
+    if target.container is Container.PNG:
         yield from settings.manifest_problems(stored)
-    if target.quantizes and not target.is_gguf:
-        yield from settings.scale_problems(stored, decoded.tensors, part)
+    if target.quantizes and target.container is Container.SAFETENSORS:
+        yield from settings.scale_problems(stored, part)
 
 
 def _problems_against(stored: StoredPart, source: Model, part: Part) -> Iterator[str]:
-    if find_target(stored.output.target).is_gguf:
+    if TARGETS[stored.output.target].container is Container.GGUF:
         yield from settings.gguf_problems(stored, source, part)
     else:
         yield from settings.config_problems(stored, part)
@@ -262,11 +255,27 @@ def _not_compared(output: OutputRecord, source: Model) -> Iterator[str]:
         )
 
 
+def _read_header(blob: Blob, record: FileRecord) -> Checkpoint:
+    kind = record.format.partition(",")[0]
+    if kind == "GGUF":
+        # Other outputs never pay for importing gguf.
+        from hubconv_core.formats import gguf
+
+        return gguf.read(blob)
+    if kind == "PNG":
+        return png_reading.read(blob, None)
+    return safetensors.read(blob)
+
+
 def _source_part(source: Model, label: str, count: int) -> Part:
+    """Finds the part that the receipt labels so. A copy of the source may have other file names."""
+    weights, _, component = label.removesuffix(")").rpartition(" (")
+    if component in source.companions:
+        return source.companions[component]
     folder = label.rpartition("/")[0]
     for matches in (
-        [part for part in source.parts if part.label == label],
-        [part for part in source.parts if part.role and label.endswith(f"({part.role})")],
+        [part for part in source.parts if part.weights.label == label],
+        [part for part in source.parts if weights and component in part.family.gguf_components],
         [part for part in source.parts if folder and part.weights.folder == folder],
         source.primary_parts if count == 1 else [],
     ):

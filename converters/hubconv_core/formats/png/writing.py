@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hubconv_core.dtypes import FULL_PRECISION, Bytes, to_float32
-from hubconv_core.encoders.base import Cast, Chunk, Deviation, Encoded, Encoder
+from hubconv_core.encoder import Cast, Chunk, Deviation, Encoded, Encoder
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.png import CHECKSUM_KEYWORD, MANIFEST_KEYWORD, SIGNATURE, chunk
 from hubconv_core.phrases import Phrase

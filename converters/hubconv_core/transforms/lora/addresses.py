@@ -74,7 +74,7 @@ def _under_other_names(part: Part) -> Iterator[tuple[str, list[Slot]]]:
     table, weights = NameTable(part.match.family), _weights(part)
     for name, weight in weights.items():
         rows = weight.shape[0]
-        is_original = "comfyui" in part.match.loaders or part.match.wrapped_comfyui
+        is_original = part.match.has_comfyui_names or part.match.wrapped_comfyui
         original = name if is_original else table.original(name)
         pieces = table.pieces(original) if original else []
         if not original or not pieces:

@@ -10,10 +10,10 @@ from hubconv_core.dtypes import FULL_PRECISION, Bytes, Floats
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
-from hubconv_core.tensor import Checkpoint, Computed, Reader, Tensor
+from hubconv_core.tensor import Computed, Reader, Tensor
 from hubconv_core.transforms.lora.adapter import Adapter, Change
 from hubconv_core.transforms.lora.addresses import Addresses, Slot
-from hubconv_core.transforms.views import Run, covering_rows
+from hubconv_core.views import Run, covering_rows
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,7 @@ def _with_terms(part: Part, terms: dict[Tensor, list[_Term]]) -> Part:
         tensor.name: replace(tensor, dtype=tensor.dtype.replace("F64", "F32"), computed=_Baked(tensor, own))
         for tensor, own in terms.items()
     }
-    return replace(
-        part, checkpoint=Checkpoint({**part.checkpoint.tensors, **baked}, part.checkpoint.metadata)
-    )
+    return part.with_tensors({**part.checkpoint.tensors, **baked})
 
 
 def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[tuple[Tensor, _Term]]:
@@ -131,8 +129,8 @@ def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[
             if role.startswith("up"):
                 term = replace(term, factor=adapter.strength * change.factor, alpha=given.get("alpha"))
             if role == "up":
-                is_conv1d = change.transposed or slot.part.config.get("model_type") == "gpt2"
-                term = replace(term, right=given["down"], transposed=is_conv1d)
+                is_transposed = change.transposed or slot.part.family.has_transposed_weights
+                term = replace(term, right=given["down"], transposed=is_transposed)
             target = weight if role in ("up", "diff") else bias
             if target is None or not _fits(term, target, rows):
                 raise HubconvError(

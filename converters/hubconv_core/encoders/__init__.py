@@ -1,1 +1,0 @@
-"""Encoders: what one source tensor is stored as, and how a chunk of it gets there."""

@@ -1,0 +1,61 @@
+"""Facts about an output that its card, its place in a repo and `verify` need."""
+
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, fields
+from typing import Any
+
+# A receipt has these two under other keys.
+_STORED_KEYS = {"class_name": "class", "components": "roles"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    family: str = ""
+    class_name: str = ""
+    # The class of the diffusers pipeline, if it is one.
+    pipeline: str = ""
+    # The folders of the converted parts, and those together with any that a LoRA changed.
+    folders: tuple[str, ...] = ()
+    changed_folders: tuple[str, ...] = ()
+    # What fused experts are named once they are split.
+    expert_names: tuple[str, ...] = ()
+    text_encoder: bool = False
+    custom_code: bool = False
+    bits_per_weight: str = ""
+    # Which of a model's several GGUF files were written, in the order of the files.
+    components: tuple[str, ...] = ()
+    # For a GGUF that diffusers loads: the source's folder with the config, if it has one.
+    config_folder: str | None = None
+    # What calibrating measured, and the file that shows it.
+    evidence: str = ""
+    evidence_picture: str = ""
+    # The diffusers variant that its weights were published as.
+    variant: str = ""
+
+    def as_stored(self) -> dict[str, str]:
+        """Gives the receipt's form: text alone, with commas in lists, and nothing that is not set."""
+        stored = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value == field.default:
+                continue
+            if isinstance(value, tuple):
+                value = ",".join(value)
+            stored[_key_of(field)] = "yes" if value is True else value
+        return stored
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, str]) -> "Hints":
+        values: dict[str, Any] = {}
+        for field in fields(cls):
+            if (text := stored.get(_key_of(field))) is None:
+                continue
+            if isinstance(field.default, tuple):
+                values[field.name] = tuple(text.split(","))
+            else:
+                values[field.name] = True if isinstance(field.default, bool) else text
+        return cls(**values)
+
+
+def _key_of(field: Field[Any]) -> str:
+    return _STORED_KEYS.get(field.name, field.name)

@@ -1,0 +1,119 @@
+"""How ComfyUI stores each scheme, as comfy/ops.py and comfy/quant_ops.py of v0.29.0 read it."""
+
+import json
+from functools import cache
+
+from hubconv_core.blob import MemoryBlob
+from hubconv_core.encoder import Encoder, WithExtras
+from hubconv_core.errors import HubconvError
+from hubconv_core.globs import Globs
+from hubconv_core.phrases import Phrase
+from hubconv_core.plan import Item
+from hubconv_core.schemes.fp8 import TensorScaledFp8
+from hubconv_core.schemes.int8 import ROTATION_GROUP, Int8
+from hubconv_core.schemes.microscaled import Dialect
+from hubconv_core.schemes.mxfp8 import MXFP8_DESCRIPTION, Mxfp8
+from hubconv_core.schemes.nvfp4 import Nvfp4, describe_nvfp4
+from hubconv_core.source.model import Part
+from hubconv_core.tables.schemes import FP8, FP8_E5M2, INT8, INT8_CONVROT, MXFP8, NVFP4
+from hubconv_core.tensor import Tensor
+from hubconv_core.views import constant
+from hubconv_core.writers.base import NewWriter
+from hubconv_core.writers.linear import LinearWriter
+
+_DIALECT = Dialect(label="comfyui", swizzles_scales=True, even_column_is_high=True)
+
+
+class _MarkedWriter(LinearWriter):
+    def marked(self, encoder: Encoder, **settings: object) -> Encoder:
+        """Adds the marker, which is what makes ComfyUI apply a layer's scales."""
+        return _with_marker(encoder, json.dumps({"format": self.order.scheme.marker, **settings}))
+
+    def check_takes_input_scales(self) -> None:
+        """ComfyUI applies them."""
+
+    def input_scale_tensor(self, scale: float) -> Tensor:
+        return constant("input_scale", scale)
+
+    def item_for(self, part: Part, tensor: Tensor) -> Item:
+        item = super().item_for(part, tensor)
+        is_packed = item.specs[0].shape != tensor.shape
+        if is_packed and _globs(part.family.measured_by_comfyui).match(tensor.name, part.match.prefix):
+            return Item(tensor, kept="ComfyUI detects the model by its width")
+        return item
+
+
+# These two are asked once for each tensor, and there are only a few different answers.
+_globs = cache(Globs)
+
+
+@cache
+def _with_marker(encoder: Encoder, marker: str) -> Encoder:
+    return WithExtras(encoder, (Tensor.of_file(MemoryBlob("comfy_quant", memoryview(marker.encode()))),))
+
+
+class _Fp8(_MarkedWriter):
+    @property
+    def weights_description(self) -> str:
+        return f"{self.order.scheme.torch_name}, with one scale per tensor"
+
+    def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
+        encoder = TensorScaledFp8(self.order.scheme.dtype)
+        if self.order.recipe.calibration:
+            return self.marked(encoder)
+        # With no calibrated input scale, an fp8 matmul would cast activations unscaled and could saturate.
+        return self.marked(encoder, full_precision_matrix_mult=True)
+
+
+class _Int8(_MarkedWriter):
+    weights_description = "int8, with one scale per row"
+
+    def check_takes_input_scales(self) -> None:
+        raise HubconvError(
+            Phrase("ComfyUI scales int8 inputs as it runs, so --calibration would do nothing."),
+            "Leave it out.",
+        )
+
+    def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
+        return self.marked(Int8())
+
+
+class _RotatedInt8(_Int8):
+    weights_description = (
+        f"int8, with one scale per row, after a Hadamard rotation where the width divides by {ROTATION_GROUP}"
+    )
+
+    def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
+        if weight.shape[1] % ROTATION_GROUP:
+            return super().encoder_for(part, weight)
+        return self.marked(Int8(rotates=True), convrot=True, convrot_groupsize=ROTATION_GROUP)
+
+
+class _Nvfp4(_MarkedWriter):
+    @property
+    def weights_description(self) -> str:
+        return describe_nvfp4(searches=self._searches)
+
+    def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
+        return self.marked(Nvfp4(dialect=_DIALECT, searches=self._searches))
+
+    @property
+    def _searches(self) -> bool:
+        return self.order.recipe.scale_search is not False
+
+
+class _Mxfp8(_MarkedWriter):
+    weights_description = MXFP8_DESCRIPTION
+
+    def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
+        return self.marked(Mxfp8(_DIALECT))
+
+
+QUANTIZED_WRITERS: dict[str, NewWriter] = {
+    FP8.name: _Fp8,
+    FP8_E5M2.name: _Fp8,
+    INT8.name: _Int8,
+    INT8_CONVROT.name: _RotatedInt8,
+    NVFP4.name: _Nvfp4,
+    MXFP8.name: _Mxfp8,
+}

@@ -1,0 +1,69 @@
+"""diffusers: pipelines and their components, and a denoiser's GGUF. It applies no scales."""
+
+from hubconv_core.loaders.base import NO_TRANSFORMS, Fit, Loader
+from hubconv_core.loaders.diffusers.usage import gguf_usage, safetensors_usage
+from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
+from hubconv_core.loaders.snippets import Location
+from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.source.model import Model
+from hubconv_core.tables.targets import GGUF_TARGETS, TARGETS, Container, Target
+from hubconv_core.transforms.chain import LoaderTransforms
+from hubconv_core.transforms.comfy_names import needs_renaming, without_prefix
+from hubconv_core.transforms.renaming import to_diffusers_names
+from hubconv_core.writers.base import Writer
+from hubconv_core.writers.layout import Layout
+from hubconv_core.writers.order import Order
+from hubconv_core.writers.unscaled import UNSCALED_FP8_WRITERS
+from hubconv_core.writers.whole_model import COPY_AND_CAST_WRITERS
+
+
+def _gguf_writer(order: Order) -> Writer:
+    # Other targets never pay for importing gguf.
+    from hubconv_core.loaders.diffusers.gguf_writer import DiffusersGgufWriter
+
+    return DiffusersGgufWriter(order)
+
+
+def _with_bare_diffusers_names(model: Model) -> Model:
+    parts = []
+    for part in map(without_prefix, model.parts):
+        # Without a table of names they stay, and diffusers converts them as it loads.
+        if part.family.renames and not part.match.has_diffusers_names and not needs_renaming(part):
+            part = part.with_tensors(to_diffusers_names(part.checkpoint.tensors, part.family))
+        parts.append(part)
+    return model.with_parts(parts)
+
+
+class Diffusers(Loader):
+    writers = {
+        **UNSCALED_FP8_WRITERS,
+        **COPY_AND_CAST_WRITERS,
+        **{target.name: _gguf_writer for target in GGUF_TARGETS},
+    }
+    layout = Layout()
+    library_name = "diffusers"
+    keeps_source_layout = True
+
+    def fit(self, model: Model, target: Target) -> Fit | str:
+        if target.container is Container.GGUF:
+            return "diffusers does not read this model as GGUF" if is_for_llama_cpp(model) else Fit.ON_REQUEST
+        part = model.primary_parts[0]
+        if model.is_pipeline or (part.is_diffusers and not part.folder):
+            return Fit.OWN_LIBRARY
+        return "diffusers needs a pipeline, or a component with its config.json and diffusers' names"
+
+    def transforms(self, target: Target) -> LoaderTransforms:
+        if target.container is Container.GGUF:
+            return LoaderTransforms(finishing=(_with_bare_diffusers_names,))
+        return NO_TRANSFORMS
+
+    def usage(self, record: OutputRecord, location: Location) -> str:
+        if TARGETS[record.target].container is Container.GGUF:
+            return gguf_usage(record, location)
+        return safetensors_usage(record, location)
+
+    def is_part_of_pipeline(self, record: OutputRecord) -> bool:
+        return True
+
+
+LOADER = Diffusers()

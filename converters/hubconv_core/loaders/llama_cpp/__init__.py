@@ -1,0 +1,44 @@
+"""llama.cpp, and the apps that are built on it: language models as GGUF.
+
+Its parts are imported at first use, so that other targets never pay for importing gguf.
+"""
+
+from hubconv_core.loaders.base import Fit, Loader
+from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
+from hubconv_core.loaders.llama_cpp.usage import llama_cpp_usage
+from hubconv_core.loaders.snippets import Location
+from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.source.model import Model
+from hubconv_core.tables.targets import GGUF_TARGETS, Container, Target
+from hubconv_core.transforms.chain import LoaderTransforms
+from hubconv_core.writers.base import Writer
+from hubconv_core.writers.layout import Layout
+from hubconv_core.writers.order import Order
+
+
+def _writer(order: Order) -> Writer:
+    from hubconv_core.loaders.llama_cpp.gguf_writer import LlamaCppWriter
+
+    return LlamaCppWriter(order)
+
+
+class LlamaCpp(Loader):
+    writers = {target.name: _writer for target in GGUF_TARGETS}
+    layout = Layout()
+    library_name = "gguf"
+
+    def fit(self, model: Model, target: Target) -> Fit | str:
+        if target.container is not Container.GGUF:
+            return "llama.cpp reads only GGUF"
+        return Fit.AS_IT_IS if is_for_llama_cpp(model) else "llama.cpp does not read this model as GGUF"
+
+    def transforms(self, target: Target) -> LoaderTransforms:
+        from hubconv_core.loaders.llama_cpp.conversion import as_llama_cpp_model
+
+        return LoaderTransforms(finishing=(as_llama_cpp_model,))
+
+    def usage(self, record: OutputRecord, location: Location) -> str:
+        return llama_cpp_usage(record, location)
+
+
+LOADER = LlamaCpp()

@@ -1,0 +1,34 @@
+"""The transform from a transformers model to llama.cpp's language model and its companions."""
+
+from dataclasses import replace
+
+from hubconv_core.loaders.llama_cpp.architectures import architecture_for
+from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint
+from hubconv_core.loaders.llama_cpp.settings import Settings
+from hubconv_core.source.model import Model, refuse_quantized
+
+# What `--component` calls the language model, where it has companions.
+LANGUAGE_MODEL = "backbone"
+
+
+def as_llama_cpp_model(model: Model) -> Model:
+    part = model.parts[0]
+    if part.weights.format == "gguf":
+        # Its keys carry over unchanged, so any architecture can be requantized.
+        checkpoint = replace(part.checkpoint, fields=part.weights.checkpoint.fields)
+        return model.with_parts([replace(part, checkpoint=checkpoint)])
+    refuse_quantized(part)
+    config = Settings(part.config)
+    kind = architecture_for(config)
+    chosen = model.chosen_gguf_component
+    result = model.with_parts([])
+    if chosen in (None, LANGUAGE_MODEL):
+        architecture = kind.from_config(config)
+        checkpoint = language_model_checkpoint(architecture.own_tensors(part), architecture, model.side_files)
+        result = model.with_parts([replace(part, checkpoint=checkpoint)], *architecture.notes)
+    companions = {
+        companion.name: replace(part, checkpoint=companion.build(part, model))
+        for companion in kind.companions
+        if chosen in (None, companion.name)
+    }
+    return replace(result, companions=companions)

@@ -1,0 +1,1 @@
+"""A tokenizer's files as the `tokenizer.*` keys of a GGUF."""

@@ -1,0 +1,120 @@
+"""Finds llama.cpp's name for the way that a tokenizer.json cuts text, from what the file says it does.
+
+The names are those of src/llama-vocab.cpp in llama.cpp b9222.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hubconv_core.errors import HubconvError
+
+SPACE = "▁"
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _by_words(digits: str, letters: str = r"\p{L}", signs: str = r"[^\s\p{L}\p{N}]") -> tuple[str]:
+    return (rf"(?i:{_CONTRACTIONS})|{_LEAD}{letters}+|{digits}| ?{signs}+[\r\n]*|{_BLANKS}",)
+
+
+def _by_case(digits: str, ending: str = "") -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}",)
+
+
+_DEEPSEEK_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS
+)
+# The patterns that cut in turn, and whether a word that is in the vocabulary skips the merges.
+BYTE_LEVEL: dict[str, tuple[tuple[str, ...], bool]] = {
+    "gpt-2": ((_GPT2,), False),
+    "smollm": ((_DIGIT, _GPT2), False),
+    "llama-bpe": (_by_words(_THREE_DIGITS), True),
+    "dbrx": (_by_words(_THREE_DIGITS), False),
+    "qwen2": (_by_words(_DIGIT), False),
+    "qwen35": (_by_words(_DIGIT, r"[\p{L}\p{M}]", r"[^\s\p{L}\p{M}\p{N}]"), False),
+    "tekken": (_by_case(_DIGIT), True),
+    "gpt-4o": (_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTIONS})?"), False),
+    "deepseek-v3": ((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK_WORDS), False),
+    "deepseek-coder": (
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT),
+        False,
+    ),
+}
+CASE_SENSITIVE = ("tekken", "gpt-4o")
+
+
+def steps(stage: Any) -> Iterator[Mapping[str, Any]]:
+    """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
+    if stage and stage["type"] == "Sequence":
+        for inner in stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or ():
+            yield from steps(inner)
+    elif stage:
+        yield stage
+
+
+def is_byte_level(tokenizer: Mapping[str, Any]) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps(tokenizer.get("pre_tokenizer")))
+
+
+def byte_level_name(tokenizer: Mapping[str, Any]) -> str:
+    for step in steps(tokenizer.get("normalizer")):
+        # llama.cpp does not normalize. Nearly all text is in NFC already.
+        if step["type"] != "NFC":
+            raise no_equal(f"the normalizer {step['type']}")
+    patterns = tuple(pattern for step in steps(tokenizer["pre_tokenizer"]) for pattern in _patterns(step))
+    skips_merges = bool(tokenizer["model"].get("ignore_merges"))
+    for name, known in BYTE_LEVEL.items():
+        if known == (patterns, skips_merges):
+            return name
+    raise no_equal(
+        f"the split {' then '.join(patterns)[:300] or 'of nothing'}, with ignore_merges {skips_merges}"
+    )
+
+
+def _patterns(step: Mapping[str, Any]) -> list[str]:
+    kind = step["type"]
+    if kind == "ByteLevel" and not step.get("add_prefix_space"):
+        return [_GPT2] if step.get("use_regex", True) else []
+    if kind == "Digits" and step.get("individual_digits"):
+        return [_DIGIT]
+    # Keeping only the matches is the same, for patterns that match all text.
+    if kind == "Split" and (step["behavior"], bool(step.get("invert"))) in (
+        ("Isolated", False),
+        ("Removed", True),
+    ):
+        return [step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")]
+    raise no_equal(f"these settings of the pre-tokenizer {kind}")
+
+
+def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
+    """For a vocabulary in SentencePiece's style, which marks spaces and does not cut the text."""
+    adds = marks = False
+    for step in (*steps(tokenizer.get("normalizer")), *steps(tokenizer.get("pre_tokenizer"))):
+        kind, on_space = step["type"], step.get("pattern") == {"String": " "}
+        if kind == "Prepend" and step["prepend"] == SPACE:
+            adds = True
+        elif kind == "Replace" and on_space and step["content"] == SPACE:
+            marks = True
+        elif kind == "Metaspace" and not (
+            step.get("split", True) and any(SPACE in token[1:] for token in tokenizer["model"]["vocab"])
+        ):
+            marks, adds = True, step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+        elif not (kind == "Split" and on_space and marks):
+            raise no_equal(f"these settings of {kind} before a SentencePiece vocabulary")
+    if not marks:
+        raise no_equal("BPE on plain characters")
+    return bool(adds)
+
+
+def no_equal(what: str) -> HubconvError:
+    return HubconvError(
+        f"This tokenizer uses {what}. hubconv knows no equal of that in llama.cpp, which would feed the "
+        "model other tokens than it was trained on.",
+        "Choose a target other than GGUF.",
+    )

@@ -1,0 +1,59 @@
+"""The hash by which receipts of hubconv 0.1.0 are matched. Nothing that goes into it may change."""
+
+import hashlib
+from collections.abc import Mapping
+
+from hubconv_core.plan import Output
+from hubconv_core.receipt.fingerprint import digest_of
+from hubconv_core.receipt.records import OutputRecord
+
+# The built-in families' hashes at that release. A later change to their rules shows in the headers.
+_FAMILY_HASHES = {
+    "bert": "187b17a6d847883380b37686b8cbe1e9607ea93a8b05ddf8c440e4a6418677ad",
+    "flux-2": "c8b162cc48edd7f4ae91c73d6bf6079af8316682d44ee8442bd24874a5407d3a",
+    "flux": "e7cb58df25fa54053c3ec15a41c38d6d9a6c23fa922ba42b8ea76d8f37b2ba52",
+    "generic-transformers": "99be9ceb2d954b56578840a195250ac2dc4331565e29ba7b193a11ba83ea961e",
+    "generic": "f5e4e94e7e1e994de7053cb1823fa514f98e4f72e70705138be6b6db1031027e",
+    "gpt2": "13b8c9974907ffcf4bc92b58735ea9f5f1487b8277dab87377faa04bd9f64919",
+    "hunyuan-video": "fcfc107da4a06e2bc879db8f9e0aa414bdf8b253d1f4b93677ef6d34d694469b",
+    "joyai-image": "df84b1ef635100cbad3408351304b7ab5944fc929bb771319801d51f11d9db44",
+    "llm": "5af8831faa79ecaa255d1cc52ddb4b5246cd6c32475592c36034ee07eb6b648a",
+    "ltx-2": "b9e147d2d825ce3da3019ae10cab49b39de618000d25a367d02eff79c6fa03f3",
+    "ltx-video": "149da8e3604acf7ad85d285cba2c4397ffc594fe2a590ea2a883c478e9db21fc",
+    "mixtral": "5549c021327525fa412f61325da61b79ef0ff8688faf8894af65958d6a6135db",
+    "qwen-image": "48c7153243d6f0f0e5f754c639e4046bacd1c40298e43de1a6a5944f1349d986",
+    "sd3": "3e3b5bfd267aa2d76bdcbc46b6d325d20d12038affe98d43ddbc4090beb9fd89",
+    "sdxl": "dc8771551cdf9c42c0009a98a9de0deef5d18778e32e37a6f290b55eef3f34d0",
+    "t5": "4687cf80d3c111d4af56413e1637d25a66ffc52d853a71aab9afdd2d3305accf",
+    "vit": "e266785c2f0ed8f9e0bdccb301733f9443bab0f56a8f7c83d058eee80e87e0ac",
+    "wan": "a95e1217b426692ad640a285f458bce2c1b2f726b1a7b2a6cb37b0d9547f350a",
+    "whisper": "08ab2a819e4bd9a6cceaa922c26ee1a16c4736e73b08b673a9065de6e62f5819",
+    "z-image": "5d6141861b00e136404dba53e0ec3a38ca9cdef2905545124e9f22c48d18b9c2",
+}
+
+
+def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mapping[str, str]) -> str | None:
+    """Gives what that release stored as `inputs`: a hash of the options, the headers and the source's files.
+
+    `hashes` are the Hub's, by path. Every encoder was then at its first revision.
+    """
+    others = [(record.base, 1.0)] if record.base else []
+    others += [(lora.source, lora.strength) for lora in record.loras]
+    if not hashes or not all(other.commit for other, _ in others):
+        return None
+    options = record.model_dump(include={"options"}, exclude_defaults=True)["options"]
+    options.pop("family_rules", None)
+    if (family := options.pop("family", None)) in _FAMILY_HASHES:
+        options["family_sha256"] = _FAMILY_HASHES[family]
+    source = record.source
+    recipe = {
+        "target": output.target,
+        "loader": output.loader,
+        "options": options,
+        "weights": sorted(file.path for file in output.files if file.part),
+        "selection": [source.name, source.file, source.component],
+        "others": [[other.name, other.commit, other.file, other.component, share] for other, share in others],
+    }
+    heads = [hashlib.sha256(file.head).hexdigest() for file in output.files]
+    blobs = {extent.blob for item in output.items for extent in item.tensor.planned_reads()}
+    return digest_of([recipe, heads, {blob.name: hashes.get(blob.name) for blob in blobs}])

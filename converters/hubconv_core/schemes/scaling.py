@@ -1,0 +1,34 @@
+"""What the encoders of scaled schemes share."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.encoder import Chunk, Deviation, beside, not_finite
+from hubconv_core.tensor import Spec
+
+
+def scales_for(peaks: ArrayLike, largest: float) -> Floats:
+    # Non-finite peaks get scale 1 too; the kernel then finds the value, and the job fails.
+    peaks = np.array(peaks, np.float32, ndmin=1)
+    scales = np.where(np.isfinite(peaks) & (peaks != 0), peaks, np.float32(largest)) / np.float32(largest)
+    return np.maximum(scales, np.finfo(np.float32).tiny, dtype=np.float32)
+
+
+def row_scale_spec(weight: Spec) -> Spec:
+    return beside(weight, "weight_scale", "BF16" if weight.dtype == "BF16" else "F32", (weight.shape[0], 1))
+
+
+def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Bytes]:
+    """And their bytes. The loader casts scales to the model's dtype, which is exact for bf16 values."""
+    bits = (scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
+    stored = (bits >> 16).astype(np.uint16) if weight.dtype == "BF16" else bits
+    return bits.view(np.float32), stored.view(np.uint8)
+
+
+def measured(chunk: Chunk, noise: float, signal: float, clamped: int = 0) -> Deviation:
+    if not math.isfinite(signal):
+        raise not_finite(chunk.tensor.name)
+    return Deviation(noise, signal, clamped)

@@ -1,0 +1,201 @@
+"""The table of options, in groups. Each option of `hubconv convert` is declared here, once.
+
+The command line, validation, jobs files, the receipt, the card's command and the reference derive from it.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from hubconv_core.errors import UsageError
+from hubconv_core.phrases import Phrase
+from hubconv_core.tables.loaders import find_loader
+from hubconv_core.tables.option import Kind, declare
+from hubconv_core.tables.schemes import GGUF_SCHEMES
+from hubconv_core.tables.targets import Container, Target, find_target
+
+# A given file is an address in a request, a blob for the planner, and a name with a hash in the receipt.
+File = TypeVar("File")
+
+
+def split_lora(text: str) -> tuple[str, float]:
+    """Splits `SOURCE[:STRENGTH]`. The source may hold colons of its own."""
+    source, colon, strength = text.strip().rpartition(":")
+    if not colon or not re.fullmatch(r"[-+\d.,e\s]*|\s*[-+]?(nan|inf)", strength, re.IGNORECASE):
+        source = text
+        strength = "1"
+    if not source.strip() or not re.fullmatch(r"[-+]?(\d{1,6}\.?\d*|\.\d+)([eE]-\d)?", strength.strip()):
+        raise UsageError(
+            Phrase("--lora takes a source and perhaps a strength, with a decimal point, as in org/style:0.8.")
+        )
+    return source.strip(), float(strength)
+
+
+def split_tensor_type(text: str) -> tuple[str, str]:
+    """Splits `GLOB=TYPE`, and gives the type in upper case."""
+    glob, _, dtype = text.rpartition("=")
+    dtype = dtype.strip().upper()
+    if not glob.strip() or dtype not in GGUF_SCHEMES:
+        raise UsageError(Phrase("--tensor-type takes GLOB=TYPE, with one of: {}.", ", ".join(GGUF_SCHEMES)))
+    return glob.strip(), dtype
+
+
+def _tidy_targets(entries: tuple[str, ...]) -> tuple[str, ...]:
+    names = [name for entry in entries for name in entry.split(",") if name.strip()]
+    return tuple(dict.fromkeys(find_target(name).name for name in names))
+
+
+def _tidy_loras(loras: tuple[str, ...]) -> tuple[str, ...]:
+    for lora in loras:
+        split_lora(lora)
+    return tuple(lora.strip() for lora in loras)
+
+
+def _tidy_repo_path(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("./").strip("/")
+
+
+def _tidy_globs(globs: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted({glob.strip() for glob in globs}))
+
+
+def _tidy_tensor_types(entries: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple("=".join(split_tensor_type(entry)) for entry in entries)
+
+
+def _is_gguf(target: Target) -> bool:
+    return target.container is Container.GGUF
+
+
+def _takes_input_scales(target: Target) -> bool:
+    return target.scheme is not None and target.scheme.calibrated_as is not None
+
+
+def _has_optional_search(target: Target) -> bool:
+    return target.scheme is not None and target.scheme.has_optional_search
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """What to write, and where."""
+
+    to: tuple[str, ...] = declare(
+        Kind.TEXTS,
+        "The format to write. Repeat it, or use commas, for several from one read.",
+        metavar="TARGET",
+        is_required=True,
+        tidy=_tidy_targets,
+    )
+    output: Path | None = declare(
+        Kind.LOCAL_PATH,
+        "A folder, or one weights file. Default: ./NAME-TARGET.",
+        metavar="PATH",
+        short_flag="-o",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """Which model to take from the source, and what to add to it."""
+
+    source: str = declare(
+        Kind.PLACE, "org/model, org/model@rev, a Hub URL, hf://... or a local path.", is_positional=True
+    )
+    loader: str | None = declare(
+        Kind.TEXT,
+        "The program that will load the result. The default follows from the source.",
+        metavar="LOADER",
+        tidy=find_loader,
+    )
+    revision: str | None = declare(Kind.TEXT, "Branch, tag or commit of a Hub source.", metavar="REV")
+    file: str | None = declare(
+        Kind.TEXT, "The weights file to take from the source.", metavar="PATH", tidy=_tidy_repo_path
+    )
+    component: str | None = declare(
+        Kind.TEXT, "The folder to take from the source.", metavar="NAME", tidy=_tidy_repo_path
+    )
+    family: str | None = declare(
+        Kind.PLACE, "Use these layer rules in place of the detected ones.", metavar="NAME|FILE"
+    )
+    onto: str | None = declare(Kind.PLACE, "Fill in what a fine-tune lacks from this base.", metavar="BASE")
+    lora: tuple[str, ...] = declare(
+        Kind.PLACES,
+        "Bake in a LoRA. Repeat it for several.",
+        metavar="SOURCE[:STRENGTH]",
+        most=32,
+        tidy=_tidy_loras,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Generic[File]):
+    """The options that change an output's bytes. Writers read them, and the receipt records them."""
+
+    keep: tuple[str, ...] = declare(
+        Kind.TEXTS, "Leave these tensors as they are.", metavar="GLOB", tidy=_tidy_globs
+    )
+    exclude: tuple[str, ...] = declare(
+        Kind.TEXTS, "Leave these tensors out, unread.", metavar="GLOB", tidy=_tidy_globs
+    )
+    tensor_type: tuple[str, ...] = declare(
+        Kind.TEXTS,
+        "A GGUF type for these tensors. The last match wins.",
+        metavar="GLOB=TYPE",
+        tidy=_tidy_tensor_types,
+        concerns=_is_gguf,
+    )
+    arch: str | None = declare(
+        Kind.TEXT,
+        "The GGUF architecture of an unknown denoiser.",
+        metavar="NAME",
+        tidy=str.lower,
+        concerns=_is_gguf,
+    )
+    imatrix: File | None = declare(
+        Kind.GIVEN_FILE, "An importance matrix from llama-imatrix.", metavar="FILE", concerns=_is_gguf
+    )
+    calibration: File | None = declare(
+        Kind.GIVEN_FILE,
+        "A file from `hubconv calibrate`, to quantize activations too.",
+        metavar="FILE",
+        concerns=_takes_input_scales,
+    )
+    max_shard_size: int | None = declare(
+        Kind.SIZE,
+        "The largest shard, such as 2GB or 500MiB. Default: 5GB, where the loader reads safetensors shards.",
+        metavar="SIZE",
+        makes_another_result=False,
+    )
+    scale_search: bool | None = declare(
+        Kind.SWITCH,
+        "Choose each NVFP4 block's scale by its error. Default: on, except for modelopt.",
+        concerns=_has_optional_search,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishingOptions:
+    """Where on the Hub a result goes, and whether anything may be written or replaced."""
+
+    push: bool = declare(Kind.FLAG, "Publish to a repo of yours on the Hub.")
+    pr: bool = declare(Kind.FLAG, "Open a pull request on the source, or on --repo.")
+    repo: str | None = declare(Kind.TEXT, "The repo to publish to. Default: YOU/NAME-TARGET.", metavar="ID")
+    private: bool = declare(Kind.FLAG, "Make the repo private.")
+    public: bool = declare(Kind.FLAG, "Make the repo public, even if the source is private or gated.")
+    gated: bool = declare(Kind.FLAG, "Make the repo public, with downloads that you approve.")
+    overwrite: bool = declare(Kind.FLAG, "Always do the work, and replace files that are in the way.")
+    dry_run: bool = declare(Kind.FLAG, "Print the plan, with exact sizes, reading only headers.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningOptions:
+    """How the work is done. These change no output."""
+
+    threads: int | None = declare(
+        Kind.COUNT, "The number of workers. Default: all cores.", metavar="N", most=256
+    )
+
+
+# In the order that `--help` and the reference show them.
+CONVERT_GROUPS = (OutputOptions, SourceOptions, Recipe, PublishingOptions, RunningOptions)

@@ -1,0 +1,77 @@
+"""The targets: what `--to` can name. Each is a scheme, a mix of GGUF's schemes, or a copy."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from hubconv_core.errors import UsageError
+from hubconv_core.tables.mixes import MIXES, Mix
+from hubconv_core.tables.schemes import FP16, SCHEMES, Scheme, Scope
+
+
+class Container(Enum):
+    """A kind of weights file, by its suffix."""
+
+    SAFETENSORS = ".safetensors"
+    GGUF = ".gguf"
+    PNG = ".png"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    summary: str
+    container: Container
+    # What most tensors are stored as. None if they are copied, which works for a quantized source too.
+    scheme: Scheme | None = None
+    mix: Mix | None = None
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def quantizes(self) -> bool:
+        return self.scheme is not None and self.scheme.quantizes
+
+    @property
+    def format(self) -> str:
+        return format_of(self.name)
+
+
+def format_of(target: str) -> str:
+    """Gives the name that folders and repos get: `gguf` for `gguf:q8_0`, and otherwise the target's own."""
+    return target.partition(":")[0]
+
+
+def targets_for(scope: Scope) -> list[Target]:
+    """Gives the safetensors targets whose scheme is used for those tensors."""
+    return [target for target in _SCHEME_TARGETS if target.scheme and target.scheme.scope is scope]
+
+
+_SCHEME_TARGETS = [
+    Target(scheme.name, scheme.summary, Container.SAFETENSORS, scheme, aliases=scheme.aliases)
+    for scheme in SCHEMES.values()
+    if scheme.scope is not Scope.GGUF_MATRICES
+]
+PLAIN_COPY = Target("safetensors", "The same tensors, copied or resharded", Container.SAFETENSORS)
+COMFY_COPY = Target(
+    "comfy", "The same tensors in one file, under the names that ComfyUI detects", Container.SAFETENSORS
+)
+PICTURE_TARGET = Target("png", "A picture with one fp16 value in each pixel", Container.PNG, FP16)
+GGUF_TARGETS = [
+    Target(f"gguf:{mix.name}", f"GGUF, {mix.summary}", Container.GGUF, mix.base, mix) for mix in MIXES
+]
+TARGETS = {
+    target.name: target
+    for target in (*_SCHEME_TARGETS, PLAIN_COPY, COMFY_COPY, PICTURE_TARGET, *GGUF_TARGETS)
+}
+_SPELLINGS = {
+    **{name.replace("_", "-"): target for name, target in TARGETS.items()},
+    **{alias: target for target in TARGETS.values() for alias in target.aliases},
+    "gguf": TARGETS["gguf:q8_0"],
+}
+
+
+def find_target(name: str) -> Target:
+    """Finds a target in any letter case, with hyphens or underscores."""
+    words = [word.strip() for word in name.lower().replace("_", "-").split(":")]
+    if target := _SPELLINGS.get(":".join(words).removesuffix(":")):
+        return target
+    raise UsageError(f"There is no target called {name!r}.", f"The targets are: {', '.join(TARGETS)}.")

@@ -1,0 +1,206 @@
+"""Lays tensors out as GGUF: one file, or one set of shards, for each part."""
+
+import hashlib
+import posixpath
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import ClassVar
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, Keys, LlamaFileType
+
+from hubconv_core.errors import HubconvError, UsageError, some_of
+from hubconv_core.formats import gguf
+from hubconv_core.formats.imatrix import ImportanceMatrix, read_imatrix
+from hubconv_core.hints import Hints
+from hubconv_core.phrases import Phrase
+from hubconv_core.plan import Item, Output, PlannedFile, describe_types
+from hubconv_core.source.model import Part
+from hubconv_core.source.weight_sets import STANDARD_STEMS
+from hubconv_core.writers.base import Candidate, Writer
+from hubconv_core.writers.common import (
+    check_fits_output,
+    file_name_from,
+    hints_for,
+    no_tensor_left,
+    shards_of,
+    side_files,
+)
+from hubconv_core.writers.gguf_types import LayerRules, TypeAssignment, candidate_for
+from hubconv_core.writers.order import Order
+
+_MAX_SHARDS = 10_000
+_TYPE_IN_NAME = re.compile(r"[-_.](i?q\d\w*|b?f16|f32|fp16|fp32)$", re.IGNORECASE)
+SPLIT_KEYS = (
+    Keys.Split.LLM_KV_SPLIT_NO,
+    Keys.Split.LLM_KV_SPLIT_COUNT,
+    Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT,
+)
+
+
+class GgufWriter(Writer):
+    """A subclass gives one loader's rules."""
+
+    # The loader rejects a file with a longer tensor name.
+    max_name_bytes: ClassVar[int]
+    reads_shards: ClassVar[bool]
+
+    def __init__(self, order: Order) -> None:
+        super().__init__(order)
+        if order.target.mix is None:
+            raise ValueError(f"{order.target.name} is no GGUF target.")
+        if order.recipe.max_shard_size and (not self.reads_shards or order.file_name):
+            raise UsageError(
+                "Only llama.cpp reads a split GGUF, and only from a folder.",
+                Phrase("Leave --max-shard-size out."),
+            )
+        self.mix = order.target.mix
+        self._type_name = self.mix.name.upper()
+        self._rules = cache(self.rules_for)
+        self._notes_by_part: dict[Part, list[str]] = {}
+
+    @abstractmethod
+    def rules_for(self, part: Part) -> LayerRules: ...
+
+    @abstractmethod
+    def architecture_label(self, part: Part) -> str:
+        """Gives `general.architecture` for a part that has none, or that `--arch` relabels."""
+
+    def label_of(self, part: Part) -> str:
+        """Names the part in the receipt."""
+        return part.weights.label
+
+    def shard_limit(self, part: Part) -> int | None:
+        return self.order.recipe.max_shard_size
+
+    def name_words(self, part: Part) -> list[str]:
+        """Gives the words of the part's file name that come before the type."""
+        model = self.order.model
+        folder = posixpath.basename(part.weights.folder)
+        stem = part.weights.stem
+        if stem in STANDARD_STEMS or stem == "transformer":
+            words = [model.short_name, folder]
+        else:
+            words = [folder if len(self.parts) > 1 else "", _TYPE_IN_NAME.sub("", stem)]
+        return [*words, model.suffix.removeprefix("-")]
+
+    def notes_for(self, part: Part) -> list[str]:
+        return self._notes_by_part[part]
+
+    def hints(self) -> Hints:
+        return hints_for(self.order.model)
+
+    def imatrix_for(self, part: Part) -> ImportanceMatrix | None:
+        """Gives the importance matrix to the first part, which is the model that it was measured on."""
+        return self._imatrix if part is self.parts[0] else None
+
+    def candidates(self, part: Part) -> Iterable[Candidate]:
+        tensors = sorted(self.order.tensors(part), key=lambda tensor: tensor.position)
+        return [candidate_for(tensor, self._rules(part)) for tensor in tensors]
+
+    def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
+        assignment = TypeAssignment(self.order, part, self._rules(part), self.imatrix_for(part))
+        items = [assignment.item_for(candidate) for candidate in candidates]
+        self._notes_by_part[part] = list(assignment.notes())
+        return items
+
+    def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
+        order = self.order
+        files = [file for part, items in assigned.items() for file in self._files(part, items)]
+        check_fits_output(order, files)
+        notes = [*order.model.notes, *(note for part in assigned for note in self.notes_for(part))]
+        if order.recipe.imatrix and not self.mix.base.uses_importance and not order.recipe.tensor_type:
+            notes.append(
+                f"{self._type_name} has no scale to search, so the importance matrix changed nothing."
+            )
+        items = [item for file in files for item in file.items]
+        size = sum(item.specs[0].size for item in items)
+        bits = 8 * size / max(sum(item.tensor.count for item in items), 1)
+        is_from_gguf = self.parts[0].weights.format == "gguf"
+        return Output(
+            target=order.target.name,
+            loader=order.loader,
+            description=f"GGUF {self._type_name}: {self.mix.summary.partition(';')[0]}",
+            files=files + side_files(order, files, licences_only=True),
+            shares_folder=True,
+            source_size=sum(item.tensor.extent.size if is_from_gguf else item.tensor.size for item in items),
+            hints=replace(self.hints(), bits_per_weight=f"{bits:.2f}"),
+            notes=list(dict.fromkeys(notes)),
+            model_keys=_hash_of_keys(self.parts),
+        )
+
+    def header_fields(self, part: Part) -> dict[str, bytes]:
+        """Gives the keys of the part's file: the model's own, and those that describe this conversion."""
+        model = self.order.model
+        source = part.checkpoint.fields or part.weights.checkpoint.fields
+        fields = {
+            key: value for key, value in source.items() if key not in (*SPLIT_KEYS, Keys.General.ALIGNMENT)
+        }
+        own: dict[str, gguf.Value] = {}
+        if self.order.recipe.arch or Keys.General.ARCHITECTURE not in fields:
+            own[Keys.General.ARCHITECTURE] = self.architecture_label(part)
+        if model.suffix or part.weights.format != "gguf":
+            own[Keys.General.NAME] = model.short_name + model.suffix
+        if "config" in part.checkpoint.metadata:
+            own["config"] = part.checkpoint.metadata["config"]
+        own[Keys.General.FILE_TYPE] = int(LlamaFileType[self.mix.file_type or f"MOSTLY_{self._type_name}"])
+        own[Keys.General.QUANTIZATION_VERSION] = GGML_QUANT_VERSION
+        return fields | gguf.fields_of(own)
+
+    @cached_property
+    def _imatrix(self) -> ImportanceMatrix | None:
+        if not self.order.recipe.imatrix:
+            return None
+        imatrix = read_imatrix(self.order.recipe.imatrix)
+        if not any(name in imatrix.entries for name in self.parts[0].checkpoint.tensors):
+            raise HubconvError(
+                f"{imatrix.name} names no tensor of {self.order.model.name}.",
+                "Run llama-imatrix on this model.",
+            )
+        return imatrix
+
+    def _files(self, part: Part, items: Sequence[Item]) -> Iterator[PlannedFile]:
+        self._check_names(part, items)
+        fields = self.header_fields(part)
+        name = file_name_from([*self.name_words(part), self._type_name], "-")
+        limit = self.shard_limit(part)
+        first_head = len(gguf.header(fields, [item.specs[0] for item in items])) if limit else 0
+        shards = shards_of(items, limit, first_head)
+        if len(shards) > _MAX_SHARDS:
+            raise UsageError(f"That makes over {_MAX_SHARDS:,} files.", Phrase("Raise --max-shard-size."))
+        if len(shards) == 1:
+            yield self._file(self.order.file_name or f"{name}.gguf", fields, part, items)
+            return
+        for number, shard in enumerate(shards):
+            counts = (np.uint16(number), np.uint16(len(shards)), np.int32(len(items)))
+            split = gguf.fields_of(dict(zip(SPLIT_KEYS, counts, strict=True)))
+            path = f"{name}-{number + 1:05}-of-{len(shards):05}.gguf"
+            yield self._file(path, fields | split if number == 0 else split, part, shard)
+
+    def _file(self, path: str, fields: Mapping[str, bytes], part: Part, items: Sequence[Item]) -> PlannedFile:
+        stored = [item.specs[0] for item in items]
+        layout = [spec for item in items for spec in item.specs]
+        types = f"GGUF, {describe_types(stored)}"
+        return PlannedFile(path, gguf.header(fields, stored), items, layout, self.label_of(part), types)
+
+    def _check_names(self, part: Part, items: Sequence[Item]) -> None:
+        if not items:
+            raise no_tensor_left(part)
+        names = (item.tensor.name for item in items)
+        if too_long := [name for name in names if len(name.encode()) > self.max_name_bytes]:
+            raise HubconvError(
+                f"{self.order.loader} rejects a GGUF with names over {self.max_name_bytes} bytes, such as "
+                f"{some_of(too_long)}.",
+                Phrase("Leave them out with --exclude, or rename them."),
+            )
+
+
+def _hash_of_keys(parts: Sequence[Part]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        for key, value in part.checkpoint.fields.items():
+            total.update(key.encode() + value)
+    return total.hexdigest()

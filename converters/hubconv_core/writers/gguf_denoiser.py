@@ -1,0 +1,68 @@
+"""A denoiser as GGUF, by the rules that ComfyUI-GGUF and diffusers share."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hubconv_core.models.family import Family
+from hubconv_core.plan import Item
+from hubconv_core.source.model import Part
+from hubconv_core.tables.mixes import Mix
+from hubconv_core.tables.schemes import Scheme
+from hubconv_core.tensor import Tensor
+from hubconv_core.writers.base import Candidate
+from hubconv_core.writers.gguf import GgufWriter
+from hubconv_core.writers.gguf_types import LayerRules, Narrowest
+from hubconv_core.writers.linear import GUESSED_NOTE, check_coverage
+
+_SMALL_ELEMENTS = 1024
+_TABLE = re.compile(r"(emb(ed|edding|eddings)?|table|tokens)\.weight$")
+_VALUE = re.compile(r"(^|\.)(to_v|v|v_proj|add_v_proj)\.weight$")
+_QKV = re.compile(r"qkv(_proj)?\.weight$")
+_DOWN = re.compile(r"(down_proj|\.net\.2|mlp\.2|mlp\.fc2|ffn\.2|\.w2)\.weight$")
+
+
+@dataclass(frozen=True)
+class _DenoiserRules(LayerRules):
+    family: Family
+    mix: Mix
+
+    def obstacle(self, matrix: Tensor) -> str | None:
+        if matrix.count <= _SMALL_ELEMENTS:
+            return "small matrix"
+        return self.family.reason_to_keep(matrix, "")
+
+    def narrowest(self, tensor: Tensor, obstacle: str) -> Narrowest:
+        is_large_weight = tensor.name.endswith("weight") and tensor.count > _SMALL_ELEMENTS
+        if not is_large_weight or not 2 <= len(tensor.shape) <= 4:
+            return Narrowest.F32
+        if len(tensor.shape) == 2 and not _TABLE.search(tensor.name):
+            return Narrowest.BLOCKS
+        return Narrowest.F16
+
+    def scheme_for(self, matrix: Tensor) -> Scheme:
+        lifts = self.mix.denoiser
+        for lifted, pattern in ((lifts.qkv, _QKV), (lifts.value, _VALUE), (lifts.down, _DOWN)):
+            if lifted and pattern.search(matrix.name):
+                return lifted
+        return self.mix.base
+
+
+class DenoiserGgufWriter(GgufWriter):
+    reads_shards = False
+
+    def rules_for(self, part: Part) -> LayerRules:
+        return _DenoiserRules(part.family, self.mix)
+
+    def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
+        items = super().assign(part, candidates)
+        check_coverage(self.order, part, items)
+        return items
+
+    def notes_for(self, part: Part) -> list[str]:
+        notes = super().notes_for(part)
+        return [*notes, GUESSED_NOTE] if part.match.guessed else notes
+
+    def known_label(self, part: Part) -> str | None:
+        """Gives the architecture that the user or the family names."""
+        return self.order.recipe.arch or part.family.gguf_architecture

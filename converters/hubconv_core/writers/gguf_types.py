@@ -1,0 +1,121 @@
+"""Assigns each tensor of one GGUF file its type."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.formats.imatrix import ImportanceMatrix
+from hubconv_core.globs import Globs
+from hubconv_core.phrases import Phrase
+from hubconv_core.plan import Item
+from hubconv_core.schemes.gguf_blocks import GgufEncoder
+from hubconv_core.source.model import Part
+from hubconv_core.tables.options import split_tensor_type
+from hubconv_core.tables.schemes import BF16, FP16, FP32, GGUF_SCHEMES, Scheme
+from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
+from hubconv_core.writers.base import KEPT_BY_USER, Candidate
+from hubconv_core.writers.order import Order
+
+_INTEGERS = ("I8", "I16", "I32", "I64")
+
+
+class Narrowest(Enum):
+    """The narrowest type that a loader can read a tensor in."""
+
+    # It unpacks only the matrices that it multiplies by.
+    BLOCKS = auto()
+    F16 = auto()
+    F32 = auto()
+
+
+class LayerRules(ABC):
+    """What a loader and a mix say about the tensors of one file."""
+
+    @abstractmethod
+    def obstacle(self, matrix: Tensor) -> str | None:
+        """Says why the mix leaves this matrix unquantized, if it does."""
+
+    @abstractmethod
+    def narrowest(self, tensor: Tensor, obstacle: str) -> Narrowest:
+        """Says how far a tensor with that obstacle could still be narrowed."""
+
+    @abstractmethod
+    def scheme_for(self, matrix: Tensor) -> Scheme:
+        """Gives the mix's scheme for a matrix with no obstacle, before any fallback."""
+
+
+def candidate_for(tensor: Tensor, rules: LayerRules) -> Candidate:
+    if tensor.dtype not in FULL_PRECISION:
+        if tensor.dtype not in _INTEGERS:
+            raise HubconvError(
+                f"GGUF has no type for {tensor.name} ({tensor.dtype}).",
+                Phrase("Leave it out with --exclude."),
+            )
+        return Candidate(tensor, "not floating point")
+    if math.prod(tensor.shape[:-1]) < 2 or not tensor.count or ".bias" in tensor.name:
+        return Candidate(tensor, "bias, norm or other vector")
+    if tensor.shape[-1] > MAX_ROW_ELEMENTS:
+        return Candidate(tensor, "rows too long")
+    return Candidate(tensor, rules.obstacle(tensor))
+
+
+class TypeAssignment:
+    """Applies `--keep`, then `--tensor-type`, then the mix, and remembers what the user should be told."""
+
+    def __init__(self, order: Order, part: Part, rules: LayerRules, imatrix: ImportanceMatrix | None) -> None:
+        self._order = order
+        self._part = part
+        self._rules = rules
+        self._imatrix = imatrix
+        pairs = map(split_tensor_type, reversed(order.recipe.tensor_type))
+        self._overrides = [(Globs([glob]), GGUF_SCHEMES[dtype]) for glob, dtype in pairs]
+        self._fallbacks: Counter[Scheme] = Counter()
+        self._without_importance: list[str] = []
+
+    def item_for(self, candidate: Candidate) -> Item:
+        tensor = candidate.tensor
+        obstacle = candidate.obstacle
+        if tensor.dtype in _INTEGERS:
+            return Item(tensor, GgufEncoder(tensor.dtype), obstacle)
+        narrowest = self._rules.narrowest(tensor, obstacle) if obstacle else Narrowest.BLOCKS
+        if self._order.keeps(self._part, tensor):
+            return Item(tensor, GgufEncoder(_type_as_it_is(tensor, narrowest)), KEPT_BY_USER)
+        chosen = next((scheme for globs, scheme in self._overrides if globs.match(tensor.name)), None)
+        if not obstacle or (chosen and narrowest is Narrowest.BLOCKS):
+            return Item(tensor, self._encoder(tensor, chosen or self._rules.scheme_for(tensor)))
+        # F16 would lose range or precision that the user asked to keep.
+        stays_wide = narrowest is Narrowest.F32 or (chosen or self._order.scheme) in (FP32, BF16)
+        return Item(tensor, GgufEncoder(FP32.dtype if stays_wide else FP16.dtype), obstacle)
+
+    def notes(self) -> Iterator[str]:
+        for scheme, count in self._fallbacks.items():
+            yield f"{count:,} tensors have rows that are not whole blocks, and fell back to {scheme.dtype}."
+        if self._imatrix and self._without_importance:
+            yield (
+                f"{self._imatrix.name} has nothing for {some_of(self._without_importance)}, which got the "
+                "plain fit."
+            )
+
+    def _encoder(self, tensor: Tensor, wanted: Scheme) -> GgufEncoder:
+        scheme = wanted.fitting(tensor.shape[-1])
+        if scheme is not wanted:
+            self._fallbacks[scheme] += 1
+        importance = self._imatrix.for_tensor(tensor) if self._imatrix else None
+        # llama-imatrix measures only the layers inside blocks.
+        if not importance and scheme.quantizes and tensor.name.startswith("blk."):
+            self._without_importance.append(tensor.name)
+        return GgufEncoder(scheme.dtype, importance)
+
+
+def _type_as_it_is(tensor: Tensor, narrowest: Narrowest) -> str:
+    """Gives the tensor's own type if the loader reads it there, and otherwise F32, which is exact."""
+    own = tensor.read_dtype if is_in_blocks(tensor.read_dtype) else tensor.dtype
+    if narrowest is Narrowest.BLOCKS and own != "F64":
+        return own
+    if narrowest is Narrowest.F16 and own == FP16.dtype:
+        return own
+    return FP32.dtype
