@@ -34,10 +34,8 @@ def kernels(_folder: Path, rounds: int) -> None:
         "|\n|---|---|---|---|---|"
     )
     for dtype in [dtype for dtype, scheme in GGUF_SCHEMES.items() if scheme.quantizes]:
-        ours, theirs = (
-            partial(quantize, values.ravel(), dtype),
-            partial(ggml.quantize, llama_quantize, values, dtype),
-        )
+        ours = partial(quantize, values.ravel(), dtype)
+        theirs = partial(ggml.quantize, llama_quantize, values, dtype)
         kind = gguf.GGMLQuantizationType[dtype]
         errors = [
             np.linalg.norm(gguf.dequantize(out.ravel(), kind) - values.ravel())
@@ -51,7 +49,9 @@ def kernels(_folder: Path, rounds: int) -> None:
 
 
 def llama(folder: Path, rounds: int) -> None:
-    source, wide, out = llama_folder(folder / "llama"), folder / "f16.gguf", folder / "out"
+    source = llama_folder(folder / "llama")
+    wide = folder / "f16.gguf"
+    out = folder / "out"
     hubconv.convert(source, "gguf:f16", output=wide)
     threads = str(os.cpu_count())
     commands: dict[str, Command] = {
@@ -80,7 +80,8 @@ def llama(folder: Path, rounds: int) -> None:
 
 
 def gguf_quality(folder: Path, _rounds: int) -> None:
-    wide, imatrix = folder / "smol-f16.gguf", folder / "imatrix.gguf"
+    wide = folder / "smol-f16.gguf"
+    imatrix = folder / "imatrix.gguf"
     hubconv.convert(SMOLLM2, "gguf:f16", output=wide)
     calibration = "-f", ROOT / "LICENSE", "-c", "256", "--chunks", "8"
     subprocess.run(

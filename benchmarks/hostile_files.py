@@ -45,7 +45,8 @@ def _beside_weights(name: str, content: bytes) -> dict[str, bytes]:
     return _safetensors(b'{"a":%b}' % _TENSOR) | {name: content}
 
 
-_HEADER, _CONFIG = safetensors.MAX_HEADER_VALUES, json_file.MAX_CONFIG_VALUES
+_HEADER = safetensors.MAX_HEADER_VALUES
+_CONFIG = json_file.MAX_CONFIG_VALUES
 _STRINGS = struct.pack("<Q1sIIQ", 1, b"k", 9, 8, gguf.MAX_ARRAY_STRINGS)
 FILES: dict[str, Callable[[], dict[str, bytes]]] = {
     "safetensors: a header of 2^60 bytes": lambda: {"model.safetensors": struct.pack("<Q", 1 << 60)},

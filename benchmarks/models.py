@@ -32,7 +32,9 @@ def ltx_shapes(width: int, blocks: int) -> Shapes:
 
 def llama_folder(folder: Path, layers: int = 16) -> Path:
     """Llama 3.2 1B's sizes, with a tokenizer as large as its own."""
-    width, hidden, tokens = 2048, 8192, 128_256
+    width = 2048
+    hidden = 8192
+    tokens = 128_256
     layer: Shapes = {f"self_attn.{name}_proj": (width if name in "qo" else 512, width) for name in "qkvo"}
     layer |= {
         "mlp.gate_proj": (hidden, width),

@@ -102,7 +102,8 @@ def real_repos(folder: Path, _rounds: int) -> None:
             )
         )
         refusals = {target.target: target.refusal for target in hubconv.inspect(repo).targets}
-        expected, cells = _output(original, original), []
+        expected = _output(original, original)
+        cells = []
         for target in TARGETS:
             shutil.rmtree(folder / "out", ignore_errors=True)
             cells.append(

@@ -13,7 +13,8 @@ from benchmarks.models import llama_folder, ltx_shapes, write_bf16
 
 
 def speed(folder: Path, rounds: int) -> None:
-    source, out = write_bf16(folder / "dit.safetensors", ltx_shapes(4096, 8)), folder / "out"
+    source = write_bf16(folder / "dit.safetensors", ltx_shapes(4096, 8))
+    out = folder / "out"
     commands: dict[str, Command] = {
         "Load all, cast, save, reload": [*PEERS, "fp8", source, out / "x.safetensors"],
         "`cp`": ["cp", "--reflink=never", source, out],
@@ -27,7 +28,8 @@ def speed(folder: Path, rounds: int) -> None:
 
 
 def int8_and_nvfp4(folder: Path, rounds: int) -> None:
-    source, out = llama_folder(folder / "llama"), folder / "out"
+    source = llama_folder(folder / "llama")
+    out = folder / "out"
     for target, scheme in (("int8", "W8A16"), ("nvfp4", "NVFP4A16")):
         commands: dict[str, Command] = {
             f"llm-compressor's `model_free_ptq`, {scheme}": [
@@ -56,7 +58,8 @@ def memory(folder: Path, _rounds: int) -> None:
     }
     print("| `--to fp8` of | Tensors | Peak memory |\n|---|---|---|")
     for name, shapes in layouts.items():
-        source, out = write_bf16(folder / "dit.safetensors", shapes), folder / "out"
+        source = write_bf16(folder / "dit.safetensors", shapes)
+        out = folder / "out"
         _, megabytes = compare({name: [*HUBCONV, "convert", source, "--to", "fp8", "-o", out]}, out, 1)[name]
         print(f"| {name} | {len(shapes):,} | {megabytes:.0f} MB |")
         source.unlink()
@@ -68,11 +71,9 @@ def merge(folder: Path, rounds: int) -> None:
         name.replace(".diffusion_model", ""): shape
         for name, shape in list(shapes.items())[: len(shapes) // 2]
     }
-    base, tuned, out = (
-        write_bf16(folder / "base.safetensors", shapes),
-        write_bf16(folder / "tuned.safetensors", half),
-        folder / "out",
-    )
+    base = write_bf16(folder / "base.safetensors", shapes)
+    tuned = write_bf16(folder / "tuned.safetensors", half)
+    out = folder / "out"
     commands: dict[str, Command] = {
         "`cp` of the base": ["cp", "--reflink=never", base, out],
         "`--to comfy --onto`": [*HUBCONV, "convert", tuned, "--to", "comfy", "--onto", base, "-o", out],
@@ -84,7 +85,8 @@ def merge(folder: Path, rounds: int) -> None:
 
 
 def png(folder: Path, rounds: int) -> None:
-    source, out = folder / "model.safetensors", folder / "out"
+    source = folder / "model.safetensors"
+    out = folder / "out"
     generator = np.random.default_rng(0)
     save_file(
         {f"blocks.{n}.weight": generator.normal(0, 0.02, (1000, 1000)).astype(np.float32) for n in range(38)},
@@ -105,7 +107,8 @@ def startup(folder: Path, rounds: int) -> None:
         "`python -c pass`": [sys.executable, "-c", "pass"],
         "`hubconv --help`": [*HUBCONV, "--help"],
     }
-    small, out = write_bf16(folder / "small.safetensors", ltx_shapes(256, 1)), folder / "out"
+    small = write_bf16(folder / "small.safetensors", ltx_shapes(256, 1))
+    out = folder / "out"
     for target in ("fp8", "gguf:q4_k_m"):
         command: Command = [*HUBCONV, "convert", small, "--to", target, "-o", out / "converted"]
         commands[f"`--to {target}` of 2 MB"] = command

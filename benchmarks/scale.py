@@ -42,7 +42,9 @@ def _from_hub(hub: LoopbackHub, cache: Path, *command: str | Path) -> Command:
 
 
 def larger_than_memory(folder: Path, _rounds: int) -> None:
-    hub, source, out = LoopbackHub(), folder / "source", folder / "out"
+    hub = LoopbackHub()
+    source = folder / "source"
+    out = folder / "out"
     print("| `--to fp8` of a DiT | From | Seconds | Seconds per GB | Peak memory |\n|---|---|---|---|---|")
     for blocks in (8, 30, 60):
         source.mkdir()
@@ -75,7 +77,8 @@ def _mixture(folder: Path, tensors: int) -> Path:
         f"model.layers.{n // 1500}.mlp.experts.{n % 1500 // 3}.{('gate', 'up', 'down')[n % 3]}_proj.weight"
         for n in range(tensors)
     ]
-    count, weight_map = -(-tensors * 160 // 150_000), {}
+    count = -(-tensors * 160 // 150_000)
+    weight_map = {}
     for number in range(count):
         shapes: Shapes = dict.fromkeys(
             names[tensors * number // count : tensors * (number + 1) // count], (2048, 1024)
@@ -88,7 +91,8 @@ def _mixture(folder: Path, tensors: int) -> Path:
 
 
 def many_tensors(folder: Path, _rounds: int) -> None:
-    hub, out = LoopbackHub(), folder / "out"
+    hub = LoopbackHub()
+    out = folder / "out"
     print("| Planning `--to fp8` of | From | Seconds | Peak memory |\n|---|---|---|---|")
     for tensors in (15_000, 150_000):
         source = _mixture(folder / "mixture", tensors)
@@ -106,7 +110,8 @@ def many_tensors(folder: Path, _rounds: int) -> None:
 
 
 def slow_hub(folder: Path, rounds: int) -> None:
-    hub, out = LoopbackHub(), folder / "out"
+    hub = LoopbackHub()
+    out = folder / "out"
     _serve(hub, "lab/llama", llama_folder(folder / "llama", layers=32))
     hub.latency = _LATENCY
     commands = {

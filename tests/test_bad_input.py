@@ -136,37 +136,37 @@ def test_a_convolutional_transformers_model_is_not_cast_to_unscaled_fp8_unasked(
 
 def test_options_that_do_not_fit_the_source():
     llama_folder("source")
-    refused("--keep 'nothing' matches no tensor", keep=["*.up_proj", "nothing"])
-    refused("--exclude 'nothing' matches no tensor", exclude="nothing")
+    refused("--keep nothing matches no tensor", keep=["*.up_proj", "nothing"])
+    refused("--exclude nothing matches no tensor", exclude="nothing")
     refused("Narrow --keep", keep="*")
     refused("No tensor .* is left", to="bf16", exclude="*")
     refused("garbage from the weights file alone", output="x.safetensors")
-    refused("works --for transformers with --to fp8, fp8-plain", to="fp8-e5m2")
+    refused("transformers has no such format. It works with --for native", to="fp8-e5m2")
     refused("no component vae", component="vae")
     refused("other.safetensors is not in source", file="other.safetensors")
     refused("not a family file .*linaer", family=write("f.toml", 'title = "x"\nlinaer = []'))
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"to": "fp7"},
-        {"to": []},
-        {"source": " "},
-        {"loader": "vlm"},
-        {"max_shard_size": "big"},
-        {"max_shard_size": 0},
-        {"family": "nothing"},
-        {"revision": "main"},
-        {"file": "a", "component": "b"},
-        {"to": ["fp16", "fp32"], "output": "x.safetensors"},
-        {"output": "x.gguf"},
+        ({"to": "fp7"}, "no target called 'fp7'"),
+        ({"to": []}, "No target was chosen"),
+        ({"source": " "}, "The source is empty"),
+        ({"loader": "vlm"}, "no loader called 'vlm'"),
+        ({"max_shard_size": "big"}, "'big' is not a size"),
+        ({"max_shard_size": 0}, "max_shard_size: Input should be greater than 0"),
+        ({"family": "nothing"}, "no family or file called nothing"),
+        ({"revision": "main"}, "--revision does not apply"),
+        ({"file": "a", "component": "b"}, "--file and --component both choose"),
+        ({"to": ["fp16", "fp32"], "output": "x.safetensors"}, "do not fit in one file"),
+        ({"output": "x.gguf"}, "--output must end in .safetensors"),
     ],
     ids=str,
 )
-def test_wrong_usage(options):
+def test_wrong_usage(options, message):
     llama_folder("source")
-    refused(None, kind=UsageError, **options)
+    refused(message, kind=UsageError, **options)
 
 
 def test_an_output_that_exists():

@@ -106,7 +106,7 @@ def test_comfy_kitchen_decodes_the_comfyui_form(target, largest, prefix):
 def test_comfyui_is_refused_names_that_it_would_remap_without_their_scales():
     build("sdxl")[0].save_pretrained("source")
     for family in (None, "sdxl"):
-        with failing("This source works --for diffusers with --to fp8"):
+        with failing("It works with --for diffusers or --for native"):
             hubconv.convert("source", "fp8", loader="comfyui", family=family)
 
 

@@ -140,9 +140,9 @@ def test_an_unknown_denoiser_needs_a_label_that_comfyui_accepts():
 
 
 def test_what_gguf_refuses():
-    refused("are for GGUF", kind=hubconv.UsageError, arch="wan")
+    refused("is for GGUF", kind=hubconv.UsageError, arch="wan")
     refused("GLOB=TYPE", to="gguf", kind=hubconv.UsageError, tensor_type="x=q9")
-    refused("--tensor-type 'x' matches no", save("a.safetensors", ltx2()), "gguf", tensor_type="x=q8_0")
+    refused("--tensor-type x matches no", save("a.safetensors", ltx2()), "gguf", tensor_type="x=q8_0")
     for value, dtype, message in (
         (float("nan"), "q4_k_s", "NaN"),
         (1e9, "q4_0", "fp16 scales"),

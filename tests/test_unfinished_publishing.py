@@ -36,10 +36,10 @@ def interrupted_at(gate, before_signal=lambda: None):
 
 
 @pytest.mark.parametrize("output", [None, "out"])
-@pytest.mark.parametrize(("failing", "other"), [("FP8", "FP16"), ("FP16", "FP8")])
-def test_a_failed_target_does_not_hide_the_published_one(hub, failing, other, output):
-    hub.fail(f"model-{failing}/commit/", 400)
-    with failing(f"committing to alice/model-{failing}") as caught:
+@pytest.mark.parametrize(("broken", "other"), [("FP8", "FP16"), ("FP16", "FP8")])
+def test_a_failed_target_does_not_hide_the_published_one(hub, broken, other, output):
+    hub.fail(f"model-{broken}/commit/", 400)
+    with failing(f"committing to alice/model-{broken}") as caught:
         push("fp8,fp16", output=output)
     assert f"{other.lower()} was published to {hub.url}/alice/model-{other} (public)." in str(caught.value)
     assert hubconv.verify(f"alice/model-{other}").ok

@@ -26,7 +26,7 @@ class Blob(ABC):
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fill the whole buffer, or raise."""
+        """Fills the whole buffer, or raises."""
 
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(size)
@@ -34,7 +34,7 @@ class Blob(ABC):
         return bytes(buffer)
 
     def check_after_reading(self) -> None:  # noqa: B027
-        """Raise if what was read turns out not to be trustworthy."""
+        """Raises if what was read turns out not to be trustworthy."""
 
 
 class MemoryBlob(Blob):
@@ -97,7 +97,8 @@ def read_directly(extent: Extent) -> Bytes:
 
 
 def sha256_of(blob: Blob, on_read: Callable[[int], None] = lambda _size: None) -> str:
-    digest, step = hashlib.sha256(), 4 << 20
+    digest = hashlib.sha256()
+    step = 4 << 20
     for offset in range(0, blob.size, step):
         block = read_directly(Extent(blob, offset, min(step, blob.size - offset)))
         digest.update(block.data)

@@ -30,7 +30,7 @@ NUMPY_INTEGERS = {
 
 
 def is_in_blocks(dtype: str) -> bool:
-    """Whether it is one of GGUF's types that store a block of elements together with their scales."""
+    """Tells whether it is one of GGUF's types that store a block of elements together with their scales."""
     return dtype not in BITS
 
 
@@ -52,7 +52,8 @@ def size_of(dtype: str, count: int) -> int:
 
 def _e4m3_values() -> Floats:
     codes = np.arange(128)
-    exponent, mantissa = codes >> 3, codes & 7
+    exponent = codes >> 3
+    mantissa = codes & 7
     values = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
     values[-1] = np.nan
     return np.concatenate([values, -values]).astype(np.float32)
@@ -67,7 +68,7 @@ DECODABLE = FULL_PRECISION | _FP8_VALUES.keys() | NUMPY_INTEGERS.keys()
 
 
 def to_float32(raw: Bytes, dtype: str) -> Floats:
-    """Decode with NumPy and gguf alone, so that `verify` shares no code with the kernels.
+    """Decodes stored elements with NumPy and gguf alone, so that `verify` shares no code with the kernels.
 
     ml_dtypes could do this, but importing it can take over a second.
     """

@@ -26,11 +26,11 @@ class Chunk:
     peak: float
 
     def once(self, values: NDArray[Any]) -> Bytes:
-        """The bytes of a small tensor that goes out whole, with the first chunk."""
+        """Gives a small tensor's bytes with the first chunk, and no bytes with the others."""
         return values.view(np.uint8)[: 0 if self.elements.start else None]
 
     def rows(self) -> NDArray[Any]:
-        """In the form that kernels load."""
+        """Gives the chunk as a matrix, in the form that kernels load."""
         from hubconv_core.kernels.scalars import elements
 
         return elements(self.raw, self.tensor.read_dtype).reshape(-1, self.tensor.shape[1])
@@ -62,7 +62,7 @@ class Encoder(Procedure):
         return False
 
     def misfit(self, tensor: Spec) -> str | None:
-        """Why a Linear weight of this shape must stay as it is."""
+        """Says why a Linear weight of this shape must stay as it is, if it must."""
         return None
 
     @abstractmethod
@@ -148,7 +148,7 @@ class WithExtras(Encoder):
 
 
 def beside(weight: Spec, name: str, dtype: str, shape: tuple[int, ...]) -> Spec:
-    """Another tensor of the same layer."""
+    """Describes another tensor of the weight's layer, such as its `weight_scale`."""
     return Spec(weight.name.removesuffix("weight") + name, dtype, shape)
 
 

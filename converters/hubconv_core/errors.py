@@ -22,7 +22,7 @@ class HubconvError(Exception):
 
     @property
     def message(self) -> Phrase:
-        """The cause, the remedies, and any remarks on what the job finished or left behind."""
+        """Gives the cause, the remedies, and any remarks on what the job finished or left behind."""
         return Phrase.joining(" ", [self.cause, *self.remedies, *getattr(self, "__notes__", ())])
 
     def worded(self, wording: Wording) -> str:
@@ -55,14 +55,14 @@ def missing_extra(extra: str, purpose: str | Phrase) -> HubconvError:
 
 
 def some_of(names: Iterable[str], limit: int = 3) -> str:
-    """A list short enough for one sentence."""
+    """Lists the first few names and counts the rest, so that they fit in a sentence."""
     listed = list(names)
     shown = ", ".join(name[:200] for name in listed[:limit])
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
 
 
 def first_problem(error: "ValidationError") -> str:
-    """One of pydantic's findings, without the input, which may be huge or secret."""
+    """Words pydantic's first finding without its input, which may be huge or secret."""
     problem = error.errors(include_url=False, include_context=False, include_input=False)[0]
     message = problem["msg"].removeprefix("Value error, ")
     return f"{'.'.join(map(str, problem['loc']))}: {message}" if problem["loc"] else message

@@ -14,7 +14,7 @@ class Globs:
         self._regex = re.compile(rf"(?:{forms})(?:\.|\Z)" if forms else "(?!)")
 
     def match(self, name: str, prefix: str = "") -> bool:
-        """Whether `name` matches, with or without its wrapper `prefix`."""
+        """Tells whether `name` matches, with or without its wrapper `prefix`."""
         if self._regex.match(name):
             return True
         return bool(prefix and self._regex.match(name.removeprefix(prefix)))

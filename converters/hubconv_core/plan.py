@@ -40,7 +40,7 @@ class Assembler(ABC):
 
     @abstractmethod
     def due(self, item: Item, pieces: Sequence[Bytes]) -> list[Bytes]:
-        """What comes next in the file, now that these pieces have arrived."""
+        """Gives the bytes that come next in the file, now that these pieces have arrived."""
 
     @abstractmethod
     def ending(self) -> bytes: ...
@@ -51,7 +51,7 @@ class Assembler(ABC):
 
 @dataclass(frozen=True, eq=False)
 class PlannedFile:
-    """`head`, then the bytes of each spec in `layout`, which `items` produce."""
+    """A file of the output: `head`, and then the bytes of each spec in `layout`, which `items` produce."""
 
     path: str
     head: bytes = b""
@@ -99,7 +99,7 @@ class Output:
 
 
 def describe_types(specs: Sequence[Spec]) -> str:
-    """The element types that hold the bytes, largest share first."""
+    """Names the element types that hold the bytes, the largest share first."""
     sizes: Counter[str] = Counter()
     for spec in specs:
         sizes[spec.dtype] += spec.size

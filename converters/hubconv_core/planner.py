@@ -26,7 +26,7 @@ class Planner:
     def plan(
         self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None = None
     ) -> Output:
-        """With `file_name`, the output is that one weights file."""
+        """Plans one target's files. With `file_name`, the output is that one weights file."""
         loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)
         model = self.model_for(target, loader, one_file=file_name is not None)
         for part in model.primary_parts:
@@ -53,7 +53,7 @@ class Planner:
         )
 
     def _as_loaders_see_it(self) -> Model:
-        """A fine-tune may be recognisable only together with its base."""
+        """Gives the model after any merge, since a fine-tune may be recognisable only with its base."""
         if self._chain.base:
             return self._chain.transformed(NO_TRANSFORMS, primary_only=True, copies=False)
         return self._chain.model
@@ -74,7 +74,7 @@ class Planner:
 
 
 def _refuse_lfs_pointers(output: Output) -> None:
-    """A clone without Git LFS holds a short text in place of each large file, such as a tokenizer."""
+    """Refuses to copy the short text that a clone without Git LFS holds in place of a large file."""
     for item in output.items:
         blob = item.tensor.extent.blob
         if isinstance(blob, LocalBlob) and item.tensor.size == blob.size <= lfs.MAX_POINTER_BYTES:

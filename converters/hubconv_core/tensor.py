@@ -49,7 +49,7 @@ class Procedure(ABC):
 
     @abstractmethod
     def settings(self) -> Sequence[object]:
-        """A label that never changes, then all that the bytes depend on: tensors, procedures and literals."""
+        """Gives a fixed label, and then each tensor, procedure and literal that decides the bytes."""
 
 
 class Computed(Procedure):
@@ -62,7 +62,7 @@ class Computed(Procedure):
 
     @abstractmethod
     def inputs(self, elements: range) -> Iterable[tuple["Tensor", range]]:
-        """The runs of other tensors that it streams to make these elements."""
+        """Gives the runs of other tensors that it streams to make these elements."""
 
     @abstractmethod
     def read(self, reader: "Reader", elements: range) -> Bytes: ...
@@ -70,7 +70,11 @@ class Computed(Procedure):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor(Spec):
-    """`dtype` is what it is stored as when kept. It may be read in a wider type, so as to round only once."""
+    """A spec, and where its bytes come from.
+
+    `dtype` is what it is stored as when kept. It may be read in a wider type, so that it is rounded only
+    once.
+    """
 
     # Its bytes; for a computed tensor, those of its first input.
     extent: Extent
@@ -78,7 +82,7 @@ class Tensor(Spec):
 
     @classmethod
     def of_file(cls, blob: Blob, name: str | None = None) -> "Tensor":
-        """A whole file as one run of bytes, so that copying it is like any other step."""
+        """Treats a whole file as one run of bytes, so that copying it is like any other step."""
         return cls(name or blob.name, "U8", (blob.size,), Extent(blob, 0, blob.size))
 
     @property
@@ -87,12 +91,13 @@ class Tensor(Spec):
 
     @property
     def position(self) -> tuple[str, int, str]:
-        """Sorting by this reads each source file from front to back."""
+        """Gives a key that sorts tensors so that each source file is read from front to back."""
         return self.extent.blob.name, self.extent.offset, self.name
 
     def chunks(self) -> Iterator[range]:
-        """Runs of elements, in whole rows. They depend on the shape alone, so sums repeat exactly."""
-        count, step = self.count, CHUNK_ELEMENTS
+        """Cuts the tensor into runs of whole rows. They depend on the shape alone, so sums repeat exactly."""
+        count = self.count
+        step = CHUNK_ELEMENTS
         # A row of elements narrower than a byte may end inside one.
         has_whole_bytes = self.size >= count
         if len(self.shape) > 1 and 0 < self.shape[-1] <= MAX_ROW_ELEMENTS and has_whole_bytes:
@@ -113,13 +118,14 @@ class Tensor(Spec):
         return Extent(self.extent.blob, offset, size_of(self.dtype, len(elements)))
 
     def planned_reads(self) -> list[Extent]:
-        """Every extent that one `Reader` asks for, to go through the tensor."""
+        """Lists every extent that one `Reader` asks for as it goes through the tensor."""
         if not self.computed:
             return [self.extent]
         wholes: dict[Tensor, None] = {}
         streamed = list(self._trace(range(self.count), wholes))
         # A reader's wholes stream their own inputs once each, and may need further wholes.
-        once, traced = [], set()
+        once = []
+        traced = set()
         while pending := [tensor for tensor in wholes if tensor not in traced]:
             traced.update(pending)
             once += [extent for tensor in pending for extent in tensor._trace(range(tensor.count), wholes)]

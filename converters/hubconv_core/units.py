@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) *(?:([kmgt])(i?))?b?")
 
 
 def parse_size(text: str) -> int:
-    """`5GB` is decimal, as on the Hub; `5GiB` is binary."""
+    """Reads a size as a number of bytes. `5GB` is decimal, as on the Hub; `5GiB` is binary."""
     found = _SIZE.fullmatch(text.strip().lower())
     if found:
         power = "kmgt".index(found[2]) + 1 if found[2] else 0

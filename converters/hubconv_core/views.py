@@ -30,7 +30,8 @@ class _Joined(Computed):
 
     def inputs(self, elements: range) -> Iterator[Run]:
         for index in range(bisect_right(self._starts, elements.start) - 1, len(self._runs)):
-            (tensor, run), start = self._runs[index], self._starts[index]
+            (tensor, run) = self._runs[index]
+            start = self._starts[index]
             if start >= elements.stop:
                 return
             if overlap := run[max(elements.start - start, 0) : elements.stop - start]:
@@ -56,7 +57,9 @@ def joined(name: str, shape: tuple[int, ...], runs: Sequence[Run]) -> Tensor:
 
 class _Reordered(Computed):
     def __init__(self, tensor: Tensor, unit: int, order: Permutation) -> None:
-        self._tensor, self._unit, self._order = tensor, unit, order
+        self._tensor = tensor
+        self._unit = unit
+        self._order = order
         self.dtype = tensor.read_dtype
 
     def _origins(self, elements: range) -> Permutation:
@@ -88,7 +91,10 @@ class _Reordered(Computed):
 
 
 def reordered(tensor: Tensor, unit: int, order: Permutation) -> Tensor:
-    """Runs of `unit` elements, which must tile a row, taken in an order that repeats along the tensor."""
+    """Takes runs of `unit` elements in another order, which repeats along the tensor.
+
+    They must tile a row.
+    """
     return replace(tensor, computed=_Reordered(tensor, unit, order))
 
 
@@ -97,7 +103,8 @@ class _Mapped(Computed):
     _PROBES = np.array([-1.5, -0.25, 0, 0.5, 3], np.float32)
 
     def __init__(self, tensor: Tensor, function: Callable[[Floats], Floats]) -> None:
-        self._tensor, self._function = tensor, function
+        self._tensor = tensor
+        self._function = function
 
     def settings(self) -> Sequence[object]:
         # A function is known by what it gives, to as many digits as every CPU agrees on.
@@ -123,7 +130,7 @@ def constant(name: str, values: ArrayLike) -> Tensor:
 
 
 def stored_as(tensor: Tensor, dtype: str) -> Tensor:
-    """Its values stay exact until a target writes them."""
+    """Gives the tensor another type. Its values stay exact until a target writes them."""
     computed = tensor.computed or _Joined([(tensor, range(tensor.count))])
     return replace(tensor, dtype=dtype, computed=computed)
 
@@ -137,15 +144,13 @@ def by_new_name(renamed: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
                 f"{origins[name]} and {tensor.name} would both be named {name}.",
                 "Remove one from the source.",
             )
-        tensors[name], origins[name] = (
-            tensor if name == tensor.name else replace(tensor, name=name),
-            tensor.name,
-        )
+        tensors[name] = tensor if name == tensor.name else replace(tensor, name=name)
+        origins[name] = tensor.name
     return tensors
 
 
 def covering_rows(elements: range, columns: int) -> tuple[range, slice]:
-    """The rows that these elements touch, and where the elements lie among those rows' own."""
+    """Gives the rows that these elements touch, and where the elements lie among those rows' own."""
     rows = range(elements.start // columns, -(-elements.stop // columns))
     start = elements.start - rows.start * columns
     return rows, slice(start, start + len(elements))

@@ -25,7 +25,7 @@ def add_endpoints(queue: JobQueue) -> None:
         file: str = "",
         loader: str = "",
     ) -> dict[str, Any]:
-        """What a Hub model is, and each target's size or refusal."""
+        """Says what a Hub model is, and gives each target's size or refusal."""
         with _as_gradio_errors():
             token = Visitor.of(request, oauth).token
             found = hubconv.inspect(
@@ -48,7 +48,7 @@ def add_endpoints(queue: JobQueue) -> None:
         onto: str = "",
         lora: list[str] | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Convert a Hub model. `destination` is push, pr or download. The last value is the result."""
+        """Converts a Hub model. `destination` is push, pr or download. The last value is the result."""
         with _as_gradio_errors():
             options = {
                 "source": source,
@@ -72,7 +72,7 @@ def add_endpoints(queue: JobQueue) -> None:
 
 
 def _without_path_keys(record: dict[str, Any]) -> dict[str, Any]:
-    """Gradio takes any object with a `path` for a file on the server, so that key becomes `name`."""
+    """Renames each `path` key to `name`, since Gradio takes any object with a `path` for a file to serve."""
 
     def rename(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {"name" if key == "path" else key: value for key, value in pairs}

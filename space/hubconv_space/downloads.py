@@ -17,7 +17,7 @@ class Downloads:
         folder.mkdir()
 
     def keep(self, archive: Path, name: str) -> Path:
-        """The oldest downloads make room for it."""
+        """Stores an archive for downloading, and removes the oldest ones to make room for it."""
         path = self.folder / secrets.token_hex(16) / name
         with self._lock:
             self._sizes[path] = archive.stat().st_size

@@ -70,7 +70,7 @@ class JobQueue:
         threading.Thread(target=self._see_through, args=(job,), daemon=True).start()
 
     def place_in_line(self, job: Job) -> int:
-        """0 once it runs."""
+        """Gives the job's number in the queue, or 0 once it runs."""
         with self._lock:
             return max(0, self._jobs.index(job) + 1 - self.limits.running_jobs) if job in self._jobs else 0
 
@@ -101,7 +101,8 @@ class JobQueue:
 
     def _run(self, job: Job, folder: Path) -> None:
         command = [sys.executable, "-P", "-m", worker.__name__]
-        pipe, messages = subprocess.PIPE, []
+        pipe = subprocess.PIPE
+        messages = []
         with subprocess.Popen(
             command, stdin=pipe, stdout=pipe, cwd=folder, env=_environment(folder), text=True
         ) as process:
@@ -117,7 +118,8 @@ class JobQueue:
                     messages = [_note_progress(job, json.loads(line))]
         last = messages[0] if messages else {}
         if "result" in last:
-            job.result, job.cards = Result.model_validate(last["result"]), last["cards"]
+            job.result = Result.model_validate(last["result"])
+            job.cards = last["cards"]
             if not job.request.publishes:
                 formats = "-".join(dict.fromkeys(map(format_of, job.request.to)))
                 suffix = lora_suffix(job.result.source, (lora.source for lora in job.result.loras))
@@ -157,7 +159,7 @@ def _kill_when_due(process: "subprocess.Popen[str]", job: Job, deadline: float) 
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """None of the server's credentials or caches, and all that the job writes inside its own folder."""
+    """Gives a job none of the server's credentials or caches, and keeps all that it writes in its folder."""
     inherited = {
         name: value for name, value in os.environ.items() if not any(word in name for word in _SECRET_WORDS)
     }

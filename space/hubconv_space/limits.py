@@ -61,7 +61,8 @@ class Limits:
                 "Choose a new repo, which will be private.",
             )
         if plan.fetch_bytes > self.source_bytes:
-            size, limit = format_size(plan.fetch_bytes), format_size(self.source_bytes)
+            size = format_size(plan.fetch_bytes)
+            limit = format_size(self.source_bytes)
             raise RunItYourself(
                 f"This model is too big: {size} to read, and the limit here is {limit}.", request
             )
@@ -69,7 +70,8 @@ class Limits:
         # A download is zipped file by file, so the largest is on disk twice.
         disk = plan.scratch_bytes + (0 if request.publishes else sum(sizes) + max(sizes))
         if disk > self.disk_bytes:
-            size, limit = format_size(disk), format_size(self.disk_bytes)
+            size = format_size(disk)
+            limit = format_size(self.disk_bytes)
             raise RunItYourself(
                 f"This job is too big: {size} of disk, and the limit here is {limit}.", request
             )

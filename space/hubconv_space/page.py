@@ -132,7 +132,8 @@ class Page:
         return {**texts, "lora": _lines(values[self.lora])}
 
     async def _look_up(self, values: Values, request: gr.Request, oauth: gr.OAuthToken | None) -> Any:
-        visitor, options = Visitor.of(request, oauth, values[self.token]), self._selection(values)
+        visitor = Visitor.of(request, oauth, values[self.token])
+        options = self._selection(values)
         ticket = self._newest[visitor.session] = object()
         await asyncio.sleep(_TYPING_SECONDS)
         if self._newest.get(visitor.session) is not ticket:
@@ -151,7 +152,8 @@ class Page:
         return update
 
     def _describe(self, options: dict[str, Any], visitor: Visitor) -> Values:
-        text, summary = options["source"].strip(), _WAITING
+        text = options["source"].strip()
+        summary = _WAITING
         targets: list[tuple[str, str]] = []
         candidates: dict[str, int] = {}
         try:
@@ -159,7 +161,8 @@ class Page:
                 summary = views.notice("A model's ID has two parts, as in org/model.")
             elif text:
                 inspection = hubconv.inspect(**options, hub_only=True, token=visitor.token)
-                summary, targets = views.model_summary(inspection), views.target_choices(inspection)
+                summary = views.model_summary(inspection)
+                targets = views.target_choices(inspection)
                 candidates = inspection.candidates
         except HubconvError as error:
             summary = views.failure(error)

@@ -17,7 +17,10 @@ _MAX_PENDING_EVENTS = 100
 
 
 def serve(host: str | None = None, port: int | None = None) -> None:
-    """Without a host and a port, Gradio's own settings apply, as a Space needs."""
+    """Serves the page until it is stopped.
+
+    Without a host and a port, Gradio's own settings apply, as a Space needs.
+    """
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     limits = Limits.from_environment()
     with scratch_folder() as folder:

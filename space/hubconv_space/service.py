@@ -38,7 +38,8 @@ class Visitor:
 
 
 def build_request(destination: str, repo: str, visibility: str, **options: Any) -> Request:
-    destination, visibility = destination.strip().lower(), visibility.strip().lower()
+    destination = destination.strip().lower()
+    visibility = visibility.strip().lower()
     if destination not in DESTINATIONS or visibility not in VISIBILITIES:
         raise UsageError(
             f"Destinations are {', '.join(DESTINATIONS)}; visibilities are {', '.join(VISIBILITIES)}."

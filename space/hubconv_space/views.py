@@ -28,7 +28,7 @@ def _text(value: str) -> str:
 
 
 def _inert(markup: str) -> str:
-    """Gradio runs HTML through a template engine."""
+    """Escapes the characters that Gradio's template engine would act on."""
     return markup.translate({ord(character): f"&#{ord(character)};" for character in "{}$`"})
 
 

@@ -60,7 +60,8 @@ def write_bare_files(
         model = replace(model, parts=(part,))
     planner = Planner(Chain(model, _model(base) if base else None))
     output = planner.plan(TARGETS[target], loader, Recipe(), paths[0].name)
-    schedule, report = Schedule(output.files), reporter("converting", progress, None)
+    schedule = Schedule(output.files)
+    report = reporter("converting", progress, None)
     with ExitStack() as stack:
         stagings = [stack.enter_context(Staging(path, is_file=True)) for path in paths]
         check_disk(paths[0].parent, sum(file.size for file in output.files), "choose another output")

@@ -51,14 +51,14 @@ def convert(
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> Result:
-    """Convert a model on the Hub or on disk. The options are those of `hubconv convert`.
+    """Converts a model on the Hub or on disk. The options are those of `hubconv convert`.
 
     `loader` is `--for`. With `skip_done`, an output that is already on disk, byte for byte, is no error.
     `hub_only` is for servers: no source may be a local path or come from the cache.
 
-    `token` is a Hub token, None for the logged-in user's, or False for none.
-    `progress` is called in the calling thread. Setting `cancel` raises `Cancelled`; any other failure
-    raises `HubconvError`. Either way nothing is left half-written.
+    `token` is a Hub token, None for the logged-in user's, or False for none. `progress` is called in the
+    calling thread. Setting `cancel` raises `Cancelled`; any other failure raises `HubconvError`. Either way
+    nothing is left half-written.
     """
     request = Request.of_arguments(locals())
     return carry_out(request, Access(token, cancel, hub_only), progress, skip_done=skip_done)

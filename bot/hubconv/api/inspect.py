@@ -30,7 +30,7 @@ def inspect(
     hub_only: bool = False,
     token: str | bool | None = None,
 ) -> Inspection:
-    """Summarize a source, reading no weights. With `tensors`, list each one."""
+    """Summarizes a source, reading no weights. With `tensors`, it lists each one."""
     selection = Selection.of_arguments(locals())
     return _summarize(selection, Access(token, hub_only=hub_only), tensors=tensors)
 

@@ -33,7 +33,7 @@ def push(
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> Result:
-    """Publish a folder or file that `convert` wrote, after checking it against its receipt."""
+    """Publishes a folder or file that `convert` wrote, after checking it against its receipt."""
     options = Publishing.of_arguments({**locals(), "push": not pr})
     access = Access(token, cancel)
     path = Path(folder).expanduser().absolute()

@@ -44,11 +44,11 @@ def verify(
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> Verification:
-    """Check an output's hashes, and its tensors, configs and GGUF keys against the source.
+    """Checks an output's hashes, and its tensors, configs and GGUF keys against the source.
 
     The source is `against`, or else the Hub commit in the receipt, and likewise for `onto` and `lora`.
-    `family` is for a receipt that names a family file and holds no copy of it.
-    Damage is reported in the result. `HubconvError` means that the check could not be made.
+    `family` is for a receipt that names a family file and holds no copy of it. Damage is reported in the
+    result. `HubconvError` means that the check could not be made.
     """
     access = Access(token, cancel)
     watch = reporter("verifying", progress, cancel)
@@ -84,7 +84,7 @@ def _knows_family(record: OutputRecord, given: _Given) -> bool:
 
 
 def _what_is_missing(record: OutputRecord, given: _Given) -> str | None:
-    """A sentence on why this output cannot be compared with its source, if it cannot."""
+    """Says why this output cannot be compared with its source, if it cannot."""
     options = []
     if not (given.against or record.source.repo):
         options.append("--against")
@@ -103,8 +103,9 @@ def _what_is_missing(record: OutputRecord, given: _Given) -> str | None:
 
 
 def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
-    """The source as the target saw it."""
-    origin, options = record.source, record.options
+    """Gives the source after the same transforms that the output went through."""
+    origin = record.source
+    options = record.options
     selection = Selection.of(
         source=given.against or f"hf://{origin.repo}@{origin.commit}",
         loader=record.loader,

@@ -27,7 +27,7 @@ _MAX_PROBLEMS = 20
 
 
 class _Loader(yaml.BaseLoader):
-    """Every value stays a string, so that `revision: 1.10` is not 1.1. Keys are read as long options."""
+    """Reads keys as long options and every value as a string, so that `revision: 1.10` is not 1.1."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         mapping: dict[str, object] = {}
@@ -41,7 +41,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
-    """Every job, or one error that lists the problems of all."""
+    """Gives every job's request, or raises one error that lists the problems of all."""
     document = _parse(Path(path).expanduser())
     if not isinstance(document, dict) or not isinstance(document.get("jobs"), list) or not document["jobs"]:
         raise UsageError(

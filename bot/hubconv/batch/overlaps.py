@@ -9,7 +9,7 @@ from hubconv_core.tables.targets import format_of
 
 
 def touch_same_files(request: Request, earlier: Request) -> bool:
-    """Whether the job must wait until the earlier one has ended."""
+    """Tells whether the job must wait until the earlier one has ended."""
     if request.output or earlier.output:
         same_output = _output(request) == _output(earlier)
         return same_output or any(is_in_output(text, earlier) for text in request.inputs)
@@ -21,7 +21,7 @@ def touch_same_files(request: Request, earlier: Request) -> bool:
 
 
 def could_replace(request: Request, earlier: Request) -> bool:
-    """Whether the job could take the earlier one's result for an older version of its own."""
+    """Tells whether the job could take the earlier one's result for an older version of its own."""
     if request.overwrite and request.output and _output(request) == _output(earlier):
         return True
     if not set(request.to) & set(earlier.to) or _names(request) != _names(earlier):
@@ -47,7 +47,7 @@ def _destination(request: Request) -> tuple[object, ...]:
 
 
 def _names(request: Request) -> tuple[object, ...]:
-    """All that default folders, repos and files are named after."""
+    """Gives all that default folders, repos and files are named after."""
     return [_name(text) for text in request.inputs], request.file, request.component, request.loader
 
 

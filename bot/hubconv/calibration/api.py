@@ -56,7 +56,7 @@ def calibrate(
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> CalibrationResult:
-    """Run a pipeline or language model on prompts, and save its activation statistics.
+    """Runs a pipeline or language model on prompts, and saves its activation statistics.
 
     The options are those of `hubconv calibrate`, and the last three are as for `convert`.
     """
@@ -80,7 +80,7 @@ def load_quantized(
     compress: bool | None = None,
     token: str | bool | None = None,
 ) -> Any:
-    """A calibrated model as a torch module on the CPU, which simulates its quantization.
+    """Loads a calibrated model as a torch module on the CPU, which simulates its quantization.
 
     `path` is a checkpoint, a folder of them, or a folder or Hub repo in Model-Optimizer's layout. `component`
     chooses among several. `dtype` is a torch dtype, by default the one that was saved. With `compress`,

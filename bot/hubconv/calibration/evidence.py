@@ -17,7 +17,7 @@ _PSNR_OF_EQUALS = 100.0
 
 
 def divergence(original: Sequence[torch.Tensor], quantized: Sequence[torch.Tensor]) -> Evidence:
-    """Of each text's logits, as the mean over all tokens."""
+    """Gives the KL divergence between the two sets of logits, as the mean over all tokens."""
     total = 0.0
     for pair in zip(original, quantized, strict=True):
         expected, found = (logits.float().log_softmax(-1) for logits in pair)
@@ -28,7 +28,7 @@ def divergence(original: Sequence[torch.Tensor], quantized: Sequence[torch.Tenso
 
 
 def psnr(original: Sequence[torch.Tensor], quantized: Sequence[torch.Tensor]) -> Evidence:
-    """Of pictures or videos with values from 0 to 1."""
+    """Gives the PSNR between two sets of pictures or videos, whose values run from 0 to 1."""
     errors = [float((left - right).square().mean()) for left, right in zip(original, quantized, strict=True)]
     error = _finite(sum(errors)) / len(errors)
     return Evidence(
@@ -37,9 +37,10 @@ def psnr(original: Sequence[torch.Tensor], quantized: Sequence[torch.Tensor]) ->
 
 
 def side_by_side(original: Sequence[torch.Tensor], quantized: Sequence[torch.Tensor]) -> bytes:
-    """A PNG with a row for each prompt, the original on the left. Of a video, the middle frame."""
+    """Draws a PNG with a row for each prompt, the original on the left. A video shows its middle frame."""
     rows = [np.hstack([_frame(each) for each in pair]) for pair in zip(original, quantized, strict=True)]
-    picture, file = Image.fromarray(np.vstack(rows)), io.BytesIO()
+    picture = Image.fromarray(np.vstack(rows))
+    file = io.BytesIO()
     picture.thumbnail((2 * _PICTURE_SIDE, len(rows) * _PICTURE_SIDE))
     picture.save(file, "PNG")
     return file.getvalue()

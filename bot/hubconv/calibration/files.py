@@ -30,7 +30,9 @@ class Destinations:
     @classmethod
     def of(cls, request: CalibrationRequest, source: Source, backbones: Sequence[str]) -> "Destinations":
         default = Path(f"{default_name(source.name, request.format)}-calibration.safetensors").absolute()
-        saved, onnx, is_single = request.quantized_torch_ckpt_save_path, request.onnx_dir, len(backbones) == 1
+        saved = request.quantized_torch_ckpt_save_path
+        onnx = request.onnx_dir
+        is_single = len(backbones) == 1
         if saved and saved.suffix == ".pt" and not is_single:
             raise UsageError(
                 "Several backbones do not fit in one checkpoint.",
@@ -48,7 +50,7 @@ class Destinations:
 
 
 def _check_free(files: Iterable[Path], request: CalibrationRequest, source: Source) -> None:
-    """Now, and not after hours of calibrating."""
+    """Refuses files that may not be written, before hours are spent on calibrating."""
     inputs = {
         blob.path.resolve()
         for part in source.model.parts
@@ -86,7 +88,10 @@ def _check_free(files: Iterable[Path], request: CalibrationRequest, source: Sour
 
 
 def write_whole(path: Path, write: Callable[[Path], None], siblings: Sequence[str] = ()) -> None:
-    """`write` gets the file's path in a hidden folder, where it puts the siblings too."""
+    """Writes a file and its siblings completely or not at all.
+
+    `write` gets the file's path in a hidden folder, where it puts the siblings too.
+    """
     with Staging(path, is_file=True) as staging:
         folder = staging.new_file()
         folder.mkdir()

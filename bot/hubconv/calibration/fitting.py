@@ -58,7 +58,8 @@ class Watched:
 def fit(
     component: str, watched: Sequence[Watched], method: Method, check_cancel: Callable[[], None]
 ) -> tuple[dict[str, Layer], Stored]:
-    layers, tensors = {}, Stored()
+    layers = {}
+    tensors = Stored()
     for group in _groups(watched):
         check_cancel()
         first = group[0]
@@ -88,7 +89,7 @@ def overflowed(what: str) -> HubconvError:
 
 
 def _groups(watched: Sequence[Watched]) -> Iterator[list[Watched]]:
-    """Layers that loaders fuse, where they really had the same input: in cross-attention, q has another."""
+    """Groups the layers that loaders fuse, if they had the same input. In cross-attention, q has another."""
     groups: dict[object, list[Watched]] = defaultdict(list)
     for each in watched:
         groups[each.fused_group or each.name, each.inputs.column_peaks.numpy().tobytes()].append(each)
@@ -96,8 +97,12 @@ def _groups(watched: Sequence[Watched]) -> Iterator[list[Watched]]:
 
 
 def _corrections(group: Sequence[Watched], method: Method) -> dict[tuple[str, str], torch.Tensor]:
-    """Rounded to the source's type at once, so that the weights are corrected by what is really stored."""
-    dtype, inputs = _TORCH_TYPES.get(group[0].source.dtype, torch.float32), group[0].inputs
+    """Finds a group's smoothing and low-rank tensors.
+
+    They are rounded to the source's type at once, so that the weights are corrected by what is really stored.
+    """
+    dtype = _TORCH_TYPES.get(group[0].source.dtype, torch.float32)
+    inputs = group[0].inputs
     weight = torch.cat([each.module.weight for each in group]).float()
     if method.algorithm == "smoothquant":
         factors = smoothing.smoothquant(weight, inputs, method.alpha).to(dtype)

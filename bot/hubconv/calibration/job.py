@@ -57,10 +57,12 @@ class _AllCalled(HubconvError):
 
 
 class CalibrationJob:
-    """Making one checks all that can be checked without loading the model."""
+    """One calibration. Making it checks all that can be checked without loading the model."""
 
     def __init__(self, request: CalibrationRequest, access: Access, progress: OnProgress | None) -> None:
-        self._request, self._access, self._progress = request, access, progress
+        self._request = request
+        self._access = access
+        self._progress = progress
         self._device = choose_device(request.device)
         self._source = open_source(
             Selection.of(source=request.location, revision=request.revision, loader="diffusers"), access
@@ -74,7 +76,8 @@ class CalibrationJob:
         self._notes: list[str] = []
 
     def _backbones(self) -> dict[str, Part]:
-        model, request = self._source.model, self._request
+        model = self._source.model
+        request = self._request
         if not self._is_pipeline and (not model.parts[0].is_transformers or model.parts[0].folder):
             raise HubconvError(
                 "Calibrating runs the model, so it needs a whole diffusers pipeline or a transformers "
@@ -115,7 +118,8 @@ class CalibrationJob:
 
     @torch.no_grad()
     def run(self) -> CalibrationResult:
-        request, subject = self._request, self._load()
+        request = self._request
+        subject = self._load()
         backbones = {name: subject.backbone(name) for name in self._parts}
         record, tensors = self._restored or self._measure(subject)
         has_convolutions = any(
@@ -188,7 +192,8 @@ class CalibrationJob:
             )
 
     def _measure(self, subject: Subject) -> tuple[CalibrationRecord, Stored]:
-        request, measurement = self._request, Measurement(subject, self._parts, self._request)
+        request = self._request
+        measurement = Measurement(subject, self._parts, self._request)
         with explaining("running the model"):
             measurement.run(
                 self._prompts, reporter("calibrating", self._progress, self._access.cancel, "prompts")
@@ -216,10 +221,8 @@ class CalibrationJob:
         return record, {key: tensor for _, tensors in fitted.values() for key, tensor in tensors.items()}
 
     def _outputs(self, subject: Subject, stage: str) -> list[torch.Tensor]:
-        report, outputs = (
-            reporter(stage, self._progress, self._access.cancel, "prompts"),
-            list[torch.Tensor](),
-        )
+        report = reporter(stage, self._progress, self._access.cancel, "prompts")
+        outputs = list[torch.Tensor]()
         with explaining(stage):
             for prompt in self._held_out:
                 outputs.append(subject.output(prompt, self._request.seed + len(outputs)))
@@ -227,7 +230,8 @@ class CalibrationJob:
         return outputs
 
     def _export_for_the_hub(self, record: CalibrationRecord, tensors: Stored, folder: Path) -> None:
-        request, snapshot = self._request, self._source.snapshot
+        request = self._request
+        snapshot = self._source.snapshot
         location = self._source.record.pinned if snapshot and not snapshot.offline else request.location
         with scratch_folder() as scratch:
             if (path := self._places.calibration) is None:
@@ -248,7 +252,8 @@ class CalibrationJob:
     def _export_onnx(self, subject: Subject) -> list[Path]:
         from hubconv.calibration.simulation.onnx_export import export_onnx
 
-        calls, written = self._first_calls(subject), []
+        calls = self._first_calls(subject)
+        written = []
         around = getattr(torch, self._request.trt_high_precision_dtype)
         for name, folder in self._places.onnx_folders.items():
             if name not in calls:
@@ -260,7 +265,7 @@ class CalibrationJob:
         return written
 
     def _first_calls(self, subject: Subject) -> dict[str, Any]:
-        """They fix the shapes of the ONNX model's inputs."""
+        """Records each backbone's first call, which fixes the shapes of the ONNX model's inputs."""
         calls: dict[str, Any] = {}
 
         def remember(name: str, _module: object, arguments: Sequence[Any], options: dict[str, Any]) -> None:

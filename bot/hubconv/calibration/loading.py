@@ -45,10 +45,8 @@ def load(
     if not component and part.folder:
         source = source.choosing(None, part.weights.folder)
     # Our own reader checks the headers first, and says what is wrong with them.
-    folder, shards = (
-        local_folder(source, access),
-        {tensor.extent.blob.name for tensor in part.checkpoint.tensors.values()},
-    )
+    folder = local_folder(source, access)
+    shards = {tensor.extent.blob.name for tensor in part.checkpoint.tensors.values()}
     with explaining(f"loading {source.name}"):
         tensors = {
             name: tensor for shard in sorted(shards) for name, tensor in load_file(folder / shard).items()

@@ -26,7 +26,9 @@ _QUERIES = ("to_q", "q_proj", "to_qkv", "qkv_proj", "to_qkv_mlp_proj")
 class Measurement:
     def __init__(self, subject: Subject, parts: Mapping[str, Part], request: CalibrationRequest) -> None:
         self.notes: list[str] = []
-        self._subject, self._parts, self._request = subject, parts, request
+        self._subject = subject
+        self._parts = parts
+        self._request = request
         self._preset = subject.preset if isinstance(subject, Pipeline) else None
         self._watcher = Watcher(request.seed, samples_rows=request.quant_algo == "svdquant")
         # Filtered first: a layer that stays in full precision must not be smoothed.
@@ -34,7 +36,8 @@ class Measurement:
         self._attention = {name: self._attention_modules(name) for name in parts}
 
     def run(self, prompts: Sequence[str], report: Callable[[int, int], None]) -> None:
-        watcher, size = self._watcher, self._subject.batch_size
+        watcher = self._watcher
+        size = self._subject.batch_size
         for name in self._parts:
             for module in self._layers[name].values():
                 watcher.watch_layer(module)
@@ -54,7 +57,9 @@ class Measurement:
         report(len(prompts), len(prompts))
 
     def fit(self, name: str, check_cancel: Callable[[], None]) -> tuple[Component, Stored]:
-        request, seen, tensors = self._request, self._watcher.inputs, self._parts[name].checkpoint.tensors
+        request = self._request
+        seen = self._watcher.inputs
+        tensors = self._parts[name].checkpoint.tensors
         unsmoothed = self._preset.unsmoothed if self._preset and request.quant_algo == "svdquant" else "(?!)"
         watched = [
             Watched(
@@ -102,8 +107,10 @@ class Measurement:
         return Component(layers=layers, attention=attention), corrections
 
     def _chosen_layers(self, backbone: str) -> dict[str, nn.Module]:
-        """Under the names that the source's files give them."""
-        part, request, keep = self._parts[backbone], self._request, Globs(self._request.keep)
+        """Gives the layers to quantize, under the names that the source's files give them."""
+        part = self._parts[backbone]
+        request = self._request
+        keep = Globs(self._request.keep)
         weights = {unwrapped(name): tensor for name, tensor in part.checkpoint.tensors.items()}
         layers = {
             weight.name.removesuffix(".weight"): module

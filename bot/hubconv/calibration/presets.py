@@ -42,7 +42,8 @@ def _video(height: int, width: int, frames: int, **others: float) -> dict[str, o
 
 _SQUARE = {"height": 1024, "width": 1024}
 _FLUX_CALL = {**_SQUARE, "guidance_scale": 3.5, "max_sequence_length": 512}
-_LTX_BLOCKS, _WAN_BLOCKS = (0, 1, 2, 45, 46, 47), (0, 1, 2, 37, 38, 39)
+_LTX_BLOCKS = (0, 1, 2, 45, 46, 47)
+_WAN_BLOCKS = (0, 1, 2, 37, 38, 39)
 PRESETS = {
     "sdxl-1.0": Preset("stabilityai/stable-diffusion-xl-base-1.0", "StableDiffusion", _USUAL),
     "sdxl-turbo": Preset("stabilityai/sdxl-turbo", "StableDiffusion", _USUAL),
@@ -94,7 +95,7 @@ _UNKNOWN = Preset("", "", f"{_USUAL}|embed|^proj_(in|out)|final_layer|modulation
 
 
 def preset_for(pipeline_class: str) -> Preset:
-    """Only its filter applies: sizes and guidance stay the pipeline's own."""
+    """Finds the layer filter for a pipeline's class. Sizes and guidance stay the pipeline's own."""
     return replace(
         next((each for each in PRESETS.values() if pipeline_class.startswith(each.pipelines)), _UNKNOWN),
         arguments={},

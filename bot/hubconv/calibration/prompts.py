@@ -20,7 +20,8 @@ def prompts_for(
     request: CalibrationRequest, access: Access, *, is_pipeline: bool
 ) -> tuple[list[str], list[str]]:
     built_in = _lines(Path(__file__).with_name("picture_prompts.txt" if is_pipeline else "text_prompts.txt"))
-    prompts, held_out = built_in[:-_HELD_OUT], built_in[-_HELD_OUT:]
+    prompts = built_in[:-_HELD_OUT]
+    held_out = built_in[-_HELD_OUT:]
     if request.prompts_file:
         prompts = _lines(request.prompts_file)
     elif request.dataset:
@@ -46,7 +47,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _from_dataset(text: str, count: int, access: Access) -> list[str]:
-    """`NAME[:COLUMN]`. Only the rows that are needed are fetched."""
+    """Reads prompts from the dataset `NAME[:COLUMN]`, and fetches only the rows that are needed."""
     if not find_spec("datasets"):
         raise missing_extra("calibrate", Phrase("--dataset"))
     import datasets

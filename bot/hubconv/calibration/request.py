@@ -171,7 +171,7 @@ class CalibrationRequest(CheckedOptions):
         return self
 
     def idle_notes(self, *, is_pipeline: bool, has_convolutions: bool, on_cpu: bool) -> Iterator[str]:
-        """A sentence for each option that was given and does nothing."""
+        """Yields a sentence for each option that was given and does nothing."""
         collects = self.format == "int8" and has_convolutions
         reasons: list[tuple[object, str, str]] = [
             (

@@ -11,28 +11,30 @@ _SEARCHED_ROWS = 1024
 
 
 def smoothquant(weight: torch.Tensor, inputs: Activations, alpha: float) -> torch.Tensor:
-    """What each input column is multiplied by, and each weight column divided by."""
+    """Gives the factor by which each input column is multiplied, and each weight column divided."""
     peaks = inputs.column_peaks.to(weight.device)
     factors = weight.abs().amax(0) ** (1 - alpha) / peaks**alpha
     return torch.where(peaks > 0, factors, 1).clamp(*_LIMITS)
 
 
 def searched_smoothing(weight: torch.Tensor, inputs: Activations, format: Format, block: int) -> torch.Tensor:
-    """Of eleven balances between inputs and weights, the one whose quantized output errs least."""
+    """Tries eleven balances between inputs and weights, and gives the factors with the least error."""
     weight = weight[:: -(-len(weight) // _SEARCHED_ROWS)]
     rows, peaks, sums = (each.to(weight) for each in (inputs.rows, inputs.column_peaks, inputs.column_sums))
     blocks = weight.abs().unflatten(1, (-1, block if format == "fp4" else weight.shape[1]))
     weight_sizes = (
         (blocks / blocks.amax(-1, keepdim=True).clamp(min=1e-30)).flatten(1).mean(0).clamp(min=1e-30)
     )
-    input_sizes, expected = sums / sums.mean().clamp(min=1e-30), rows @ weight.T
+    input_sizes = sums / sums.mean().clamp(min=1e-30)
+    expected = rows @ weight.T
 
     def candidate(balance: float) -> torch.Tensor:
         divisors = (input_sizes**balance / weight_sizes ** (1 - balance)).clamp(*_LIMITS)
         return (divisors.max() * divisors.min()).sqrt() / divisors
 
     def error(factors: torch.Tensor) -> float:
-        smoothed, scale = weight / factors, scale_for((peaks * factors).max(), format)
+        smoothed = weight / factors
+        scale = scale_for((peaks * factors).max(), format)
         decoded = decoded_weight(stored_weight(smoothed, smoothed.abs().max(), format, block))
         return float((quantized_input(rows * factors, scale, format, block) @ decoded.T - expected).norm())
 
@@ -40,7 +42,7 @@ def searched_smoothing(weight: torch.Tensor, inputs: Activations, format: Format
 
 
 def low_rank(weight: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """`up` and `down` of the truncated SVD, padded with zeros where the matrix is smaller than the rank."""
+    """Gives `up` and `down` of the truncated SVD, padded with zeros if the rank exceeds the matrix's."""
     exact = weight.double()
     # The smaller Gram matrix has the same singular vectors, at a fraction of the time and memory.
     if len(exact) < exact.shape[1]:

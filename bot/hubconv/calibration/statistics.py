@@ -36,7 +36,10 @@ class Activations:
         self.rows = self._keys = torch.empty(0)
 
     def peak(self, method: CollectMethod = "default", steps: int = 0) -> float:
-        """The other methods look at the first `steps` only."""
+        """Gives the input magnitude to expect.
+
+        Methods other than the default look at the first `steps` only.
+        """
         early = [list(batches.values()) for step, batches in self.peaks.items() if step < steps]
         if method == "default" or not early:
             return max(peak for batches in self.peaks.values() for peak in batches.values())
@@ -44,15 +47,16 @@ class Activations:
         return over_steps([over_batches(batches) for batches in early])
 
     def sample(self, rows: torch.Tensor, generator: torch.Generator) -> None:
-        """Each row draws a key, and the highest stay: an even sample of a stream of unknown length."""
+        """Keeps an even sample of all rows seen: each row draws a random key, and the highest keys stay."""
         keys, chosen = torch.rand(len(rows), generator=generator).topk(min(len(rows), SAMPLED_ROWS))
-        keys, rows = torch.cat([self._keys, keys]), torch.cat([self.rows.to(rows.dtype), rows[chosen].cpu()])
+        keys = torch.cat([self._keys, keys])
+        rows = torch.cat([self.rows.to(rows.dtype), rows[chosen].cpu()])
         self._keys, chosen = keys.topk(min(len(keys), SAMPLED_ROWS))
         self.rows = rows[chosen]
 
 
 class Watcher:
-    """Whoever runs the model sets `batch` and `step`."""
+    """Records the inputs of layers. Whoever runs the model sets `batch` and `step`."""
 
     def __init__(self, seed: int, *, samples_rows: bool) -> None:
         self.batch = self.step = 0
@@ -74,7 +78,8 @@ class Watcher:
     def _see_input(self, module: nn.Module, arguments: Sequence[Any]) -> None:
         if not arguments or not (values := arguments[0]).numel():
             return
-        inputs, sizes = self.inputs[module], values.abs()
+        inputs = self.inputs[module]
+        sizes = values.abs()
         if isinstance(module, nn.Linear):
             sizes = sizes.reshape(-1, sizes.shape[-1])
             inputs.column_peaks = torch.maximum(inputs.column_peaks, sizes.amax(0).float().cpu())

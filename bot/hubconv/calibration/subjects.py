@@ -35,8 +35,9 @@ _SET_BY_HUBCONV = (
 
 
 def local_folder(source: Source, access: Access) -> Path:
-    """A Hub source's chosen files are downloaded to the Hub cache."""
-    model, snapshot = source.model, source.snapshot
+    """Gives the source's folder on disk, after downloading a Hub source's chosen files to the Hub cache."""
+    model = source.model
+    snapshot = source.snapshot
     if snapshot is None:
         return next(
             blob.path.parents[name.count("/")]
@@ -60,7 +61,7 @@ def local_folder(source: Source, access: Access) -> Path:
 
 @contextmanager
 def explaining(doing: str) -> Iterator[None]:
-    """diffusers and transformers raise anything."""
+    """Turns whatever diffusers and transformers raise into a `HubconvError`."""
     try:
         yield
     except HubconvError:
@@ -118,11 +119,11 @@ class Subject(ABC):
 
     @abstractmethod
     def run(self, prompts: Sequence[str], seed: int, on_step: Callable[[int], None]) -> None:
-        """`on_step` gets the number of the denoising step that comes next."""
+        """Runs the model on the prompts. `on_step` gets the number of the denoising step that comes next."""
 
     @abstractmethod
     def output(self, prompt: str, seed: int) -> torch.Tensor:
-        """Logits, or a picture or video with its channels last."""
+        """Gives logits, or a picture or video with its channels last."""
 
 
 class Pipeline(Subject):
@@ -147,11 +148,9 @@ class Pipeline(Subject):
             key: value for key, value in self.preset.arguments.items() if key in accepted
         } | given
         self._arguments |= {"num_inference_steps": request.n_steps, "return_dict": False}
-        self._reports_steps, self._decodes, self.batch_size = (
-            "callback_on_step_end" in accepted,
-            decodes,
-            request.batch_size,
-        )
+        self._reports_steps = "callback_on_step_end" in accepted
+        self._decodes = decodes
+        self.batch_size = request.batch_size
         variant = next((part.weights.variant for part in model.parts if part.weights.variant), None)
         dtypes = {name: getattr(torch, dtype) for name, dtype in request.dtypes.items()}
         self._pipeline = kind.from_pretrained(folder, dtype=dtypes, variant=variant, trust_remote_code=False)
@@ -187,7 +186,7 @@ class Pipeline(Subject):
 
 
 class LanguageModel(Subject):
-    """Texts run one at a time, so that no padding gets into the statistics."""
+    """A transformers model. Texts run one at a time, so that no padding gets into the statistics."""
 
     def __init__(self, folder: Path, model: Model, request: CalibrationRequest, device: str) -> None:
         import transformers

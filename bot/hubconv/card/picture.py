@@ -8,9 +8,16 @@ from PIL import Image, ImageDraw, ImageFont
 from hubconv_core.markdown import printable
 from hubconv_core.receipt.records import OutputRecord
 
-_WIDTH, _PANEL = 760, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 16, 36, 30
-_INK, _GRID, _BAR, _WORST = "#374151", "#e5e7eb", "#60a5fa", "#f59e0b"
+_WIDTH = 760
+_PANEL = 190
+_LEFT = 64
+_RIGHT = 16
+_TOP = 36
+_BOTTOM = 30
+_INK = "#374151"
+_GRID = "#e5e7eb"
+_BAR = "#60a5fa"
+_WORST = "#f59e0b"
 MAX_PANELS = 12
 
 
@@ -33,7 +40,9 @@ def error_picture(records: Sequence[OutputRecord]) -> bytes | None:
 
 
 def _draw_panel(draw: ImageDraw.ImageDraw, y: int, target: str, layers: dict[str, float]) -> None:
-    top, bottom, right = y + _TOP, y + _PANEL - _BOTTOM, _WIDTH - _RIGHT
+    top = y + _TOP
+    bottom = y + _PANEL - _BOTTOM
+    right = _WIDTH - _RIGHT
     names = [printable(name)[-48:] for name in layers]
     values = list(layers.values())
     worst = values.index(max(values))

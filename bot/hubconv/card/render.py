@@ -30,7 +30,7 @@ _METHOD = (
 def render_documents(
     records: Sequence[OutputRecord], location: Location | None = None, kept_card: Receipt | None = None
 ) -> dict[str, bytes]:
-    """The files that describe a folder. The receipt is last, as it marks the folder finished.
+    """Gives the files that describe a folder. The receipt is last, as it marks the folder finished.
 
     `kept_card` is the older receipt of a folder whose card was edited and must stay.
     """

@@ -45,7 +45,8 @@ def conversion_report(result: Result) -> Iterator[str]:
         for reason in dict.fromkeys(result.left_out.values()):
             paths = [path for path, why in result.left_out.items() if why == reason]
             yield f"Left out ({reason}): {some_of(paths)}"
-        fetch, scratch = format_size(result.fetch_bytes), format_size(result.scratch_bytes)
+        fetch = format_size(result.fetch_bytes)
+        scratch = format_size(result.scratch_bytes)
         yield f"To fetch: {fetch}. Scratch space: {scratch}."
 
 

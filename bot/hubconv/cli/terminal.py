@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 
 
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
-    """Control characters in a repo's names must not reach the terminal."""
+    """Prints lines, by default on stderr, with any control characters from a repo's names escaped."""
     print("\n".join(map(printable, lines)), file=stream or sys.stderr, flush=True)
 
 
 def emit(result: "BaseModel", report: Iterable[str], *, as_json: bool, is_answer: bool) -> None:
-    """A report goes to stdout only if it is what was asked for; otherwise it is a message."""
+    """Prints a result.
+
+    Its report goes to stdout if it is the answer that was asked for, and else to stderr.
+    """
     if as_json:
         print(json.dumps(result.model_dump(mode="json"), indent=2))
     if not (as_json and is_answer):

@@ -36,7 +36,7 @@ def is_url(text: str) -> bool:
 
 
 def parse_address(text: str) -> Address | None:
-    """None if the text is neither a URL nor a repo ID."""
+    """Reads a URL or a repo ID, and gives None for any other text."""
     text = as_text(text)
     if not is_url(text):
         found = _REPO_ID.fullmatch(text)

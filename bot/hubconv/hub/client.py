@@ -29,7 +29,7 @@ NETWORK_ERRORS = (httpx2.RequestError, ConnectionError)
 
 
 class HubUnreachable(HubconvError):
-    """No answer at all, so a cached copy may stand in."""
+    """The Hub gave no answer at all, so a cached copy may stand in."""
 
 
 class NotFound(HubconvError):
@@ -43,7 +43,10 @@ class Hub:
 
     @property
     def token(self) -> str | None:
-        """Looked up at each use, since a GitHub OIDC token is renewed every hour."""
+        """Gives the caller's token.
+
+        It is looked up at each use, since an OIDC token is renewed every hour.
+        """
         ambient = self._given is None or self._given is True
         token = ((self._ambient_token() if ambient else self._given) or "").strip()  # type: ignore[union-attr]
         if not re.fullmatch(r"[!-~]*", token):
@@ -51,7 +54,10 @@ class Hub:
         return token or None
 
     def _ambient_token(self) -> str | None:
-        """With HF_OIDC_RESOURCE set, the client trades the CI job's identity for a token, which can fail."""
+        """Gives the signed-in user's token.
+
+        With HF_OIDC_RESOURCE set, the client trades the CI job's identity for a token, which can fail.
+        """
         try:
             return self.retry(get_token)
         except errors.OIDCError as error:
@@ -81,7 +87,7 @@ class Hub:
         )
 
     def retry(self, call: Callable[[], Value], attempts: int = ATTEMPTS) -> Value:
-        """For calls that are safe to repeat."""
+        """Makes a call that is safe to repeat, and tries again after a failure that may pass."""
         for attempt in count(1):
             try:
                 return call()
@@ -171,5 +177,5 @@ def _requested_wait(error: Exception) -> float:
 
 @cache
 def range_client() -> httpx2.Client:
-    """Apart from the library's client, which it closes under other threads after a failed connection."""
+    """Gives the client for ranges. The library closes its own under other threads when a connection fails."""
     return httpx2.Client(follow_redirects=True, headers={"Accept-Encoding": "identity"})

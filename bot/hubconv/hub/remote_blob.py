@@ -26,16 +26,22 @@ class RemoteBlob(Blob):
     remote = True
 
     def __init__(self, name: str, size: int, hub: Hub, repo: str, commit: str, *, is_large: bool) -> None:
-        """`is_large` is for a file in LFS or Xet storage, which the Hub serves through a signed link."""
+        """Describes a file of that commit, and fetches nothing yet.
+
+        `is_large` is for a file in LFS or Xet storage, which the Hub serves through a signed link.
+        """
         super().__init__(name, size)
         self.bytes_read = 0
-        self._hub, self._repo, self._commit = hub, repo, commit
+        self._hub = hub
+        self._repo = repo
+        self._commit = commit
         self._may_have_link = is_large
         self._link: httpx2.URL | None = None
         self._resolving = threading.Lock()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        transfer, failures = _Transfer(offset, buffer), 0
+        transfer = _Transfer(offset, buffer)
+        failures = 0
         with self._hub.explaining(self._repo, f"reading {self.name}"):
             while transfer.buffer:
                 position = transfer.offset
@@ -53,7 +59,10 @@ class RemoteBlob(Blob):
         return httpx2.URL(hf_hub_url(self._repo, self.name, revision=self._commit))
 
     def _signed_link(self) -> httpx2.URL | None:
-        """Resolved once for all connections, since the Hub limits how often. None if there is no redirect."""
+        """Gives the file's download link, or None if the Hub serves the file itself.
+
+        It is resolved once for all connections, since the Hub limits how often that may happen.
+        """
         with self._resolving:
             if self._may_have_link and self._link is None:
                 self._link = self._resolve()
@@ -61,7 +70,10 @@ class RemoteBlob(Blob):
             return self._link
 
     def _resolve(self) -> httpx2.URL | None:
-        """With no Range: the CDN would bind the link to that one range. No body is read."""
+        """Follows the Hub's redirect.
+
+        It sends no Range, since the CDN would bind the link to that one range.
+        """
         url = origin = self._origin
         # A mirror may first redirect within itself.
         for _ in range(_MAX_REDIRECTS):
@@ -98,10 +110,8 @@ class RemoteBlob(Blob):
                 useful = memoryview(piece)[skip : skip + len(transfer.buffer)]
                 skip = max(0, skip - len(piece))
                 transfer.buffer[: len(useful)] = useful
-                transfer.offset, transfer.buffer = (
-                    transfer.offset + len(useful),
-                    transfer.buffer[len(useful) :],
-                )
+                transfer.offset += len(useful)
+                transfer.buffer = transfer.buffer[len(useful) :]
                 if not transfer.buffer and response.status_code == 200:
                     return
         if transfer.buffer:

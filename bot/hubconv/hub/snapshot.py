@@ -33,8 +33,9 @@ class Snapshot:
     offline: bool = False
 
     def has_content(self, path: str, sha256: str | None) -> bool:
-        """Only a small file is read to tell."""
-        listed, blob = self.hashes[path], self.tree.files[path]
+        """Tells whether the file has that hash. Only a small file must be read for it."""
+        listed = self.hashes[path]
+        blob = self.tree.files[path]
         return sha256 == (listed if len(listed) == 64 else sha256_of(blob))
 
 
@@ -51,7 +52,8 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
             raise
         tree = local_tree(_cache_folder(repo) / "snapshots" / cached_commit)
         return Snapshot(repo, cached_commit, True, False, tree, offline=True)
-    repo, commit = info.id, info.sha or ""
+    repo = info.id
+    commit = info.sha or ""
     if not _COMMIT.fullmatch(commit):
         raise HubconvError(f"The Hub gave no commit for {repo}.", "Check that the repo is not empty.")
     files: dict[str, Blob] = {}

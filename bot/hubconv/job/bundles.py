@@ -89,7 +89,7 @@ def _chosen_family(request: Request, source: Source) -> dict[str, Any]:
 
 
 def default_name(source_name: str, label: str, suffix: str = "") -> str:
-    """Valid for a folder and for a Hub repo. `suffix` names any LoRAs, and is never cut off."""
+    """Gives a name that is valid for a folder and for a repo. `suffix` names any LoRAs, and is never cut."""
     name = re.sub(r"(?:[^A-Za-z0-9_]){2,}|[^A-Za-z0-9_.]", "-", source_name.rpartition("/")[2])
     return f"{name[: 80 - len(suffix)].strip('.-') or 'model'}{suffix}-{format_of(label).upper()}"
 
@@ -123,7 +123,7 @@ def output_result(output: Output, record: OutputRecord, path: Path | None, statu
 
 
 def _tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]]:
-    """The converted tensors by their new type, and the kept ones by the reason."""
+    """Groups the converted tensors by their new type, and the kept ones by the reason."""
     converted: dict[str, list[Item]] = defaultdict(list)
     kept: dict[str, list[Item]] = defaultdict(list)
     for file in output.files:

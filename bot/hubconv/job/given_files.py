@@ -21,7 +21,8 @@ MAX_FETCHED_BYTES_ON_A_SERVER = 200_000_000
 def open_given_file(option: Setting, text: str, access: Access) -> tuple[Blob, GivenFile]:
     blob: Blob
     if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).is_file():
-        blob, address = LocalBlob(as_text(path.name), path), None
+        blob = LocalBlob(as_text(path.name), path)
+        address = None
     else:
         blob, address = _fetch(option, text, access)
     blob.digest = sha256_of(blob)

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 
 class SafeStream:
-    """stdout or stderr. If writing fails, the text is dropped, so that hours of converting are not."""
+    """Wraps stdout or stderr. Text that cannot be written is dropped, so that the conversion goes on."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -50,7 +50,7 @@ def prepare_process() -> None:
 
 
 def _stop_cleanly_on_signals() -> None:
-    """A scheduler's SIGTERM, and the SIGHUP of a closed terminal, clean up as Ctrl-C does."""
+    """Makes a scheduler's SIGTERM, and the SIGHUP of a closed terminal, clean up as Ctrl-C does."""
     stopping = [signal.SIGTERM]
     # Under nohup it is ignored, and must stay so. Windows has none.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
@@ -79,7 +79,7 @@ def _guard_streams() -> None:
 
 
 def lost_answer() -> str | None:
-    """Why stdout could not be written. A reader that has seen enough, as `head` does, is no failure."""
+    """Says why stdout could not be written. A reader that stops early, as `head` does, is no failure."""
     sys.stdout.flush()
     failure = sys.stdout.failure if isinstance(sys.stdout, SafeStream) else None
     if failure is None or isinstance(failure, BrokenPipeError):

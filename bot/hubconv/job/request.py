@@ -136,7 +136,7 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
 
     @property
     def file_name(self) -> str | None:
-        """The name of the one weights file, if that is all the output."""
+        """Gives the name of the one weights file, if that is all the output."""
         if self.output and self.output.suffix.lower() in (container.value for container in Container):
             return self.output.name
         return None

@@ -40,7 +40,7 @@ OnProgress = Callable[[Progress], None]
 def reporter(
     stage: str, progress: OnProgress | None, cancel: threading.Event | None, unit: str = "bytes"
 ) -> Callable[[int, int], None]:
-    """A function that passes progress on, and raises once the caller has cancelled."""
+    """Gives a function that passes progress on, and raises once the caller has cancelled."""
 
     def report(done: int, total: int) -> None:
         check_cancel(cancel)
@@ -89,22 +89,23 @@ class OutputResult(Record):
     _location: Location = Location()
 
     def documents(self) -> dict[str, bytes]:
-        """This output's model card (`README.md`), error picture and receipt, by file name."""
+        """Gives this output's model card (`README.md`), error picture and receipt, by file name."""
         return render_documents([self._record], self._location)
 
     def _published_as(self, record: OutputRecord, location: Location) -> Self:
         result = self.model_copy()
-        result._record, result._location = record, location
+        result._record = record
+        result._location = location
         return result
 
     @property
     def outcome(self) -> str:
-        """The status as people are told it: "updated" if earlier files gave way."""
+        """Gives the status as people are told it: "updated" if earlier files gave way."""
         return "updated" if self.updated and self.status != "planned" else self.status
 
     @property
     def remarks(self) -> list[str]:
-        """The notes, and the files that gave way, as sentences."""
+        """Gives the notes, and the files that gave way, as sentences."""
         verbs = ("Would replace", "Would delete") if self.status == "planned" else ("Replaced", "Deleted")
         listed = zip(verbs, (self.replaced, self.deleted), strict=True)
         return [*self.notes, *(f"{verb} {', '.join(paths)}." for verb, paths in listed if paths)]

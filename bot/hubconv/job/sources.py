@@ -75,7 +75,7 @@ class Source:
 
     @cached_property
     def origin(self) -> Origin:
-        """For the receipt. It reads local LoRAs whole, and a sample of a local model."""
+        """Describes the inputs for the receipt. It reads local LoRAs whole, and a sample of a local model."""
         models = [self.model, self.base.model] if self.base else [self.model]
         contents = [content_of(_files_of(part.weights for part in model.primary_parts)) for model in models]
         for weights in self._lora_weights:
@@ -110,7 +110,8 @@ class Source:
     @cached_property
     def record(self) -> SourceRecord:
         """Names what was chosen as the source spells it, whatever the user typed."""
-        choice, snapshot = self.choice.spelled_as_in(self.tree), self.snapshot
+        choice = self.choice.spelled_as_in(self.tree)
+        snapshot = self.snapshot
         return SourceRecord(
             name=self.name,
             repo=snapshot.repo if snapshot else None,
@@ -148,7 +149,7 @@ class Source:
 
 @contextmanager
 def _asking_for_one_file() -> Iterator[None]:
-    """--file and --component choose within the source, so they are no remedy for a base or a LoRA."""
+    """Rewords the error for an ambiguous base or LoRA, for which `--file` and `--component` are no remedy."""
     try:
         yield
     except AmbiguousSource as ambiguity:
@@ -164,7 +165,7 @@ def _files_of(sets: Iterable[WeightSet]) -> list[Blob]:
 
 
 def open_source(selection: Selection, access: Access) -> Source:
-    """The model, with its merge base and LoRAs."""
+    """Opens the model, with its merge base and LoRAs."""
     source = _open_one(selection, access)
     base = (
         _open_one(Selection.of(source=selection.onto, loader="comfyui"), access) if selection.onto else None
@@ -199,7 +200,7 @@ def _open_one(selection: Selection, access: Access) -> Source:
 
 
 def hub_address(text: str, *, hub_only: bool = False) -> Address:
-    """For a source that is not a local path."""
+    """Reads a source that is not a local path, and refuses it if it is no Hub address either."""
     address = parse_address(text)
     if address and (is_url(text) or not set_of(text)):
         return address

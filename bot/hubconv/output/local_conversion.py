@@ -24,7 +24,10 @@ from hubconv_core.receipt.records import OutputRecord
 
 
 class LocalConversion:
-    """With `skip_done`, an output that is already there, byte for byte, is left as it is."""
+    """One job's outputs on disk.
+
+    With `skip_done`, one that is already there, byte for byte, is left alone.
+    """
 
     def __init__(
         self, request: Request, source: Source, bundles: Sequence[Bundle], *, skip_done: bool
@@ -55,7 +58,10 @@ class LocalConversion:
     def run(
         self, access: Access, progress: OnProgress | None, before_work: Callable[[], None] = lambda: None
     ) -> Result:
-        """`before_work` is called once every local check has passed."""
+        """Writes the outputs that are not there yet.
+
+        `before_work` is called once every local check has passed.
+        """
         with ExitStack() as stack:
             for folder in self._pending():
                 stack.enter_context(folder.staging)
@@ -89,7 +95,7 @@ class LocalConversion:
     def _earlier(
         self, matches: Callable[[OutputRecord, OutputRecord], bool]
     ) -> list[tuple[Planned, OutputRecord]]:
-        """Each pending output, with an earlier one in its folder that `matches` it."""
+        """Pairs each pending output with an earlier one in its folder that `matches` it."""
         if not self._skips_done:
             return []
         return [
@@ -108,7 +114,7 @@ class LocalConversion:
         self._changes[member] = Changes(notes=notes)
 
     def _compare_with_earlier(self, access: Access, progress: OnProgress | None) -> None:
-        """Names and file times prove nothing about a local model, so it is converted again, into hashes."""
+        """Converts a local model again, into hashes alone, to find the outputs that are up to date."""
         candidates = dict(self._earlier(may_be_the_same))
         if not candidates:
             return
@@ -173,14 +179,14 @@ class StagingStore:
         return self._paths[file]
 
     def finished(self, written: Written) -> None:
-        """Files move into place together, at the end."""
+        """Does nothing, since the files move into place together at the end."""
 
     def abort(self) -> None:
-        """Nothing here waits."""
+        """Does nothing, since no call here waits."""
 
 
 class _DiscardingStore:
-    """For a run that is wanted only for its hashes."""
+    """A store for a run that is wanted only for its hashes."""
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
@@ -189,7 +195,7 @@ class _DiscardingStore:
         return Path(os.devnull)
 
     def finished(self, written: Written) -> None:
-        """There is no file to keep."""
+        """Does nothing, since there is no file to keep."""
 
     def abort(self) -> None:
-        """Nothing here waits."""
+        """Does nothing, since no call here waits."""

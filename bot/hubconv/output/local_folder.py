@@ -20,17 +20,18 @@ _ROOM_FOR_DOCUMENTS = 1_000_000
 
 
 class LocalFolder:
-    """`path` is a folder, or with `is_file` one weights file that gets a receipt and no card."""
+    """Where outputs go: a folder, or with `is_file` one weights file that gets a receipt and no card."""
 
     def __init__(self, path: Path, *, is_file: bool, overwrite: bool) -> None:
         self.path = path
         self.folder = path.parent if is_file else path
         self.receipt_path = receipt_beside(path) if is_file else path / RECEIPT_NAME
         self.staging = Staging(path, is_file=is_file)
-        self._is_file, self._overwrite = is_file, overwrite
+        self._is_file = is_file
+        self._overwrite = overwrite
 
     def earlier_outputs(self) -> list[OutputRecord]:
-        """Those whose files are all still here."""
+        """Lists the receipt's outputs whose files are all still here."""
         receipt = self._read_receipt()
         return [
             output
@@ -39,7 +40,7 @@ class LocalFolder:
         ]
 
     def assess(self, records: Sequence[OutputRecord]) -> Occupancy:
-        """What writing these would do to the files that are here now."""
+        """Works out what writing these outputs would do to the files that are here now."""
         old = self._read_receipt()
         documents = []
         if not self._is_file and not old:
@@ -156,7 +157,7 @@ def _described(old: OutputRecord, new: OutputRecord) -> str | Phrase:
 
 
 def _entry(path: Path) -> Path:
-    """The directory entry that a rename would replace, which for a link is the link itself."""
+    """Gives the directory entry that a rename would replace, which for a link is the link itself."""
     return path.parent.resolve() / path.name
 
 
@@ -171,7 +172,8 @@ def _source_files(source: Source) -> set[Path]:
 
 def check_disk(folder: Path, size: int, remedy: str | Phrase) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free, needed = shutil.disk_usage(existing).free, size + _ROOM_FOR_DOCUMENTS
+    free = shutil.disk_usage(existing).free
+    needed = size + _ROOM_FOR_DOCUMENTS
     if free < needed:
         raise HubconvError(
             f"There is too little disk space: {format_size(needed)} is needed in {existing}, and "

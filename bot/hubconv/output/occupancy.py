@@ -36,7 +36,7 @@ class Occupancy:
 
     @property
     def stale(self) -> list[str]:
-        """Files to delete, since no new one takes their place."""
+        """Lists the files to delete, since no new one takes their place."""
         return sorted({path for changes in self.changes for path in changes.deleted})
 
 
@@ -46,13 +46,14 @@ def assess(
     records: Sequence[OutputRecord],
     foreign_documents: Collection[str] = (),
 ) -> Occupancy:
-    """An earlier output gives way only to one that needs its file names.
+    """Works out what the new outputs replace. An earlier one gives way only to one that needs its file names.
 
     `foreign_documents` are a card or receipt that someone else wrote or edited, and that will be replaced.
     """
     earlier = old.outputs if old else []
     claims = {_place(file.path): record for record in records for file in record.files}
-    remaining, displaced = [], []
+    remaining = []
+    displaced = []
     for output in earlier:
         paths = [file.path for file in output.files if not is_licence(file.path.rpartition("/")[2])]
         if not any(path in existing for path in paths):
@@ -94,7 +95,7 @@ def outdated_notes(siblings: Sequence[OutputRecord], record: OutputRecord) -> li
 def _beside(
     output: OutputRecord, records: Sequence[OutputRecord], new_files: dict[str, FileRecord]
 ) -> OutputRecord:
-    """The record of an output that stays. It shares its licence file with the new ones."""
+    """Updates the record of an output that stays. It shares its licence file with the new ones."""
     files = [new_files.get(file.path, file) for file in output.files]
     outdated = output.outdated
     if any(record.model == output.model for record in records):
@@ -103,12 +104,15 @@ def _beside(
 
 
 def _is_same(new: FileRecord, old: FileRecord | None) -> bool:
-    """A plan has no hashes, so it goes by size."""
+    """Tells whether a file keeps its content. A plan has no hashes, so it is judged by size."""
     return old is not None and new.bytes == old.bytes and new.sha256 in (None, old.sha256)
 
 
 def _place(path: str) -> str:
-    """Shards and a whole file of the same name compete for one place: a loader takes either."""
+    """Gives what a file competes for.
+
+    Shards and a whole file of one name compete, since a loader takes either.
+    """
     name = set_name(path)
     return f"{name}.safetensors" if name else _GGUF_SHARD.sub("", path)
 

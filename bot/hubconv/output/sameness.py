@@ -9,14 +9,17 @@ from hubconv_core.tables.options import Recipe
 
 
 def will_be_the_same(old: OutputRecord, planned: OutputRecord) -> bool:
-    """Whether the plan alone proves it. For a local model it never does."""
+    """Tells whether the plan alone proves that the bytes will be the same.
+
+    For a local model it never does.
+    """
     if planned.key is None or old.identity != planned.identity:
         return False
     return old.key == planned.key or (old.inputs is not None and old.inputs == planned.inputs)
 
 
 def may_be_the_same(old: OutputRecord, planned: OutputRecord) -> bool:
-    """Whether only converting a local model again can tell."""
+    """Tells whether the bytes could be the same, so that a local model must be converted again to know."""
     if planned.key is not None or old.identity != planned.identity or _contents_differ(old, planned):
         return False
     sizes = {file.path: file.bytes for file in old.files}
@@ -45,7 +48,8 @@ def other_result(old: OutputRecord, new: OutputRecord) -> Phrase | None:
         return Phrase("{} with {}", described, others) if others else Phrase("{}", described)
     if old.identity != new.identity:
         return Phrase("{} for {}", described, old.loader)
-    old_recipe, new_recipe = _recipe(old), _recipe(new)
+    old_recipe = _recipe(old)
+    new_recipe = _recipe(new)
     differences = [option for option in new_recipe if old_recipe[option] != new_recipe[option]]
     # An input on the Hub is known by its name. Local ones often share theirs, as `checkpoint-500`.
     inputs = zip(old.sources[1:], old.contents[1:], new.contents[1:], strict=False)
@@ -71,7 +75,7 @@ def _recipe(record: OutputRecord) -> dict[str | Setting, object]:
 
 
 def is_of_another_version(sibling: OutputRecord, new: OutputRecord) -> bool:
-    """Whether two outputs of one model were made from different weights, settings or tokenizers."""
+    """Tells whether two outputs of one model were made from different weights, settings or tokenizers."""
     if sibling.model != new.model:
         return False
     if not (sibling.contents and new.contents):
@@ -87,13 +91,14 @@ def _contents_differ(old: OutputRecord, new: OutputRecord) -> bool:
 
 
 def _copies_differ(sibling: OutputRecord, new: OutputRecord) -> bool:
-    """For variants that each have a folder, with their own copy of the tokenizer."""
+    """Tells whether two variants, each in a folder of its own, have different tokenizers or templates."""
 
     def copies(record: OutputRecord) -> dict[str, str | None]:
         own = {path.removeprefix(f"{record.folder}/"): sha256 for path, sha256 in _hashes(record).items()}
         return {path: sha256 for path, sha256 in own.items() if "token" in path or "template" in path}
 
-    theirs, ours = copies(sibling), copies(new)
+    theirs = copies(sibling)
+    ours = copies(new)
     return any(_hashes_differ(theirs[path], ours[path]) for path in theirs.keys() & ours.keys())
 
 
@@ -102,7 +107,7 @@ def _hashes_differ(left: str | None, right: str | None) -> bool:
 
 
 def licence_notes(old: OutputRecord, planned: OutputRecord) -> list[str]:
-    """A change to the source's card calls for no conversion, but a new licence must not go unnoticed."""
+    """Reports a new licence on the source's card. That calls for no conversion, but must not go unnoticed."""
     notes = []
     for before, now in zip(old.sources, planned.sources, strict=False):
         if any(before.card.get(key) != now.card.get(key) for key in ("license", "license_name")):

@@ -36,7 +36,9 @@ class Staging:
         self._count = 0
 
     def __enter__(self) -> Self:
-        """Files grow inside a folder that exists, since it may be a mount point or have a read-only parent.
+        """Takes the lock, and chooses where files grow.
+
+        They grow inside a folder that exists, since it may be a mount point or have a read-only parent.
 
         Otherwise they grow beside it. The folder can appear at any moment, so both locks are checked.
         """
@@ -89,7 +91,7 @@ class Staging:
         return self.folder / f"{self._count}.partial"
 
     def commit(self, files: Mapping[str, Path], stale: Iterable[str]) -> None:
-        """Move `files` to their paths, in order, and delete `stale`."""
+        """Moves `files` to their paths, in order, and deletes `stale`."""
         if not self.destination.exists():
             tree = self.folder / "tree"
             for path, staged in files.items():
@@ -131,7 +133,7 @@ class Staging:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A private temporary folder. Those of killed runs, which may hold gigabytes, are removed first."""
+    """Gives a private temporary folder. Those of killed runs, which may hold gigabytes, are removed first."""
     for lock_file in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/lock"):
         with suppress(Timeout, OSError), FileLock(lock_file, timeout=0):
             shutil.rmtree(lock_file.parent)
@@ -143,7 +145,10 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _acquire(folder: Path) -> BaseFileLock:
-    """A run that is just ending removes the folder, so it may have to be made twice."""
+    """Makes the folder and locks it.
+
+    A run that is just ending removes the folder, so it may have to be made twice.
+    """
 
     def attempt() -> BaseFileLock:
         folder.mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,10 @@ class Placed:
     def of(
         cls, record: OutputRecord, placement: Placement, uploads: Mapping[str, CommitOperationAdd]
     ) -> "Placed":
-        """`uploads` go by their paths in the output. An index must follow its shards' new names."""
+        """Moves an output's uploads to their place in the repo.
+
+        `uploads` go by their paths in the output. An index must follow its shards' new names.
+        """
         paths = placement.paths(record)
         files = {paths[own]: upload for own, upload in uploads.items() if own in paths}
         listed = []
@@ -108,6 +111,6 @@ def _at(upload: CommitOperationAdd, path: str) -> CommitOperationAdd:
 
 
 def _in_order(old: Sequence[OutputRecord], new: Sequence[OutputRecord]) -> list[OutputRecord]:
-    """An updated output keeps its place on the card."""
+    """Sorts the outputs so that an updated one keeps its place on the card."""
     places = {record.identity: place for place, record in enumerate(old)}
     return sorted(new, key=lambda record: places.get(record.identity, len(old)))

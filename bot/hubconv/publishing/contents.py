@@ -37,7 +37,10 @@ class Contents:
 
     @cached_property
     def receipt(self) -> Receipt | None:
-        """None also for a file of that name that is no receipt, which then counts as foreign."""
+        """Reads the receipt.
+
+        A file of that name that is no receipt gives None, and then counts as foreign.
+        """
         if not self.snapshot or RECEIPT_NAME not in self.sizes:
             return None
         try:
@@ -51,7 +54,7 @@ class Contents:
 
     @cached_property
     def whole_outputs(self) -> list[OutputRecord]:
-        """Those with all their files, and with the weights that hubconv wrote, by the Hub's hashes."""
+        """Lists the outputs that have all their files, and whose weights still have hubconv's hashes."""
         return [
             output
             for output in self.outputs
@@ -60,7 +63,10 @@ class Contents:
         ]
 
     def make_room(self, repo: str, records: Sequence[OutputRecord], *, overwrite: bool) -> Occupancy:
-        """Without `overwrite`, only an earlier version of the same output may give way."""
+        """Works out what the new outputs replace.
+
+        Without `overwrite`, only an earlier version of the same output may give way.
+        """
         documents = []
         if not self.receipt:
             documents = [name for name in DOCUMENT_NAMES if name in self.sizes]

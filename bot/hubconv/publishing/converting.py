@@ -47,7 +47,7 @@ def _through_disk(
     access: Access,
     progress: OnProgress | None,
 ) -> tuple[Result, list[Publication]]:
-    """The local output is finished first, so that no failure to publish can cost it."""
+    """Finishes the local output and then publishes it, so that no failure to publish can cost it."""
     work = LocalConversion(request, source, bundles, skip_done=True)
     publications = plan_publications(account, request, list(work.records.values()))
     if request.dry_run:

@@ -16,7 +16,7 @@ from hubconv_core.phrases import Phrase
 
 @contextmanager
 def delivering(publications: Sequence[Publication], progress: OnProgress | None) -> Iterator[Uploader]:
-    """Everything that writes to the Hub happens inside this."""
+    """Gives the uploader, and cleans up after a failure. Everything that writes to the Hub happens inside."""
     uploader = Uploader(publications[0].account.hub, progress)
     try:
         with closing(uploader):
@@ -39,7 +39,7 @@ def prepare(publications: Sequence[Publication]) -> None:
 
 
 def publish_each(publications: Sequence[Publication], publish: Callable[[Publication], None]) -> None:
-    """One that fails does not cost the others their finished work."""
+    """Publishes each in turn. One that fails does not cost the others their finished work."""
     failures = []
     for publication in publications:
         try:
@@ -80,7 +80,9 @@ def _what_is_left(publication: Publication, *, keeps_uploads: bool) -> list[str]
 
 
 def _remove_if_empty(publication: Publication, *, keeps_uploads: bool) -> list[str]:
-    account, repo, url = publication.account, publication.repo, publication.url()
+    account = publication.account
+    repo = publication.repo
+    url = publication.url()
     try:
         snapshot = open_snapshot(account.hub, repo, None, use_cache=False)
         if snapshot.hashes.keys() - {".gitattributes"}:

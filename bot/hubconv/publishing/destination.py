@@ -19,7 +19,7 @@ class Destination:
 
     @property
     def own_pull_request(self) -> PullRequest | None:
-        """The one to add to. Every job takes the oldest, so that jobs which run at once agree."""
+        """Gives the pull request to add to. It is the oldest, so that jobs which run at once agree."""
         for pr in self.pull_requests:
             # Once a folder is merged, every later pull request has its receipt too.
             if pr.author == self.user and pr.contents.outputs != self.main.outputs:
@@ -28,11 +28,11 @@ class Destination:
 
     @property
     def base(self) -> Contents:
-        """What the next commit builds on."""
+        """Gives the contents that the next commit builds on."""
         return self.own_pull_request.contents if self.own_pull_request else self.main
 
     def before(self, number: int) -> "Destination":
-        """As it was before that pull request was opened."""
+        """Gives the destination as it was before that pull request was opened."""
         return replace(self, pull_requests=[pr for pr in self.pull_requests if pr.number < number])
 
 

@@ -24,7 +24,10 @@ class Placement:
     beside_original: bool = False
 
     def variant(self, record: OutputRecord) -> str | None:
-        """A pipeline downloads weights with standard names from every folder, though it loads none."""
+        """Gives the diffusers variant to publish weights as, if they need one.
+
+        A pipeline downloads weights with standard names from every folder, even those that it never loads.
+        """
         if self.beside_original and loader_named(record.loader).is_part_of_pipeline(record):
             return record.target.replace("-", "_")
         return None
@@ -69,7 +72,7 @@ def _as_variant(path: str, variant: str | None) -> str:
 
 
 def place_in_repo(record: OutputRecord, others: Sequence[OutputRecord]) -> Placement:
-    """The top of the repo; or a subfolder, where another variant of the same model is in the way."""
+    """Chooses the top of the repo, or a subfolder if another variant of the same model is in the way."""
     is_at_the_top = not (record.folder or record.shares_folder)
     is_component = is_at_the_top and loader_named(record.loader).keeps_source_layout
     natural = Placement((record.source.component or "") if is_component else "")
@@ -84,7 +87,7 @@ def place_in_repo(record: OutputRecord, others: Sequence[OutputRecord]) -> Place
 
 
 def variant_folder(record: OutputRecord) -> str:
-    """A name that differs for each output of one source."""
+    """Gives a name that differs for each output of one source."""
     source = record.source
     file = source.file and (set_name(source.file) or source.file)
     loader = None if loader_named(record.loader).keeps_source_layout else record.loader

@@ -47,7 +47,7 @@ class Outcome:
 
 
 class Publication:
-    """Making one reads the destination, and refuses all that can be refused without writing."""
+    """One commit to be made. Making it reads the destination, and refuses what it can without writing."""
 
     def __init__(
         self, account: Account, options: Publishing, repo: str, folder: str, planned: dict[int, OutputRecord]
@@ -89,13 +89,13 @@ class Publication:
         return Branch(self.repo, None if self.options.pr else "main")
 
     def url(self, index: int | None = None) -> str:
-        """Where that output is, or else where it will go."""
+        """Gives the URL where that output is, or else where it will go."""
         outcome = None if index is None else self.outcomes.get(index)
         number = outcome.pr_number if outcome else self._destination.base.pr_number
         return f"{constants.ENDPOINT}/{self.repo}" + (f"/discussions/{number}" if number else "")
 
     def paths(self, index: int) -> dict[str, str]:
-        """The repo's path for each of that output's files that is to be published."""
+        """Gives the repo's path for each of that output's files that is to be published."""
         paths = self._placements[index].paths(self.planned[index])
         return {own: join(self.folder, path) for own, path in paths.items()}
 
@@ -117,12 +117,15 @@ class Publication:
             self.account.set_visibility(self.repo, self.visibility)
 
     def take_finished(self, records: Mapping[int, OutputRecord]) -> None:
-        """With their hashes known, outputs of a local model may turn out to be there already."""
+        """Takes the outputs' hashes, by which those of a local model may turn out to be there already."""
         self._records |= {index: records[index] for index in self.pending}
         self._note_done()
 
     def commit(self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]]) -> None:
-        """`uploads` has each pending output's files, by their paths in the output."""
+        """Commits the pending outputs.
+
+        `uploads` has each pending output's files, by their paths in the output.
+        """
         with self._hub.explaining(self.repo, f"committing to {self.repo}"):
             self.look()
             opens_pr = self.branch.revision is None
@@ -162,7 +165,7 @@ class Publication:
                         )
 
     def _may_count(self, contents: Contents, index: int, *, is_own: bool) -> bool:
-        """With `overwrite`, nothing that was there before spares the work or the commit."""
+        """Tells whether an output found there counts as done. With `overwrite`, nothing from before does."""
         if not self.options.overwrite:
             return True
         if not is_own or not self._records[index].is_finished or not contents.snapshot:
@@ -172,7 +175,8 @@ class Publication:
         return self.may_have_landed and contents.snapshot.commit not in self._parents
 
     def _find(self, contents: Contents, index: int) -> OutputRecord | None:
-        planned, record = self.planned[index], self._records[index]
+        planned = self.planned[index]
+        record = self._records[index]
         # Where a plan could have matched and did not, the receipt is renewed even for the same bytes.
         # Otherwise every later run would convert again.
         plan_must_match = not record.is_finished or (planned.key is not None and not planned.is_finished)
@@ -223,7 +227,10 @@ class Publication:
         self._hub.wait_after(error, random.uniform(-2, min(lost_races, 4)))
 
     def _wait_for_landing(self, error: Exception, failures: int, before: int | None) -> None:
-        """On a branch, `parent_commit` stops a second landing. Nothing stops a second pull request."""
+        """Looks for a commit that failed, in case it landed anyway.
+
+        On a branch, `parent_commit` stops a second landing. Nothing stops a second pull request.
+        """
         looks = 1
         if self.branch.revision is None and status_of(error) != 429:
             looks = _LOOKS_AFTER_TIMEOUT if status_of(error) in _TIMEOUTS else _LOOKS_AFTER_FAILURE
@@ -234,7 +241,8 @@ class Publication:
                 return
 
     def _commit_once(self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]]) -> None:
-        base, overwrite = self._destination.base, self.options.overwrite
+        base = self._destination.base
+        overwrite = self.options.overwrite
         if base.snapshot is None:
             raise HubconvError(f"{self.repo} was deleted during the upload.", "Run again.")
         outputs = {
@@ -248,7 +256,8 @@ class Publication:
         for index, changes in zip(outputs, occupancy.changes, strict=True):
             self.changes[index] = replace(changes, notes=[*changes.notes, *commit.notes])
         self._parents.add(base.snapshot.commit)
-        was_in_doubt, self.may_have_landed = self.may_have_landed, True
+        was_in_doubt = self.may_have_landed
+        self.may_have_landed = True
         try:
             opened = commit.send(self._hub, base.snapshot.commit)
         except httpx2.HTTPError as error:
@@ -266,7 +275,10 @@ class Publication:
         *,
         is_fresh: bool,
     ) -> None:
-        """The files have landed by now, so a failure here is only a note."""
+        """Closes duplicates and updates the description.
+
+        The files have landed, so a failure is only a note.
+        """
         opened = self.outcomes[committed[0]].pr_number if is_fresh else None
         try:
             with self._hub.explaining(self.repo, "looking for a duplicate of the pull request"):
@@ -288,7 +300,7 @@ class Publication:
     def _join_earlier(
         self, opened: int, committed: Sequence[int], uploads: Mapping[int, Mapping[str, CommitOperationAdd]]
     ) -> None:
-        """Another job may have opened a pull request just before this one. If so, the outputs go there."""
+        """Moves the outputs to any pull request that another job opened just before this one."""
         landed = {index: self.outcomes.pop(index) for index in committed}
         try:
             self.look(before=opened)

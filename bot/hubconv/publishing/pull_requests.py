@@ -31,7 +31,7 @@ class PullRequest:
     contents: Contents
 
     def adds_nothing_to(self, other: "PullRequest", main: Contents) -> bool:
-        """Whether closing it would lose no output, and no file that someone added by hand."""
+        """Tells whether closing it would lose no output, and no file that someone added by hand."""
         known = other.contents.paths_in_repo | main.paths_in_repo
         return self.contents.paths_in_repo <= known and all(
             any(has_the_same_bytes(kept, output) for kept in other.contents.whole_outputs)
@@ -40,7 +40,7 @@ class PullRequest:
 
 
 def title_for(records: Sequence[OutputRecord], folder: str, verb: str = "Add") -> str:
-    """For a commit or a pull request."""
+    """Gives the title of a commit or a pull request."""
     targets = list(dict.fromkeys(record.target for record in records))
     title = f"{verb} {', '.join(targets)}{_ending(folder)}"
     if len(title) > _MAX_TITLE_LENGTH:
@@ -53,7 +53,7 @@ def _ending(folder: str) -> str:
 
 
 def open_pull_requests(account: Account, repo: str, folder: str) -> list[PullRequest]:
-    """Those with a receipt in `folder`, oldest first: the caller's under any title, others' under ours.
+    """Lists those with a receipt in `folder`, oldest first: the caller's under any title, others' under ours.
 
     A failed listing is an error. Taking it for "none" is how duplicates pile up.
     """

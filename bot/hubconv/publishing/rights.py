@@ -23,7 +23,10 @@ class Account:
 
     @property
     def name(self) -> str:
-        """Asked at most once, and only if needed: the route is tightly limited."""
+        """Gives the user's name.
+
+        The Hub limits that route tightly, so it is asked once and only if needed.
+        """
         if self._name is None:
             with self.hub.explaining("your account", "checking the token"):
                 self._name = str(self.hub.retry(lambda: self.hub.api.whoami())["name"])
@@ -35,7 +38,10 @@ class Account:
             self.hub.retry(lambda: self.hub.api.auth_check(repo, write=True))
 
     def check_may_propose(self, repo: str, pr_number: int | None) -> None:
-        """The Hub has no route for this, but it checks the same rights when asked how to upload a file."""
+        """Checks the right to open a pull request.
+
+        The Hub has no route for this, but it checks the same rights when asked how to upload a file.
+        """
         probe = CommitOperationAdd("hubconv-probe.txt", b"probe")
         revision = f"refs/pr/{pr_number}" if pr_number else None
         with self.refusing_pull_requests(repo):
@@ -46,10 +52,11 @@ class Account:
             )
 
     def check_card(self, repo: str, card: str) -> None:
-        """The Hub refuses a commit whose card it finds invalid. Better now than after the upload."""
+        """Has the Hub validate the card now, since it would refuse the commit after the upload."""
 
         def validate() -> None:
-            url, request = f"{constants.ENDPOINT}/api/validate-yaml", {"content": card, "repoType": "model"}
+            url = f"{constants.ENDPOINT}/api/validate-yaml"
+            request = {"content": card, "repoType": "model"}
             response = get_session().post(url, json=request, headers=self.hub.headers)
             if response.status_code == 400:
                 raise HubconvError(
@@ -63,7 +70,7 @@ class Account:
             self.hub.retry(validate)
 
     def create(self, repo: str, visibility: str) -> bool:
-        """False if the repo was there by then."""
+        """Creates the repo, and returns False if it was there by then."""
         remedy = Phrase("Use a token with write access, and a --repo under your own name or organization.")
         with self._refusing(repo, f"create {repo}", remedy):
             try:
@@ -114,7 +121,7 @@ def visibility_of(snapshot: Snapshot) -> str:
 def choose_visibility(
     repo: str, snapshot: Snapshot | None, options: Publishing, records: Sequence[OutputRecord]
 ) -> str:
-    """What the repo must be. Only a new or empty one is ever changed to fit."""
+    """Gives the visibility that the repo must have. Only a new or empty repo is ever changed to fit."""
     restricted = [
         source.name
         for record in records

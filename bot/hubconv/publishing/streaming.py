@@ -25,7 +25,7 @@ _MAX_INLINE_BYTES = 10_000_000
 
 
 class Stream:
-    """Only the files that the publications still lack."""
+    """Converts and uploads the files that the publications still lack."""
 
     def __init__(self, members: Sequence[Planned], publications: Sequence[Publication]) -> None:
         self._publications = publications
@@ -33,7 +33,8 @@ class Stream:
         self._places: dict[PlannedFile, tuple[Branch, str]] = {}
         for publication in publications:
             for index in publication.pending:
-                paths, member = publication.paths(index), members[index]
+                paths = publication.paths(index)
+                member = members[index]
                 files = [file for file in member.output.files if file.path in paths]
                 self._members[index] = replace(member, output=replace(member.output, files=files))
                 self._places |= {file: (publication.branch, paths[file.path]) for file in files}
@@ -41,7 +42,7 @@ class Stream:
 
     @property
     def scratch_bytes(self) -> int:
-        """Each output has a file open, and one more is being uploaded."""
+        """Gives the disk space needed: each output has a file open, and one more is being uploaded."""
         largest = [max(file.size for file in member.output.files) for member in self._members.values()]
         small = sum(file.size for file in self._places if not file.part and file.size <= _MAX_INLINE_BYTES)
         at_once = min(sum(largest) + max(largest, default=0) + small, sum(file.size for file in self._places))
@@ -84,7 +85,8 @@ class _UploadingStore:
     ) -> None:
         self.scratch = scratch
         self.uploads: dict[PlannedFile, CommitOperationAdd] = {}
-        self._places, self._uploader = places, uploader
+        self._places = places
+        self._uploader = uploader
         self._paths = {file: scratch / f"{number}.partial" for number, file in enumerate(places)}
 
     def place(self, file: PlannedFile) -> Path:

@@ -20,7 +20,7 @@ from hubconv_core.errors import Cancelled, HubconvError
 
 @dataclass(frozen=True)
 class Branch:
-    """`revision` None is a pull request that is yet to be opened."""
+    """Where uploads go. `revision` is None for a pull request that is yet to be opened."""
 
     repo: str
     revision: str | None
@@ -67,7 +67,10 @@ class Uploader:
             return self._operations[branch, name]
 
     def wait(self, unfinished: int, timeout: float | None = None) -> bool:
-        """Whether at most that many uploads are left. Raises the error of one that failed."""
+        """Waits until at most that many uploads are left, and returns False after the timeout.
+
+        It raises the error of an upload that failed.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._failure or len(self._queue) <= unfinished, timeout)
             self.check()
@@ -101,14 +104,16 @@ class Uploader:
                 with self._hub.explaining(upload.branch.repo, f"uploading {upload.operation.path_in_repo}"):
                     self._hub.retry(partial(self._send, upload), attempts=2)
                 with self._changed:
-                    self._sent, self._sending = self._sent + upload.operation.upload_info.size, 0
+                    self._sent += upload.operation.upload_info.size
+                    self._sending = 0
                     self._queue.popleft()
                     self._changed.notify_all()
         except Exception as error:
             self.close(error)
 
     def _send(self, upload: _Upload) -> None:
-        operation, branch = upload.operation, upload.branch
+        operation = upload.operation
+        branch = upload.branch
         if ".safetensors.index." in operation.path_in_repo:
             return  # It may yet be rewritten, and the commit sends it.
         with (
@@ -152,7 +157,7 @@ class _WatchedFile(io.BufferedReader):
 
 @contextmanager
 def _plain_errors(hub: Hub, name: str) -> Iterator[None]:
-    """LFS wraps its HTTP errors, and Xet raises built-in ones."""
+    """Unwraps the HTTP errors of LFS, and explains the built-in errors that Xet raises."""
     try:
         yield
     except httpx2.HTTPError:

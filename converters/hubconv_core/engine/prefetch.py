@@ -69,7 +69,8 @@ class FetchPlan:
 
 def _merged(extents: Sequence[Extent]) -> Iterator[Extent]:
     """Large neighbours that are read far apart in time stay separate, or one would wait for the other."""
-    run, last_time = None, 0
+    run = None
+    last_time = 0
     timed = zip(extents, accumulate(extent.size for extent in extents), strict=True)
     for extent, end_time in sorted(timed, key=lambda pair: (id(pair[0].blob), pair[0].offset)):
         is_apart = extent.size >= _WORTH_A_REQUEST and abs(end_time - extent.size - last_time) > AHEAD_BYTES

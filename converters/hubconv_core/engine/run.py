@@ -59,7 +59,10 @@ def run(
     watch: Callable[[int], None],
     threads: int | None = None,
 ) -> dict[PlannedFile, Written]:
-    """Write every file. `watch` gets the source bytes done, in the caller's thread, and may raise to stop."""
+    """Writes every file.
+
+    `watch` is told the source bytes done, in the caller's thread, and may raise to stop.
+    """
     job = _Run(schedule, store)
     try:
         for sink in job.sinks.values():
@@ -96,7 +99,10 @@ class _Run:
         self._peaks: dict[Tensor, _Peak] = {}
 
     def tasks(self) -> Iterator[Task]:
-        """A task waits only for earlier ones, so any number of workers gets through."""
+        """Yields the work in order.
+
+        A task waits only for earlier ones, so any number of workers gets through.
+        """
         issued: Counter[PlannedFile] = Counter()
         items_left = {file: len(file.items) for file in self.sinks}
         closing: list[Sink] = []

@@ -94,7 +94,8 @@ class _InLayoutOrder(Assembler):
             self._filled += sum(piece.size for piece in arrived)
             if self._filled != spec.size:
                 break
-            self._cursor, self._filled = self._cursor + 1, 0
+            self._cursor += 1
+            self._filled = 0
         return due
 
     def ending(self) -> bytes:

@@ -19,8 +19,12 @@ def default_threads() -> int:
 def run_tasks(
     tasks: Iterator[Task], threads: int, watch: Callable[[], None], abort: Callable[[], None]
 ) -> None:
-    """`watch` is called ten times a second and may raise. `abort` must wake every task that waits."""
-    lock, stop = threading.Lock(), threading.Event()
+    """Runs the tasks on that many threads, until all are done or one raises.
+
+    `watch` is called ten times a second and may raise. `abort` must wake every task that waits.
+    """
+    lock = threading.Lock()
+    stop = threading.Event()
 
     def work() -> None:
         while not stop.is_set():

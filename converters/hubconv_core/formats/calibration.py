@@ -22,7 +22,9 @@ CollectMethod = Literal["default", "global_min", "min-max", "min-mean", "mean-ma
 BlockSize = Literal[16, 32, 64, 128]
 # What a tensor's largest magnitude is divided by to give its scale.
 RANGES: dict[Format, int] = {"int8": 127, "fp8": 448, "fp4": 6 * 448}
-SMOOTHING, UP, DOWN = "pre_quant_scale", "svdquant_lora_b", "svdquant_lora_a"
+SMOOTHING = "pre_quant_scale"
+UP = "svdquant_lora_b"
+DOWN = "svdquant_lora_a"
 _SAMPLE_SIZE = 32
 # Rounding the weights to another float type stays below it.
 _SAME_WEIGHTS = 0.006
@@ -35,7 +37,7 @@ class _Strict(BaseModel):
 
 
 def _one_by_one(kind: type[BaseModel]) -> BeforeValidator:
-    """pydantic would collect every fault of a map, and a hostile file has millions."""
+    """Validates a map up to its first fault. pydantic would collect all, and a hostile file has millions."""
     return BeforeValidator(
         lambda given: (
             {key: kind.model_validate(value) for key, value in given.items()}
@@ -56,7 +58,7 @@ class Layer(_Strict):
 
 
 class Component(_Strict):
-    """Under the names that the checkpoint has, less `.weight`."""
+    """What was measured in one backbone. Layers go by their names in the checkpoint, without `.weight`."""
 
     layers: Annotated[dict[str, Layer], _one_by_one(Layer)]
     # Peaks of attention's own operands, under Model-Optimizer's tensor names.
@@ -94,7 +96,7 @@ class Calibration:
     tensors: Mapping[str, Tensor]
 
     def corrections(self, component: str, layer: str) -> dict[str, Tensor]:
-        """The layer's smoothing vector and low-rank factors, where it has them."""
+        """Gives the layer's smoothing vector and low-rank factors, where it has them."""
         names = {kind: tensor_name(component, layer, kind) for kind in (SMOOTHING, UP, DOWN)}
         found = {kind: self.tensors[name] for kind, name in names.items() if name in self.tensors}
         shape = self.record.components[component].layers[layer].shape
@@ -133,7 +135,7 @@ def sample_of(weight: Tensor) -> Floats:
 
 
 def difference_from(component: Component, checkpoint: Checkpoint) -> str | None:
-    """Why these are not the weights that were calibrated."""
+    """Says why these are not the weights that were calibrated, or gives None if they are."""
     weights = {}
     for name, layer in component.layers.items():
         weight = checkpoint.tensors.get(f"{name}.weight")
@@ -147,7 +149,8 @@ def difference_from(component: Component, checkpoint: Checkpoint) -> str | None:
         weights[name] = weight
     is_remote = any(weight.extent.blob.remote for weight in weights.values())
     for name in list(weights)[:: -(-len(weights) // _MAX_REMOTE_SAMPLES) if is_remote else 1]:
-        found, expected = sample_of(weights[name]), np.array(component.layers[name].sample)
+        found = sample_of(weights[name])
+        expected = np.array(component.layers[name].sample)
         if found.shape != expected.shape or not np.linalg.norm(
             found - expected
         ) <= _SAME_WEIGHTS * np.linalg.norm(expected):

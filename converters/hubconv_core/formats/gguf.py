@@ -42,7 +42,10 @@ Value = str | bool | int | float | np.integer[Any] | list[str] | list[bool] | li
 
 
 def field(value: Value) -> bytes:
-    """Whole numbers are uint32, and int32 in a list, as llama.cpp reads them."""
+    """Encodes a key's value with its type.
+
+    Whole numbers are uint32, and int32 in a list, as llama.cpp reads them.
+    """
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + _string(value)
     if not isinstance(value, list):
@@ -71,7 +74,7 @@ def text_of(stored: bytes) -> str:
 
 
 def first_integer(stored: bytes) -> int:
-    """Of a 32-bit number, or of a list of them."""
+    """Decodes a field that holds a 32-bit number, or the first of a list of them."""
     start = 16 if stored[0] == _ARRAY else 4
     return int.from_bytes(stored[start : start + 4], "little")
 
@@ -81,12 +84,16 @@ def _string(text: str) -> bytes:
 
 
 def header(fields: Mapping[str, bytes], specs: Sequence[Spec]) -> bytes:
-    """Each tensor's data must then be padded to `ALIGNMENT`."""
+    """Encodes all that comes before the tensors' data.
+
+    Each tensor's data must then be padded to `ALIGNMENT`.
+    """
     parts = [_MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(specs), len(fields))]
     parts += [_string(key) + value for key, value in fields.items()]
     offset = 0
     for spec in specs:
-        shape, kind = spec.shape[::-1], GGMLQuantizationType[spec.dtype]
+        shape = spec.shape[::-1]
+        kind = GGMLQuantizationType[spec.dtype]
         parts.append(_string(spec.name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, offset))
         offset += spec.size + -spec.size % ALIGNMENT
     head = b"".join(parts)
@@ -138,11 +145,14 @@ class _Cursor:
     """Reads ahead in growing steps, since nothing says how long the header is."""
 
     def __init__(self, blob: Blob) -> None:
-        self.data, self.position = b"", 0
-        self._blob, self._strings = blob, 0
+        self.data = b""
+        self.position = 0
+        self._blob = blob
+        self._strings = 0
 
     def skip(self, size: int) -> int:
-        start, self.position = self.position, self.position + size
+        start = self.position
+        self.position = self.position + size
         if self.position > len(self.data):
             if self.position > self._blob.size:
                 raise EOFError
@@ -161,8 +171,10 @@ class _Cursor:
         return self.data[start : self.position].decode()
 
     def field(self) -> tuple[str, bytes]:
-        key, start = self.string(), self.position
-        (kind,), count = self.unpack("<I"), 1
+        key = self.string()
+        start = self.position
+        (kind,) = self.unpack("<I")
+        count = 1
         if kind == _ARRAY:
             kind, count = self.unpack("<IQ")
         if kind == _STRING:
@@ -177,17 +189,24 @@ class _Cursor:
         return key, self.data[start : self.position]
 
     def _skip_strings(self, count: int) -> None:
-        """A vocabulary has a million, so only the steps that need more data go through `skip`."""
+        """Moves past that many strings.
+
+        A vocabulary has a million, so only the steps that need more data go through `skip`.
+        """
         while count:
             self.skip(*self.unpack("<Q"))
-            count, data, position = count - 1, self.data, self.position
+            count -= 1
+            data = self.data
+            position = self.position
             last = len(data) - 8
             while count and position <= last and (end := position + 8 + _LENGTH(data, position)[0]) <= last:
-                count, position = count - 1, end
+                count -= 1
+                position = end
             self.position = position
 
     def tensor(self) -> tuple[Spec, int]:
-        name, (dimensions,) = self.string(), self.unpack("<I")
+        name = self.string()
+        (dimensions,) = self.unpack("<I")
         if dimensions > _MAX_DIMENSIONS:
             raise ValueError(f"tensor {name} has {dimensions} dimensions")
         *shape, kind, offset = self.unpack(f"<{dimensions}QIQ")

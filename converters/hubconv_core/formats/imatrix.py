@@ -19,7 +19,7 @@ class Importance:
     sums: Tensor
 
     def of_matrix(self, number: int, columns: int) -> Floats:
-        """For the tensor's expert of that number."""
+        """Gives each column's importance in the expert of that number. A dense tensor is expert 0."""
         sums = self.sums.values(Reader(), range(number * columns, (number + 1) * columns))
         if not (np.isfinite(sums) & (sums >= 0)).all():
             raise InvalidFile(
@@ -66,12 +66,17 @@ def read_imatrix(blob: Blob) -> ImportanceMatrix:
 
 
 def _dat_entries(blob: Blob) -> dict[str, Tensor]:
-    """The older form: a count, then each tensor's name, number of calls and values. Empty if damaged."""
-    cursor, entries = 0, {}
+    """Reads the older form, or gives nothing if it is damaged.
+
+    It holds a count, and then each tensor's name, number of calls and values.
+    """
+    cursor = 0
+    entries = {}
 
     def take(size: int) -> Extent:
         nonlocal cursor
-        extent, cursor = Extent(blob, cursor, size), cursor + size
+        extent = Extent(blob, cursor, size)
+        cursor = cursor + size
         if extent.end > blob.size:
             raise EOFError
         return extent

@@ -37,12 +37,15 @@ def read_object(
 
 
 def count_values(text: bytes) -> int:
-    """At most this many, without parsing."""
+    """Gives an upper bound on the number of values in the text, without parsing it."""
     return sum(map(text.count, (b",", b"[", b"{")))
 
 
 def check_value_count(text: bytes, most: int) -> None:
-    """Parsing costs about 100 bytes a value, and three bytes of text make one."""
+    """Refuses a text with too many values.
+
+    Parsing costs about 100 bytes a value, and three bytes of text make one.
+    """
     if count_values(text) > most:
         raise ValueError(f"it has over {most:,} values")
 

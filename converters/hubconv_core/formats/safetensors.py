@@ -22,7 +22,7 @@ _MAX_DEFERRED_BYTES = 1024
 
 
 def read(blob: Blob) -> Checkpoint:
-    """Parse and check the header, reading nothing else."""
+    """Parses and checks the header, and reads nothing else."""
     header_size = _header_size(blob)
     data_start = 8 + header_size
     try:
@@ -101,7 +101,9 @@ def _tensor(name: str, entry: object, blob: Blob, data_start: int) -> Tensor:
     name.encode()
     if not isinstance(entry, dict):
         raise ValueError(f"tensor {name} has no description")
-    dtype, shape, offsets = entry.get("dtype"), entry.get("shape", 0), entry.get("data_offsets", 0)
+    dtype = entry.get("dtype")
+    shape = entry.get("shape", 0)
+    offsets = entry.get("data_offsets", 0)
     if not isinstance(dtype, str) or dtype not in BITS:
         raise ValueError(f"tensor {name} has an unknown dtype")
     if not _is_counts(shape, MAX_DIMENSIONS):
@@ -123,7 +125,7 @@ def _end_of_data(tensors: Sequence[Tensor], end: int) -> int:
 
 
 def arrange(specs: Iterable[Spec]) -> list[Spec]:
-    """Keep the streaming order, but put small tensors of odd size last, so that the rest stay aligned."""
+    """Keeps the streaming order, but puts small tensors of odd size last, so that the rest stay aligned."""
 
     def rank(spec: Spec) -> int:
         deferred = spec.size % 8 and spec.size <= _MAX_DEFERRED_BYTES

@@ -41,7 +41,7 @@ _DTYPES = {
 
 
 def read(blob: Blob) -> Checkpoint:
-    """Only the pickle itself is read: tensors load on the meta device, and are then streamed by offset."""
+    """Lists the tensors by loading the pickle on the meta device. Their data is streamed later, by offset."""
     start = blob.read(0, min(blob.size, 64))
     lfs.refuse_pointer(blob.name, start)
     if not find_spec("torch"):
@@ -85,7 +85,10 @@ def _unreadable(blob: Blob, error: Exception) -> HubconvError:
 
 
 def _records(blob: Blob) -> dict[int, int]:
-    """Where each record's data may end, with its size. They vouch for the offsets that torch computes."""
+    """Maps each offset at which a zip record's data may end to that record's size.
+
+    The offsets that torch computes are checked against it.
+    """
     with zipfile.ZipFile(_opened(blob)) as archive:
         entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
         ends = [entry.header_offset for entry in entries[1:]] + [archive.start_dir]
@@ -139,14 +142,13 @@ def _state_dict(content: Any, name: str) -> Mapping[str, Any]:
 
 def _tensor(name: str, value: Any, blob: Blob, records: Mapping[int, int] | None) -> Tensor:
     name.encode()
-    dtype, shape, storage = (
-        _DTYPES[str(value.dtype).removeprefix("torch.")],
-        tuple(value.shape),
-        value.untyped_storage(),
-    )
+    dtype = _DTYPES[str(value.dtype).removeprefix("torch.")]
+    shape = tuple(value.shape)
+    storage = value.untyped_storage()
     if value.is_conj() or value.is_neg():
         raise ValueError("a lazy view")
-    width, strides = BITS[dtype] // 8, tuple(value.stride())
+    width = BITS[dtype] // 8
+    strides = tuple(value.stride())
     span = (
         1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if value.numel()
@@ -156,7 +158,9 @@ def _tensor(name: str, value: Any, blob: Blob, records: Mapping[int, int] | None
         import torch
 
         memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-        blob, start, size = MemoryBlob(blob.name, memory.data), 0, memory.size
+        blob = MemoryBlob(blob.name, memory.data)
+        start = 0
+        size = memory.size
     else:
         start = storage._checkpoint_offset if span else 0
         size = storage.nbytes()
@@ -175,8 +179,10 @@ class _Strided(Computed):
     """A transposed or sliced view. Its span is held in memory while it is converted."""
 
     def __init__(self, span: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        self.dtype, self.wholes = span.dtype, (span,)
-        self._shape, self._strides = shape, strides
+        self.dtype = span.dtype
+        self.wholes = (span,)
+        self._shape = shape
+        self._strides = strides
 
     def settings(self) -> Sequence[object]:
         return "strided", self.wholes, self._strides
@@ -198,7 +204,8 @@ def _opened(blob: Blob) -> io.BufferedReader:
 
 class _BlobFile(io.RawIOBase):
     def __init__(self, blob: Blob) -> None:
-        self._blob, self._position = blob, 0
+        self._blob = blob
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -24,7 +24,10 @@ def cache_for(function: Callable[..., Any]) -> Any:
 
 
 class _Checksummed(CompileResultCacheImpl):
-    """Machine code with a flipped bit would crash, or write wrong weights."""
+    """Stores a kernel with its checksum.
+
+    Machine code with a flipped bit would crash, or write wrong weights.
+    """
 
     def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
         content = dumps(super().reduce(compiled))

@@ -40,7 +40,7 @@ def _to_fp32(bits: Any, _like: Any) -> Any:
 
 
 def _store(bits: Any, _like: Any) -> Any:
-    """The inverse of `load`, to the type of `_like`. It exists only inside kernels."""
+    """Rounds float32 bits to the type of `_like`, as the inverse of `load`. It exists only inside kernels."""
     raise NotImplementedError
 
 
@@ -54,16 +54,22 @@ overload(_store, jit_options={"forceinline": True})(_choose_store)
 @kernel
 def cast(values: Elements, results: Elements) -> tuple[float, float, int]:
     """Returns the sums of squared errors and squared values, and how many finite values overflowed."""
-    noise, signal, overflowed = 0.0, 0.0, 0
+    noise = 0.0
+    signal = 0.0
+    overflowed = 0
     like = results.dtype.type(0)
     for start in range(0, values.size, TILE):
-        tile, tile_results = values[start : start + TILE], results[start : start + TILE]
-        tile_noise, tile_signal, tile_overflowed = f32(0), f32(0), u32(0)
+        tile = values[start : start + TILE]
+        tile_results = results[start : start + TILE]
+        tile_noise = f32(0)
+        tile_signal = f32(0)
+        tile_overflowed = u32(0)
         for index in range(tile.size):
             bits = load(tile[index])
             result = _store(bits, like)
             tile_results[index] = result
-            before, after = u32(bits & MAGNITUDE), u32(load(result) & MAGNITUDE)
+            before = u32(bits & MAGNITUDE)
+            after = u32(load(result) & MAGNITUDE)
             tile_overflowed = add(tile_overflowed, u32((before < INFINITY) & (after == INFINITY)))
             # Infinities in masks are carried over, and are no part of the error.
             measurable = before < as_bits(_LARGEST_MEASURED)

@@ -32,7 +32,9 @@ def _encode_tile(values: Elements, codes: Bytes, scale: Any, mantissa_bits: int,
     smallest_normal = u32((129 - (1 << (6 - mantissa_bits))) << 23)
     # Only the low byte of the sum below counts, so this subtracts the smallest normal's exponent.
     rebase = u32((1 << 31) - (smallest_normal >> dropped))
-    noise, signal, top = f32(0), f32(0), u32(0)
+    noise = f32(0)
+    signal = f32(0)
+    top = u32(0)
     for index in range(values.size):
         bits = load(values[index])
         # Multiplying by the reciprocal would round differently from torch.
@@ -53,7 +55,9 @@ def _encode_tile(values: Elements, codes: Bytes, scale: Any, mantissa_bits: int,
 
 @inlined
 def _measure_clamping(values: Elements, scale: Any, largest: float) -> tuple[float, float, int]:
-    noise, signal, count = 0.0, 0.0, 0
+    noise = 0.0
+    signal = 0.0
+    count = 0
     limit = largest if scale == 1 else largest * _SCALE_ROUNDING
     for index in range(values.size):
         exact = f64(as_float(u32(load(values[index]) & MAGNITUDE)) / scale)
@@ -68,18 +72,23 @@ def _measure_clamping(values: Elements, scale: Any, largest: float) -> tuple[flo
 def encode(
     values: Elements, scales: Floats, codes: Bytes, mantissa_bits: int, largest: float
 ) -> tuple[float, float, int]:
-    """Divide each row by its scale and encode it.
+    """Divides each row by its scale, and encodes it.
 
-    Returns the sums of squared errors and of squared values, and how many values were clamped.
-    The sums are finite only if all values are.
+    Returns the sums of squared errors and of squared values, and how many values were clamped. The sums are
+    finite only if all values are.
     """
-    noise, signal, clamped = 0.0, 0.0, 0
+    noise = 0.0
+    signal = 0.0
+    clamped = 0
     for row in range(values.shape[0]):
         scale = scales[row]
         for start in range(0, values.shape[1], TILE):
-            tile, tile_codes = values[row, start : start + TILE], codes[row, start : start + TILE]
+            tile = values[row, start : start + TILE]
+            tile_codes = codes[row, start : start + TILE]
             tile_noise, tile_signal, top = _encode_tile(tile, tile_codes, scale, mantissa_bits, f32(largest))
-            cut_noise, cut_signal, cut = 0.0, 0.0, 0
+            cut_noise = 0.0
+            cut_signal = 0.0
+            cut = 0
             if top > as_bits(f32(largest)):
                 cut_noise, cut_signal, cut = _measure_clamping(tile, scale, largest)
             noise += (tile_noise + cut_noise) * scale * scale

@@ -47,30 +47,40 @@ def _rounded_away_from_zero(values: Any) -> Any:
 
 @kernel
 def q8_0(values: Floats, out: Bytes) -> tuple[float, float]:
-    noise, signal = 0.0, 0.0
+    noise = 0.0
+    signal = 0.0
     for run in range(0, values.size // 32, _RUN):
         errors = squares = fill(0)
         for block in range(run, min(run + _RUN, values.size // 32)):
-            first, second = get(values, block * 32), get(values, block * 32 + 16)
+            first = get(values, block * 32)
+            second = get(values, block * 32 + 16)
             scale = abs(largest(greater(greater(first, second), 0 - lesser(first, second)))) / f32(127)
-            stored, inverse = put_fp16(out, block * 34, scale), _inverse(scale)
-            low, high = _rounded_away_from_zero(first * inverse), _rounded_away_from_zero(second * inverse)
+            stored = put_fp16(out, block * 34, scale)
+            inverse = _inverse(scale)
+            low = _rounded_away_from_zero(first * inverse)
+            high = _rounded_away_from_zero(second * inverse)
             put(out, block * 34 + 2, low)
             put(out, block * 34 + 18, high)
             errors = _squares(errors, low * stored - first, high * stored - second)
             squares = _squares(squares, first, second)
-        noise, signal = noise + total(errors), signal + total(squares)
+        noise += total(errors)
+        signal += total(squares)
     return noise, signal
 
 
 @inlined
 def put_codes(out: Bytes, offset: int, low: Any, high: Any, bits: int) -> None:
-    """Value i shares a byte with value i + 16. Fifth bits come first, as one 32-bit word."""
+    """Packs one block's codes.
+
+    Value i shares a byte with value i + 16. Fifth bits come first, as one 32-bit word.
+    """
     if bits == 5:
         fifth = np.uint32(bits_where_less(15, low)) | np.uint32(bits_where_less(15, high)) << 16
         for byte in range(4):
             out[offset + byte] = np.uint8(fifth >> 8 * byte)
-        low, high, offset = if_less(15, low, low - 16, low), if_less(15, high, high - 16, high), offset + 4
+        low = if_less(15, low, low - 16, low)
+        high = if_less(15, high, high - 16, high)
+        offset = offset + 4
     put(out, offset, multiply_add(high, 16, low))
 
 
@@ -84,39 +94,53 @@ def _first_extreme(values: Floats, start: int, magnitude: Any) -> Any:
 
 @kernel
 def symmetric(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
-    """Q4_0 and Q5_0: the value of largest magnitude maps to the most negative code."""
-    noise, signal, half, size = 0.0, 0.0, f32(1 << bits - 1), 2 + 4 * bits
-    middle, top_code, to_scale = fill(half + f32(0.5)), fill(2 * half - 1), f32(-1) / half
+    """Encodes Q4_0 or Q5_0. The value of largest magnitude maps to the most negative code."""
+    noise = 0.0
+    signal = 0.0
+    half = f32(1 << bits - 1)
+    size = 2 + 4 * bits
+    middle = fill(half + f32(0.5))
+    top_code = fill(2 * half - 1)
+    to_scale = f32(-1) / half
     for run in range(0, values.size // 32, _RUN):
         errors = squares = fill(0)
         for block in range(run, min(run + _RUN, values.size // 32)):
-            first, second = get(values, block * 32), get(values, block * 32 + 16)
-            top, bottom = largest(greater(first, second)), smallest(lesser(first, second))
+            first = get(values, block * 32)
+            second = get(values, block * 32 + 16)
+            top = largest(greater(first, second))
+            bottom = smallest(lesser(first, second))
             extreme = top if top > -bottom else bottom
             if top == -bottom:
                 extreme = _first_extreme(values, block * 32, top)
             scale = extreme * to_scale
-            stored, inverse = put_fp16(out, block * size, scale), _inverse(scale)
+            stored = put_fp16(out, block * size, scale)
+            inverse = _inverse(scale)
             low = truncated(lesser(greater(first * inverse + middle, 0), top_code))
             high = truncated(lesser(greater(second * inverse + middle, 0), top_code))
             put_codes(out, block * size + 2, low, high, bits)
             errors = _squares(errors, (low - half) * stored - first, (high - half) * stored - second)
             squares = _squares(squares, first, second)
-        noise, signal = noise + total(errors), signal + total(squares)
+        noise += total(errors)
+        signal += total(squares)
     return noise, signal
 
 
 @kernel
 def with_minimum(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
-    """Q4_1 and Q5_1."""
-    noise, signal, top_code, size = 0.0, 0.0, f32((1 << bits) - 1), 4 + 4 * bits
+    """Encodes Q4_1 or Q5_1, whose codes count up from the block's smallest value."""
+    noise = 0.0
+    signal = 0.0
+    top_code = f32((1 << bits) - 1)
+    size = 4 + 4 * bits
     for run in range(0, values.size // 32, _RUN):
         errors = squares = fill(0)
         for block in range(run, min(run + _RUN, values.size // 32)):
-            first, second = get(values, block * 32), get(values, block * 32 + 16)
+            first = get(values, block * 32)
+            second = get(values, block * 32 + 16)
             bottom = smallest(lesser(first, second))
             scale = (largest(greater(first, second)) - bottom) / top_code
-            stored, inverse = put_fp16(out, block * size, scale), _inverse(scale)
+            stored = put_fp16(out, block * size, scale)
+            inverse = _inverse(scale)
             floor = put_fp16(out, block * size + 2, bottom)
             low = truncated(lesser((first - bottom) * inverse + 0.5, top_code))
             high = truncated(lesser((second - bottom) * inverse + 0.5, top_code))
@@ -125,5 +149,6 @@ def with_minimum(values: Floats, out: Bytes, bits: int) -> tuple[float, float]:
                 errors, multiply_add(low, stored, floor - first), multiply_add(high, stored, floor - second)
             )
             squares = _squares(squares, first, second)
-        noise, signal = noise + total(errors), signal + total(squares)
+        noise += total(errors)
+        signal += total(squares)
     return noise, signal

@@ -16,7 +16,7 @@ _MARGIN = 1.000002
 
 @inlined
 def ratio(top: Any, bottom: Any) -> Any:
-    """0 where `bottom` is 0."""
+    """Divides, and gives 0 where `bottom` is 0."""
     return if_less(0, greater(bottom, 0 - bottom), top / bottom, 0)
 
 
@@ -31,13 +31,14 @@ def _weighted(value: Any, weights: Any, offset: int) -> Any:
 def _bounds(tile: Floats) -> Any:
     low = high = get(tile, 0)
     for offset in range(WIDTH, tile.size, WIDTH):
-        low, high = lesser(get(tile, offset), low), greater(get(tile, offset), high)
+        low = lesser(get(tile, offset), low)
+        high = greater(get(tile, offset), high)
     return low, high
 
 
 @inlined
 def fit_scale(tile: Floats, weights: Any, half: int, stretches: Floats) -> Any:
-    """For values ≈ scale * code, with codes from -half to half - 1.
+    """Finds the scale for which values ≈ scale * code, with codes from -half to half - 1.
 
     Each candidate maps the extreme value to `stretch` steps past the lowest code, then takes the
     least-squares scale for the codes that this gives.
@@ -46,12 +47,15 @@ def fit_scale(tile: Floats, weights: Any, half: int, stretches: Floats) -> Any:
     unit = ratio(fill(-1), if_less(0 - low, high, high, low))
     best_scale = best_gain = fill(0)
     for stretch in stretches:
-        inverse, cross, squares = unit * (half + stretch), fill(0), fill(0)
+        inverse = unit * (half + stretch)
+        cross = fill(0)
+        squares = fill(0)
         for offset in range(0, tile.size, WIDTH):
             value = get(tile, offset)
             code = nearest(lesser(greater(value * inverse, -half), half - 1))
             counted = _weighted(code, weights, offset)
-            cross, squares = multiply_add(counted, value, cross), multiply_add(counted, code, squares)
+            cross = multiply_add(counted, value, cross)
+            squares = multiply_add(counted, code, squares)
         scale = ratio(cross, squares)
         best_scale = if_less(best_gain * _MARGIN, scale * cross, scale, best_scale)
         best_gain = greater(scale * cross, best_gain)
@@ -60,20 +64,22 @@ def fit_scale(tile: Floats, weights: Any, half: int, stretches: Floats) -> Any:
 
 @inlined
 def fit_scale_and_floor(tile: Floats, weights: Any, top: int, stretches: Floats, refinements: int) -> Any:
-    """For values ≈ scale * code + floor, with codes from 0 to top and floor ≤ 0.
+    """Finds a scale and a floor ≤ 0 for which values ≈ scale * code + floor, with codes from 0 to top.
 
     A candidate says how many steps the lowest and the highest value lie beyond the codes. Refinements then
     round again with the best fit so far.
     """
     low, high = _bounds(tile)
-    low, count, mass = lesser(low, 0), fill(0), fill(0)
+    low = lesser(low, 0)
+    count = fill(0)
+    mass = fill(0)
     for offset in range(0, tile.size, WIDTH):
-        count, mass = (
-            count + _weighted(fill(1), weights, offset),
-            mass + _weighted(get(tile, offset), weights, offset),
-        )
+        count = count + _weighted(fill(1), weights, offset)
+        mass = mass + _weighted(get(tile, offset), weights, offset)
     unit = ratio(fill(1), high - low)
-    best_scale, best_floor, best_gain = (high - low) / top, low, fill(0)
+    best_scale = (high - low) / top
+    best_floor = low
+    best_gain = fill(0)
     for candidate in range(len(stretches) + refinements):
         if candidate < len(stretches):
             inverse = unit * (top + stretches[candidate, 0] + stretches[candidate, 1])
@@ -87,11 +93,13 @@ def fit_scale_and_floor(tile: Floats, weights: Any, top: int, stretches: Floats,
             code = nearest(lesser(greater(multiply_add(value, inverse, shift), 0), top))
             counted = _weighted(code, weights, offset)
             codes = codes + counted
-            cross, squares = multiply_add(counted, value, cross), multiply_add(counted, code, squares)
+            cross = multiply_add(counted, value, cross)
+            squares = multiply_add(counted, code, squares)
         spread = count * squares - codes * codes
         scale = ratio(count * cross - mass * codes, spread)
         floor = ratio(mass - scale * codes, count)
-        scale, floor = if_less(0, floor, ratio(cross, squares), scale), lesser(floor, 0)
+        scale = if_less(0, floor, ratio(cross, squares), scale)
+        floor = lesser(floor, 0)
         # Equal codes fix no line, and the plain range is exact for them.
         gain = if_less(count * squares * 1e-6, spread, scale * cross + floor * mass, 0)
         best_scale = if_less(best_gain, gain, scale, best_scale)
@@ -103,11 +111,14 @@ def fit_scale_and_floor(tile: Floats, weights: Any, top: int, stretches: Floats,
 @inlined
 def round_tile(tile: Floats, scale: Any, floor: Any, lowest: int, highest: int, codes: Bytes) -> Any:
     """Writes each code less `lowest`, laid out like the tile. Returns squared errors and values."""
-    inverse, errors, squares = ratio(fill(1), scale), fill(0), fill(0)
+    inverse = ratio(fill(1), scale)
+    errors = fill(0)
+    squares = fill(0)
     for offset in range(0, tile.size, WIDTH):
         value = get(tile, offset)
         code = nearest(lesser(greater((value - floor) * inverse, lowest), highest))
         put(codes, offset, code - lowest)
         error = multiply_add(code, scale, floor - value)
-        errors, squares = multiply_add(error, error, errors), multiply_add(value, value, squares)
+        errors = multiply_add(error, error, errors)
+        squares = multiply_add(value, value, squares)
     return errors, squares

@@ -45,7 +45,8 @@ def in_order(codes: Bytes, length: int, first_lane: int, ordered: Bytes) -> None
 @inlined
 def _pack(codes: Bytes, shift: int, bits: int, stride: int, out: Bytes) -> None:
     """Takes `bits` bits of each code from `shift` up. Codes `stride` apart share a byte, the first lowest."""
-    per_byte, mask = 8 // bits, (1 << bits) - 1
+    per_byte = 8 // bits
+    mask = (1 << bits) - 1
     for group in range(BLOCK // (per_byte * stride)):
         for index in range(stride):
             byte = np.uint8(0)
@@ -65,21 +66,26 @@ def _load_weights(importance: Any, start: int, length: int, weights: Any, first_
 def symmetric(
     values: Floats, importance: Any, weights: Any, out: Bytes, bits: int, stretches: Floats
 ) -> tuple[float, float]:
-    """Q3_K and Q6_K: 16 sub-blocks of 16, with signed scales."""
+    """Encodes Q3_K or Q6_K: 16 sub-blocks of 16, with signed scales."""
     size, half, steps = (110, 4, 32) if bits == 3 else (210, 32, 128)
     tile = np.empty(BLOCK, np.float32)
-    codes, ordered, scales = np.empty(BLOCK, np.uint8), np.empty(BLOCK, np.uint8), np.empty(WIDTH, np.uint8)
-    noise, signal = 0.0, 0.0
+    codes = np.empty(BLOCK, np.uint8)
+    ordered = np.empty(BLOCK, np.uint8)
+    scales = np.empty(WIDTH, np.uint8)
+    noise = 0.0
+    signal = 0.0
     for number in range(values.size // BLOCK):
         block = out[number * size : (number + 1) * size]
         transpose(values[number * BLOCK :], 16, tile, 0)
         _load_weights(importance, number * BLOCK, 16, weights, 0)
         fitted = fit_scale(tile, weights, half, stretches)
-        top, bottom = largest(fitted), smallest(fitted)
+        top = largest(fitted)
+        bottom = smallest(fitted)
         unit = put_fp16(block, size - 2, (top if top > -bottom else bottom) / f32(-steps))
         multiples = nearest(lesser(greater(ratio(fitted, fill(unit)), -steps), steps - 1))
         errors, squares = round_tile(tile, multiples * unit, fill(0), -half, half - 1, codes)
-        noise, signal = noise + total(errors), signal + total(squares)
+        noise += total(errors)
+        signal += total(squares)
         in_order(codes, 16, 0, ordered)
         if bits == 3:
             _pack(ordered, 2, 1, 32, block)
@@ -101,10 +107,12 @@ def symmetric(
 def q2_k(
     values: Floats, importance: Any, weights: Any, out: Bytes, stretches: Floats, refinements: int
 ) -> tuple[float, float]:
-    """16 sub-blocks of 16, with 4-bit scales and floors."""
+    """Encodes Q2_K: 16 sub-blocks of 16, with 4-bit scales and floors."""
     tile = np.empty(BLOCK, np.float32)
-    codes, ordered = np.empty(BLOCK, np.uint8), np.empty(BLOCK, np.uint8)
-    noise, signal = 0.0, 0.0
+    codes = np.empty(BLOCK, np.uint8)
+    ordered = np.empty(BLOCK, np.uint8)
+    noise = 0.0
+    signal = 0.0
     for number in range(values.size // BLOCK):
         block = out[number * 84 : (number + 1) * 84]
         transpose(values[number * BLOCK :], 16, tile, 0)
@@ -114,7 +122,8 @@ def q2_k(
         floor_unit = fill(put_fp16(block, 82, largest(0 - floor) / f32(15)))
         scales, floors = _multiples(scale, floor, scale_unit, floor_unit, 3, 15)
         errors, squares = round_tile(tile, scales * scale_unit, 0 - floors * floor_unit, 0, 3, codes)
-        noise, signal = noise + total(errors), signal + total(squares)
+        noise += total(errors)
+        signal += total(squares)
         put(block, 0, floors * 16 + scales)
         in_order(codes, 16, 0, ordered)
         _pack(ordered, 0, 2, 32, block[16:])
@@ -133,13 +142,19 @@ def _multiples(scale: Any, floor: Any, scale_unit: Any, floor_unit: Any, top: in
 def with_floors(
     values: Floats, importance: Any, weights: Any, out: Bytes, bits: int, stretches: Floats, refinements: int
 ) -> tuple[float, float]:
-    """Q4_K and Q5_K: 8 sub-blocks of 32, with 6-bit scales and floors. Two blocks fill the lanes."""
-    size, top, count = 16 + 32 * bits, (1 << bits) - 1, values.size // BLOCK
+    """Encodes Q4_K or Q5_K: 8 sub-blocks of 32, with 6-bit scales and floors. Two blocks fill the lanes."""
+    size = 16 + 32 * bits
+    top = (1 << bits) - 1
+    count = values.size // BLOCK
     tile = np.empty(2 * BLOCK, np.float32)
-    codes, ordered = np.empty(2 * BLOCK, np.uint8), np.empty(BLOCK, np.uint8)
+    codes = np.empty(2 * BLOCK, np.uint8)
+    ordered = np.empty(BLOCK, np.uint8)
     # Scales, then floors.
-    fitted, units, multiples = np.empty(32, np.float32), np.empty(32, np.float32), np.empty(32, np.uint8)
-    noise, signal = 0.0, 0.0
+    fitted = np.empty(32, np.float32)
+    units = np.empty(32, np.float32)
+    multiples = np.empty(32, np.uint8)
+    noise = 0.0
+    signal = 0.0
     for first in range(0, count, 2):
         # An odd block at the end goes in both halves.
         pair = (first, min(first + 1, count - 1))
@@ -162,7 +177,8 @@ def with_floors(
             tile, scales * get(units, 0), 0 - floors * get(units, WIDTH), 0, top, codes
         )
         share = 1.0 if pair[0] != pair[1] else 0.5
-        noise, signal = noise + share * total(errors), signal + share * total(squares)
+        noise += share * total(errors)
+        signal += share * total(squares)
         put(multiples, 0, scales)
         put(multiples, WIDTH, floors)
         for side in range(2):

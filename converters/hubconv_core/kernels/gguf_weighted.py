@@ -20,28 +20,34 @@ def searched(
     pairs: Floats,
 ) -> tuple[float, float]:
     """Returns the sums of squared errors and of squared values."""
-    count, half, head = values.size // 32, 1 << bits - 1, 4 if has_floor else 2
-    size, lowest = head + 4 * bits, 0 if has_floor else -half
-    tile, weights, codes = np.empty(512, np.float32), np.empty(512, np.float32), np.empty(512, np.uint8)
-    scales, floors, ordered = (
-        np.empty(WIDTH, np.float32),
-        np.zeros(WIDTH, np.float32),
-        np.empty(32, np.float32),
-    )
-    noise, signal = 0.0, 0.0
+    count = values.size // 32
+    half = 1 << bits - 1
+    head = 4 if has_floor else 2
+    size = head + 4 * bits
+    lowest = 0 if has_floor else -half
+    tile = np.empty(512, np.float32)
+    weights = np.empty(512, np.float32)
+    codes = np.empty(512, np.uint8)
+    scales = np.empty(WIDTH, np.float32)
+    floors = np.zeros(WIDTH, np.float32)
+    ordered = np.empty(32, np.float32)
+    noise = 0.0
+    signal = 0.0
     for first in range(0, count, WIDTH):
         lanes = min(WIDTH, count - first)
         for lane in range(WIDTH):
             # Spare lanes repeat the last block.
             start = 32 * (first + min(lane, lanes - 1))
-            block, columns = values[start:], importance[start % importance.size :]
+            block = values[start:]
+            columns = importance[start % importance.size :]
             for index in range(32):
                 tile[np.uint64(index * WIDTH + lane)] = block[np.uint64(index)]
                 weights[np.uint64(index * WIDTH + lane)] = columns[np.uint64(index)]
         if has_floor:
             scale, floor = fit_scale_and_floor(tile, weights, 2 * half - 1, pairs, 2)
         else:
-            scale, floor = fit_scale(tile, weights, half, stretches), fill(0)
+            scale = fit_scale(tile, weights, half, stretches)
+            floor = fill(0)
         put(scales, 0, scale)
         put(floors, 0, floor)
         for lane in range(lanes):
@@ -54,7 +60,8 @@ def searched(
         put(scales, 0, errors)
         put(floors, 0, squares)
         for lane in range(lanes):
-            noise, signal = noise + scales[lane], signal + floors[lane]
+            noise += scales[lane]
+            signal += floors[lane]
             for index in range(32):
                 ordered[index] = codes[np.uint64(index * WIDTH + lane)]
             put_codes(out, (first + lane) * size + head, get(ordered, 0), get(ordered, WIDTH), bits)

@@ -26,32 +26,41 @@ _ROUNDER = f32(1.5 * 2**23)
 
 @inlined
 def _encode_tile(values: Elements, scale: Any, codes: Bytes, offset: Any) -> Any:
-    noise, signal = f32(0), f32(0)
+    noise = f32(0)
+    signal = f32(0)
     for index in range(values.size):
         exact = as_float(load(values[index])) / scale
         shifted = exact + _ROUNDER
         codes[index] = np.uint8(add(as_bits(shifted), offset))
-        noise, signal = add_square(noise, exact - (shifted - _ROUNDER)), add_square(signal, exact)
+        noise = add_square(noise, exact - (shifted - _ROUNDER))
+        signal = add_square(signal, exact)
     return noise, signal
 
 
 @kernel
 def encode(values: Elements, scales: Floats, codes: Bytes, offset: int) -> tuple[float, float]:
-    """No value may exceed 127 times its row's scale. Returns the sums of squared errors and values."""
-    noise, signal = 0.0, 0.0
+    """Rounds each row to its scale, and returns the sums of squared errors and of squared values.
+
+    No value may exceed 127 times its row's scale.
+    """
+    noise = 0.0
+    signal = 0.0
     for row in range(values.shape[0]):
         scale = scales[row]
         for start in range(0, values.shape[1], TILE):
             tile = slice(start, start + TILE)
             errors, squares = _encode_tile(values[row, tile], scale, codes[row, tile], u32(offset))
-            noise, signal = noise + float(errors) * scale * scale, signal + float(squares) * scale * scale
+            noise += float(errors) * scale * scale
+            signal += float(squares) * scale * scale
     return noise, signal
 
 
 @inlined
 def _mix_four(group: Floats, start: int, stride: int) -> None:
-    first, second = get(group, start), get(group, start + stride)
-    third, fourth = get(group, start + 2 * stride), get(group, start + 3 * stride)
+    first = get(group, start)
+    second = get(group, start + stride)
+    third = get(group, start + 2 * stride)
+    fourth = get(group, start + 3 * stride)
     put(group, start, first + second + (third - fourth))
     put(group, start + stride, first + second - (third - fourth))
     put(group, start + 2 * stride, third + fourth + (first - second))
@@ -60,11 +69,13 @@ def _mix_four(group: Floats, start: int, stride: int) -> None:
 
 @kernel
 def rotated(rows: Elements) -> Floats:
-    """Each 256 columns times the regular Hadamard matrix, as four rounds of its 4 by 4 factor."""
-    values, result = rows.reshape(-1, 256), np.empty(rows.shape, np.float32)
+    """Multiplies each 256 columns by the regular Hadamard matrix, in four rounds of its 4 by 4 factor."""
+    values = rows.reshape(-1, 256)
+    result = np.empty(rows.shape, np.float32)
     groups = result.reshape(-1, 256)
     for number in range(len(values)):
-        source, group = values[number], groups[number]
+        source = values[number]
+        group = groups[number]
         for index in range(256):
             group[index] = as_float(load(source[index])) * f32(1 / 16)
         for start in range(0, 256, WIDTH):

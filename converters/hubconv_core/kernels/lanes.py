@@ -89,7 +89,7 @@ def if_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> A
 
 @_lanewise()
 def lesser(builder: Any, left: Any, right: Any) -> Any:
-    """`right` where `left` is NaN, as is `greater`."""
+    """Gives the smaller of each pair. Like `greater`, it gives `right` where `left` is NaN."""
     return builder.select(builder.fcmp_ordered("<", left, right), left, right)
 
 
@@ -124,7 +124,7 @@ def magnitude(builder: Any, value: Any) -> Any:
 
 @_lanewise()
 def binade(builder: Any, value: Any) -> Any:
-    """The power of two at or below the magnitude."""
+    """Gives the power of two at or below the magnitude."""
     return builder.bitcast(_masked(builder, value, 0x7F800000), _FLOATS)
 
 
@@ -135,7 +135,10 @@ def biased_exponent(builder: Any, value: Any) -> Any:
 
 @_lanewise()
 def hadamard(builder: Any, value: Any) -> Any:
-    """Across the lanes, unnormalized. Of each four, output i is their sum less twice input 3 - i."""
+    """Applies an unnormalized Hadamard transform across the lanes.
+
+    Of each four, output i is their sum less twice input 3 - i.
+    """
 
     def swapped(lanes: Any, mask: int) -> Any:
         return builder.shuffle_vector(lanes, lanes, _INTEGERS([lane ^ mask for lane in range(WIDTH)]))
@@ -188,11 +191,14 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, vector: An
 
 
 def get(_array: Any, _offset: int) -> Any:
-    """Lanes from a flat float32 array. Like `put`, it exists only inside kernels and checks no bounds."""
+    """Loads lanes from a flat float32 array.
+
+    Like `put`, it exists only inside kernels and checks no bounds.
+    """
 
 
 def put(_array: Any, _offset: int, _value: Any) -> None:
-    """Lanes into a flat array: float32, or bytes for whole numbers from -128 to 255."""
+    """Stores lanes in a flat array: as float32, or as bytes for whole numbers from -128 to 255."""
 
 
 def _lower_get(context: Any, builder: Any, signature: Any, values: Any) -> Any:

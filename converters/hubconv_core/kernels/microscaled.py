@@ -23,13 +23,18 @@ from hubconv_core.kernels.lanes import (
 from hubconv_core.kernels.scalars import Elements, as_bits, as_float, f32, inlined, kernel, load, u32
 
 # The search tries this many E4M3 scales below and above the one that maps a block's peak to 6.
-_BELOW, _ABOVE = 2, 6
-_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-9, 448.0
+_BELOW = 2
+_ABOVE = 6
+_SMALLEST_SCALE = 2.0**-9
+_LARGEST_SCALE = 448.0
 
 
 @inlined
 def _rounded(size: Any, smallest_normal: float, steps: int) -> Any:
-    """To a float with that many steps in a binade. The sum's last bit is one step, so it rounds to even."""
+    """Rounds to a float with that many steps in a binade.
+
+    The sum's last bit is one step, so ties go to even.
+    """
     bias = greater(binade(size), smallest_normal) * (2.0**23 / steps)
     return size + bias - bias
 
@@ -58,18 +63,21 @@ def _widen(values: Elements, tile: Floats) -> None:
 
 @inlined
 def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
-    """`sizes` has a block in each lane."""
+    """Gives each block the nearby scale with the least error. `sizes` has one block in each lane."""
     for _ in range(_BELOW):
         scale = greater(scale - _e4m3_step(scale * 0.97), _SMALLEST_SCALE)
-    best, least = scale, fill(np.inf)
+    best = scale
+    least = fill(np.inf)
     for _ in range(_BELOW + 1 + _ABOVE):
-        inverse, errors = 1 / (scale * overall), fill(0)
+        inverse = 1 / (scale * overall)
+        errors = fill(0)
         for offset in range(0, sizes.size, WIDTH):
             exact = get(sizes, offset) * inverse
             error = exact - _e2m1(exact)
             errors = multiply_add(error, error, errors)
         errors = errors * scale * scale
-        best, least = if_less(errors, least, scale, best), lesser(errors, least)
+        best = if_less(errors, least, scale, best)
+        least = lesser(errors, least)
         scale = lesser(scale + _e4m3_step(scale), _LARGEST_SCALE)
     return best
 
@@ -77,7 +85,8 @@ def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
 @inlined
 def _transposed_sizes(tile: Floats, block: int, sizes: Floats) -> None:
     for start in range(0, block, WIDTH):
-        source, target = tile[start:], sizes[start * WIDTH :]
+        source = tile[start:]
+        target = sizes[start * WIDTH :]
         for lane in range(WIDTH):
             for index in range(WIDTH):
                 target[np.uint64(index * WIDTH + lane)] = abs(source[np.uint64(lane * block + index)])
@@ -87,15 +96,18 @@ def _transposed_sizes(tile: Floats, block: int, sizes: Floats) -> None:
 def nvfp4(
     values: Elements, overall: Any, block: int, searches: bool, high_first: bool, out: Bytes, scales: Bytes
 ) -> tuple[float, float]:
-    """Without the search, the steps and their rounding are Model-Optimizer's. `block` is a multiple of 16."""
-    tile, sizes = np.zeros(WIDTH * block, np.float32), np.empty(WIDTH * block, np.float32)
-    codes, units, scale_codes = (
-        np.empty(WIDTH * block, np.uint8),
-        np.empty(WIDTH, np.float32),
-        np.empty(WIDTH, np.uint8),
-    )
+    """Encodes NVFP4.
+
+    Without the search, the steps and their rounding are Model-Optimizer's. `block` is a multiple of 16.
+    """
+    tile = np.zeros(WIDTH * block, np.float32)
+    sizes = np.empty(WIDTH * block, np.float32)
+    codes = np.empty(WIDTH * block, np.uint8)
+    units = np.empty(WIDTH, np.float32)
+    scale_codes = np.empty(WIDTH, np.uint8)
     even, odd = (16, 1) if high_first else (1, 16)
-    noise, signal = 0.0, 0.0
+    noise = 0.0
+    signal = 0.0
     for start in range(0, values.size, tile.size):
         count = min(tile.size, values.size - start)
         _widen(values[start : start + count], tile)
@@ -120,9 +132,12 @@ def nvfp4(
                 code = lesser(lesser(level * 2, level + 2), multiply_add(level, 0.5, 4))
                 put(codes, offset, if_less(value, 0, code + 8, code))
                 error = magnitude(value) - level * units[lane]
-                errors, squares = multiply_add(error, error, errors), multiply_add(value, value, squares)
-        noise, signal = noise + total(errors), signal + total(squares)
-        pairs, packed = codes.view(np.uint16), out[start // 2 :]
+                errors = multiply_add(error, error, errors)
+                squares = multiply_add(value, value, squares)
+        noise += total(errors)
+        signal += total(squares)
+        pairs = codes.view(np.uint16)
+        packed = out[start // 2 :]
         for index in range(count // 2):
             packed[index] = np.uint8((pairs[index] & 15) * even + (pairs[index] >> 8) * odd)
     return noise, signal
@@ -130,9 +145,10 @@ def nvfp4(
 
 @kernel
 def mxfp8(values: Elements, out: Bytes, scales: Bytes) -> tuple[float, float]:
-    """Each scale is the least power of two that keeps its block of 32 within 448."""
+    """Encodes MXFP8. Each scale is the least power of two that keeps its block of 32 within 448."""
     tile = np.empty(2048, np.float32)
-    noise, signal = 0.0, 0.0
+    noise = 0.0
+    signal = 0.0
     for start in range(0, values.size, tile.size):
         count = min(tile.size, values.size - start)
         _widen(values[start : start + count], tile)
@@ -144,13 +160,16 @@ def mxfp8(values: Elements, out: Bytes, scales: Bytes) -> tuple[float, float]:
             exponents[block] = min(max((as_bits(peak / f32(448)) + 0x7FFFFF) >> 23, 1), 253)
         errors = squares = fill(0)
         for offset in range(0, count, WIDTH):
-            exponent, value = exponents[np.uint64(offset >> 5)], get(tile, offset)
+            exponent = exponents[np.uint64(offset >> 5)]
+            value = get(tile, offset)
             level = _rounded(
                 lesser(magnitude(value) * as_float(u32((254 - exponent) << 23)), 448), 2.0**-6, 8
             )
             code = _e4m3_code(level)
             put(out, start + offset, if_less(value, 0, code + 128, code))
             error = magnitude(value) - level * as_float(u32(exponent << 23))
-            errors, squares = multiply_add(error, error, errors), multiply_add(value, value, squares)
-        noise, signal = noise + total(errors), signal + total(squares)
+            errors = multiply_add(error, error, errors)
+            squares = multiply_add(value, value, squares)
+        noise += total(errors)
+        signal += total(squares)
     return noise, signal

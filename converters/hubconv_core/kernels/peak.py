@@ -21,7 +21,7 @@ def peak_of(values: Elements) -> Any:
 
 @kernel
 def peak(values: Elements) -> float:
-    """Infinity or NaN if the values hold one."""
+    """Gives the largest magnitude, which is infinity or NaN if the values hold one."""
     return float(np.float64(peak_of(values)))
 
 

@@ -36,13 +36,17 @@ def kernel(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """Only kernels call it, so it needs none of the wrappers that are slow to compile."""
+    """Compiles a helper that only kernels call, without the wrappers that are slow to compile."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(nogil=True, forceinline=True, error_model="numpy", **options)(function))
 
 
 def elements(raw: Bytes, dtype: str) -> Elements:
-    """Numba has no 16-bit floats, so the array type tells `load`: uint16 is bf16, int16 is fp16."""
+    """Views raw bytes as a kernel's input.
+
+    Numba has no 16-bit floats, so the array's type tells `load` what it holds: uint16 is bf16, and int16 is
+    fp16.
+    """
     if dtype in ("BF16", "F16"):
         return raw.view(np.uint16 if dtype == "BF16" else np.int16)
     return to_float32(raw, dtype).view(np.uint32)
@@ -116,7 +120,7 @@ def _from_fp32(element: Any) -> Any:
 
 
 def load(element: Any) -> Any:
-    """The float32 bits of one of `elements`. It exists only inside kernels."""
+    """Gives the float32 bits of one of `elements`. It exists only inside kernels."""
     raise NotImplementedError
 
 
@@ -131,5 +135,6 @@ overload(load, jit_options={"forceinline": True})(_choose_load)
 def put_fp16(out: Bytes, offset: int, value: Any) -> Any:
     """Stores the value as fp16, and returns what a reader will get back."""
     half = to_fp16(as_bits(value))
-    out[offset], out[offset + 1] = np.uint8(half), np.uint8(half >> 8)
+    out[offset] = np.uint8(half)
+    out[offset + 1] = np.uint8(half >> 8)
     return as_float(load(half))

@@ -67,7 +67,7 @@ class Loader(ABC):
         return []
 
     def is_part_of_pipeline(self, record: OutputRecord) -> bool:
-        """Whether a diffusers pipeline would download these weights from any folder of its repo."""
+        """Tells whether a diffusers pipeline would download these weights from any folder of its repo."""
         return False
 
     def scale_problems(

@@ -14,7 +14,10 @@ from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Container, Target
 
 
 class WrongLoader(HubconvError):
-    """`summary` is the short form, for a list that shows the pairs that do work beside it."""
+    """The loader cannot read this model as this target.
+
+    `summary` is the short form, for a list that shows the pairs that do work beside it.
+    """
 
     def __init__(self, model: Model, target: Target, refused: Mapping[str, str]) -> None:
         reasons = "; ".join(refused.values())
@@ -46,7 +49,10 @@ def choose_loader(model: Model, target: Target, asked_for: str | None, recipe: R
 
 
 def _default_loader(model: Model, target: Target, readers: Sequence[str], recipe: Recipe[Blob]) -> str | None:
-    """A safetensors model stays with its own loader, even if only another one reads the target."""
+    """Chooses a loader when the user names none.
+
+    A safetensors model stays with its own loader, even if only another one reads the target.
+    """
     if recipe.calibration:
         return next(name for name in readers if LOADERS[name].needs_calibration)
     if len(readers) == 1:

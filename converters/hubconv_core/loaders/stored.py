@@ -39,7 +39,7 @@ class StoredPart:
 
     @cached_property
     def decoded(self) -> Checkpoint:
-        """Its tensors as a loader computes with them."""
+        """Gives its tensors with their scales applied, as a loader computes with them."""
         if self.has_own_scales:
             return dequantize(self.checkpoint, self.config) or self.checkpoint
         return self.checkpoint

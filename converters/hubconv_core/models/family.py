@@ -96,7 +96,7 @@ class Family(_Entry):
 
     @property
     def rules(self) -> str:
-        """The whole entry as JSON, which `from_rules` reads back."""
+        """Gives the whole entry as JSON, which `from_rules` reads back."""
         return self.model_dump_json(exclude_defaults=True)
 
     @property

@@ -24,7 +24,7 @@ class Fingerprint:
 
 
 def fingerprint_of(output: Output) -> Fingerprint:
-    """It covers each file's name and header, and for each tensor its origin, transforms and encoder."""
+    """Hashes each file's name and header, and for each tensor its origin, transforms and encoder."""
     describer = _Describer()
     total = hashlib.sha256()
     for file in output.files:
@@ -35,12 +35,12 @@ def fingerprint_of(output: Output) -> Fingerprint:
 
 
 def digest_of(value: object) -> str:
-    """The hash of anything that JSON can hold."""
+    """Hashes anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def content_of(blobs: Iterable[Blob]) -> str:
-    """A hash that differs only if the files do. Of a file with no known hash, it covers just a sample."""
+    """Gives a hash that differs only if the files do. A file with no known hash is only sampled."""
     listed = list(blobs)
     windows = max(_SAMPLE_WINDOWS // len(listed), 1)
     return digest_of(sorted(blob.digest or _sample(blob, windows) for blob in listed))

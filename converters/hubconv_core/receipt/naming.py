@@ -13,7 +13,7 @@ _STANDARD_STEMS = ("adapter_model", "pytorch_lora_weights")
 
 
 def lora_suffix(source: SourceRecord, loras: Iterable[SourceRecord]) -> str:
-    """What follows the model's name, with its hyphen. Empty if there are no LoRAs."""
+    """Gives what follows the model's name, as in `-style`. It is empty if there are no LoRAs."""
     base = posixpath.basename(source.name)
     suffix = "".join(f"-{_label(lora, base)}" for lora in loras)
     if len(suffix) > _MAX_SUFFIX_LENGTH:
@@ -22,7 +22,7 @@ def lora_suffix(source: SourceRecord, loras: Iterable[SourceRecord]) -> str:
 
 
 def _label(lora: SourceRecord, base: str) -> str:
-    """A repo may hold many LoRAs, so the file or folder that was chosen says more than the repo's name."""
+    """Names a LoRA. A repo may hold many, so the chosen file or folder goes before the repo's name."""
     folder, file = posixpath.split(lora.file or "")
     stem = posixpath.splitext(file)[0]
     if stem in _STANDARD_STEMS:

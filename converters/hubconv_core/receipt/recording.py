@@ -40,7 +40,7 @@ class Origin:
 
 
 def planned_record(output: Output, origin: Origin, options: RecordedRecipe[GivenFile]) -> OutputRecord:
-    """The record as far as headers tell: no hashes and no error."""
+    """Gives the record as far as headers tell, which is without hashes and error."""
     fingerprint = fingerprint_of(output)
     record = OutputRecord(
         key=fingerprint.digest if fingerprint.is_exact else None,
@@ -111,7 +111,7 @@ def _error_record(results: Sequence[Written]) -> ErrorRecord | None:
 
 
 def _deviations(results: Sequence[Written], *, of_kept: bool) -> dict[str, Deviation]:
-    """By tensor name, after the part's folder if there are several parts."""
+    """Gives the measured errors by tensor name. With several parts, each name starts with its folder."""
     found = [
         (str(result.file.part), item.tensor.name, result.deviations[item.tensor.name])
         for result in results

@@ -49,7 +49,10 @@ class SourceRecord(Record):
 
     @property
     def pinned(self) -> str | None:
-        """An address for exactly these weights. It is `hf://`, so that a receipt cannot name a local path."""
+        """Gives an address for exactly these weights.
+
+        It is `hf://`, so that a receipt cannot name a local path.
+        """
         inner = quote(self.file or self.component or "")
         return f"hf://{self.repo}@{self.commit}/{inner}".rstrip("/") if self.repo else None
 
@@ -98,7 +101,7 @@ class FileRecord(Record):
 
 
 class ErrorRecord(Record):
-    """Each figure is the norm of the error over the norm of the source values."""
+    """The measured error. Each figure is the norm of the error over the norm of the source's values."""
 
     relative: Ratio
     clamped: int
@@ -138,12 +141,15 @@ class OutputRecord(Record):
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """Equal for outputs of one model in one format, whatever their options and the source's version."""
+        """Gives a value that is equal for outputs of one model in one format.
+
+        Their options and the source's version may differ.
+        """
         return self.target, self.loader, *self.model
 
     @property
     def model(self) -> tuple[str | None, ...]:
-        """The names of all that it was made from."""
+        """Gives the names of all that it was made from."""
         return tuple(
             text for source in self.sources for text in (source.name.lower(), source.file, source.component)
         )

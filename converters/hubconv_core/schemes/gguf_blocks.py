@@ -57,7 +57,8 @@ class GgufEncoder(Encoder):
         if not self.importance:
             return quantize(values, self.dtype)
         # Each expert has an importance of its own, and a chunk may hold rows of several.
-        start, (rows, columns) = chunk.elements.start, chunk.tensor.shape[-2:]
+        start = chunk.elements.start
+        (rows, columns) = chunk.tensor.shape[-2:]
         size = rows * columns
         pieces = np.split(values, range(size - start % size, values.size, size))
         blocks, noises, signals = zip(

@@ -79,11 +79,12 @@ class Scales:
     overall: Tensor | None = None
 
     def values(self, reader: Reader, elements: range, columns: int) -> Floats:
-        """One for each element, or one for all."""
+        """Gives the scale of each element, or a single scale if all share it."""
         if self.grid.count == 1:
             scales = self._decoded(reader.whole(self.grid))
         else:
-            (height, width), (rows, within) = self.block, covering_rows(elements, columns)
+            (height, width) = self.block
+            (rows, within) = covering_rows(elements, columns)
             row, column = np.ogrid[rows.start : rows.stop, : -(-columns // width)]
             if self.swizzled:
                 tile = row // 128 * -(-column.size // 4) + column // 4
@@ -96,7 +97,7 @@ class Scales:
         return self._with_overall(reader, scales)
 
     def overall_factor(self, reader: Reader) -> float:
-        """What every block's own scale is multiplied by."""
+        """Gives the factor by which every block's own scale is multiplied."""
         return float(self._with_overall(reader, np.ones(1, np.float32))[0])
 
     def _with_overall(self, reader: Reader, scales: Floats) -> Floats:
@@ -113,7 +114,10 @@ class Scales:
 
 @dataclass(frozen=True, eq=False)
 class Scaled(Computed):
-    """(codes * scales, rotated back, + up @ down) * smoothing. Packed forms are read in whole rows."""
+    """A weight that is decoded as (codes * scales, rotated back, + up @ down) * smoothing.
+
+    Packed forms are read in whole rows.
+    """
 
     codes: Codes
     scales: Scales
@@ -149,7 +153,7 @@ class Scaled(Computed):
         return values.view(np.uint8)
 
     def before_rounding(self, reader: Reader, elements: range, weights: Floats) -> Floats:
-        """What codes times scales would be for these weights, if nothing were rounded."""
+        """Gives what codes times scales would be for these weights, if nothing were rounded."""
         if self.smoothing:
             weights = (
                 weights.reshape(-1, self.smoothing.count) / reader.whole_values(self.smoothing)
@@ -167,7 +171,7 @@ class Scaled(Computed):
         return (up[rows.start : rows.stop] @ down).ravel()
 
     def _rotated(self, reader: Reader, values: Floats) -> Floats:
-        """The rotation is its own inverse."""
+        """Applies the marker's rotation, if it has one. The rotation is its own inverse."""
         settings = self.marker_settings(reader)
         if not settings.get("convrot"):
             return values

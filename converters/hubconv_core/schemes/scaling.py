@@ -22,7 +22,10 @@ def row_scale_spec(weight: Spec) -> Spec:
 
 
 def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Bytes]:
-    """And their bytes. The loader casts scales to the model's dtype, which is exact for bf16 values."""
+    """Rounds scales up to bf16 values, and gives them both as floats and as stored bytes.
+
+    transformers casts scales to the model's dtype, and that cast is exact for bf16 values.
+    """
     bits = (scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
     stored = (bits >> 16).astype(np.uint16) if weight.dtype == "BF16" else bits
     return bits.view(np.float32), stored.view(np.uint8)

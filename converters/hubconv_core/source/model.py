@@ -36,12 +36,12 @@ class Part:
 
     @property
     def is_transformers(self) -> bool:
-        """Whether transformers' `from_pretrained` reads it."""
+        """Tells whether transformers' `from_pretrained` reads it."""
         return is_transformers(self.config)
 
     @property
     def is_diffusers(self) -> bool:
-        """Whether diffusers' `from_pretrained` reads it. Wan has such a config beside other names."""
+        """Tells whether diffusers' `from_pretrained` reads it. Wan has such a config beside other names."""
         has_other_names = self.match.is_denoiser and not self.match.has_diffusers_names
         return "_class_name" in self.config and not has_other_names
 
@@ -79,7 +79,7 @@ class Model:
 
     @property
     def short_name(self) -> str:
-        """Its name without its owner's."""
+        """Gives its name without its owner's."""
         return self.name.rpartition("/")[2]
 
     def with_parts(self, parts: Iterable[Part], *notes: str) -> "Model":
@@ -98,7 +98,7 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
 
 
 def refuse_quantized(part: Part) -> None:
-    """For a part that dequantizing has been through."""
+    """Refuses a part that is still quantized, because dequantizing did not know its form."""
     if sign := sign_of_quantization(part.checkpoint, part.config):
         raise HubconvError(
             f"{part.weights.label} is already quantized ({sign}), in a form that hubconv cannot read.",

@@ -38,7 +38,7 @@ class Choice:
     allows_pickles: bool = True
 
     def spelled_as_in(self, tree: Tree) -> "Choice":
-        """With the file or component in the source's own letter case, or an error if it has none such."""
+        """Spells the file or component in the source's letter case, and refuses a component that it lacks."""
         if self.file:
             return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
         if not self.component:
@@ -90,7 +90,9 @@ def select_adapter(tree: Tree, name: str, choice: Choice) -> WeightSet:
 
 class _Selection:
     def __init__(self, tree: Tree, name: str, choice: Choice) -> None:
-        self.tree, self.name, self.choice = tree, name, choice
+        self.tree = tree
+        self.name = name
+        self.choice = choice
         self.sets = [w for w in find_weight_sets(tree) if choice.allows_pickles or w.format != "pickle"]
 
     def model(self) -> Model:
@@ -219,7 +221,7 @@ class _Selection:
         return self._assemble(chosen, companions, "", base)
 
     def _standard_sets(self) -> dict[str, WeightSet]:
-        """Each folder's `model.safetensors` or the like, in its most precise variant."""
+        """Gives each folder's `model.safetensors` or the like, in its most precise variant."""
         best: dict[str, WeightSet] = {}
         for weights in sorted(self.sets, key=lambda w: _VARIANT_ORDER.get(w.variant, len(_VARIANT_ORDER))):
             if weights.stem in STANDARD_STEMS:
@@ -249,7 +251,10 @@ class _Selection:
         base: str,
         side_folder: str | None,
     ) -> Model:
-        """`base` becomes the output's root. Side files come from `side_folder`, licences from the top."""
+        """Makes the model from the chosen sets.
+
+        `base` becomes the output's root. Side files come from `side_folder`, licences from the top.
+        """
         parts = tuple(
             Part(
                 weights,
@@ -286,7 +291,7 @@ class _Selection:
 
 
 def _is_gguf_component(name: str, tree: Tree) -> bool:
-    """Whether it names one of the GGUF files that this model becomes, which have no folder in the source."""
+    """Tells whether it names one of this model's GGUF files, which have no folder in the source."""
     if "config.json" not in tree.files or not any(
         name in each.gguf_components for each in built_in().values()
     ):
@@ -300,7 +305,7 @@ def _match(weights: WeightSet, family: Family | None = None) -> Match:
 
 
 def _work_together(denoisers: Sequence[WeightSet]) -> bool:
-    """Whether these are the stages of one model, and not alternatives."""
+    """Tells whether these are the stages of one model, and not alternatives."""
     stages = {_NOISE_LEVEL.sub("", join(weights.folder, weights.name)) for weights in denoisers}
     numbered = {re.sub(r"_\d+$", "", weights.folder) for weights in denoisers}
     own_folders = len({weights.folder for weights in denoisers}) == len(denoisers)

@@ -48,7 +48,7 @@ def in_duplicate_folder(path: str) -> bool:
 def sort_side_files(
     tree: Tree, paths: Iterable[str], base: str, used: Collection[WeightSet]
 ) -> tuple[dict[str, Blob], dict[str, str]]:
-    """The files to carry over, by their path below `base`, and the reason for leaving out each other one."""
+    """Gives the files to carry over, by their path below `base`, and the reason for dropping each other."""
     weight_paths = {path for weights in used for path in weights.paths}
     library_folders = {weights.folder for weights in used if weights.config}
     stems = {posixpath.join(weights.folder, weights.name) for weights in used}

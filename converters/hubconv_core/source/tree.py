@@ -22,7 +22,7 @@ class Tree:
 
 
 def is_safe_path(path: str) -> bool:
-    """Whether the path stays inside whatever folder it is joined to, on every platform."""
+    """Tells whether the path stays inside whatever folder it is joined to, on every platform."""
     return not any(_UNSAFE_PART.search(part) for part in path.split("/"))
 
 
@@ -31,7 +31,7 @@ def is_hidden(path: str) -> bool:
 
 
 def as_text(name: str) -> str:
-    """A local name as a card or header can hold it: each byte that is not UTF-8 becomes U+FFFD."""
+    """Makes a local name fit for a card or header: each byte that is not UTF-8 becomes U+FFFD."""
     return re.sub(r"[\ud800-\udfff]", "\ufffd", name)
 
 
@@ -63,7 +63,10 @@ def local_tree(root: Path, *, recursive: bool = True) -> Tree:
 
 
 def _may_follow(link: Path, root: Path) -> bool:
-    """A cloned repo could link to a private key, which we would then copy and publish."""
+    """Tells whether a link is safe to read.
+
+    A cloned repo could link to a private key, which we would then copy and publish.
+    """
     if not link.is_file():
         return False
     target = link.resolve()

@@ -49,7 +49,7 @@ class WeightSet:
 
     @property
     def label(self) -> str:
-        """The path that `--file` takes for this set."""
+        """Gives the path that `--file` takes for this set."""
         return self.index or self.files[0]
 
     @property
@@ -63,7 +63,7 @@ class WeightSet:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """A config.json describes the standard file beside it, not whatever else shares the folder."""
+        """Reads the config.json beside standard weights. It does not describe other files in the folder."""
         blob = self.tree.files.get(join(self.folder, "config.json"))
         return (
             json_file.read_object(blob)
@@ -85,7 +85,8 @@ class WeightSet:
         pool = ThreadPoolExecutor(16 if self.tree.files[self.label].remote else 1)
         try:
             for shard in pool.map(self._read, (self.tree.files[path] for path in self._shards)):
-                metadata, fields = {**shard.metadata, **metadata}, {**shard.fields, **fields}
+                metadata = {**shard.metadata, **metadata}
+                fields = {**shard.fields, **fields}
                 self._add_shard(tensors, shard)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -156,7 +157,8 @@ class WeightSet:
         folder, first = posixpath.split(self.files[0])
         if self.format == "png" or not (numbers := _SHARD.search(first)):
             return list(self.files)
-        start, width = min(int(numbers[1]), 1), len(numbers[1])
+        start = min(int(numbers[1]), 1)
+        width = len(numbers[1])
         return [
             join(folder, f"{first[: numbers.start(1)]}{number:0{width}}{first[numbers.end(1) :]}")
             for number in range(start, start + min(max(int(numbers[2]), 1), MAX_SHARDS + 1))
@@ -164,7 +166,7 @@ class WeightSet:
 
 
 def set_name(path: str) -> str | None:
-    """What the shards and index of one set have in common; None for any other file."""
+    """Gives the name that the safetensors shards and index of one set share, or None for any other file."""
     if index := _INDEX.fullmatch(path):
         return index[1] + (index[2] or "")
     weights = _WEIGHTS.fullmatch(path)
@@ -176,7 +178,7 @@ def set_name(path: str) -> str | None:
 
 
 def set_of(path: str) -> tuple[str, str] | None:
-    """The name and format of the set that a file belongs to, in any format that we read."""
+    """Gives the name and format of the set that a file belongs to, in any format that we read."""
     if name := set_name(path):
         return name, "safetensors"
     if path.lower().endswith(".gguf"):

@@ -7,7 +7,7 @@ from hubconv_core.errors import UsageError
 
 
 class SourceForm(Enum):
-    """Many repos hold a model twice: as a diffusers pipeline, and as a single file in their root."""
+    """A form in which a repo holds a model. Many have both a diffusers pipeline and a file in their root."""
 
     PIPELINE = auto()
     SINGLE_FILE = auto()

@@ -53,7 +53,7 @@ class Option:
 
     @property
     def name(self) -> str:
-        """Its name on the command line, in a jobs file and in the Action."""
+        """Gives its name on the command line, in a jobs file and in the Action."""
         return option_name(self.argument)
 
     @property

@@ -34,7 +34,7 @@ def _only_primary_parts(model: Model) -> Model:
 
 
 def _as_one_file(model: Model) -> Model:
-    """A merge is one file under other names, which the source's configs no longer describe."""
+    """Drops the source's configs, which no longer describe a merge under other names."""
     part = replace(model.parts[0], config={}, folder="")
     return replace(model, parts=(part,), pipeline_class=None, side_files=licences_of(model.side_files))
 
@@ -53,7 +53,10 @@ class Chain:
         self._results: dict[tuple[Transform, ...], Model | HubconvError] = {(): model}
 
     def transformed(self, own: LoaderTransforms, *, primary_only: bool, copies: bool) -> Model:
-        """With `copies`, quantized tensors stay as they are stored, unless something must change them."""
+        """Gives the model after the job's transforms and the loader's own.
+
+        With `copies`, quantized tensors stay as they are stored, unless something must change them.
+        """
         steps: list[Transform] = []
         if primary_only or self.base:
             steps.append(_only_primary_parts)

@@ -31,7 +31,8 @@ def needs_renaming(part: Part) -> bool:
 
 def as_comfyui_denoiser(part: Part) -> Part:
     """Gives the denoiser ComfyUI's names and prefix. A second call changes nothing."""
-    tensors, metadata = part.checkpoint.tensors, dict(part.checkpoint.metadata)
+    tensors = part.checkpoint.tensors
+    metadata = dict(part.checkpoint.metadata)
     names = _with_prefix(tensors, part.match.prefix)
     tensors = by_new_name((names[name], tensor) for name, tensor in tensors.items())
     chosen = None if part.match.guessed else part.match.family

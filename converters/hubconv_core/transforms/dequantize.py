@@ -97,7 +97,7 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint 
 
 
 def is_model_optimizers(config: Mapping[str, Any]) -> bool:
-    """Whether the config says that the weights are in the layout of NVIDIA Model-Optimizer."""
+    """Tells whether the config says that the weights are in the layout of NVIDIA Model-Optimizer."""
     settings = config.get("quantization_config")
     return isinstance(settings, dict) and settings.get("quant_method") == MODEL_OPTIMIZER_METHOD
 
@@ -113,7 +113,7 @@ def _without_leftovers(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, T
 
 
 def _markers_in_header(metadata: Mapping[str, str]) -> dict[str, Tensor]:
-    """ComfyUI reads these in place of the marker tensors."""
+    """Gives the layer markers in the file's metadata, which ComfyUI reads in place of marker tensors."""
     text = metadata.get(QUANTIZATION_METADATA, "{}").encode()
     layers = json_file.read_object(MemoryBlob(QUANTIZATION_METADATA, memoryview(text))).get("layers")
     return {

@@ -9,7 +9,10 @@ MAX_EXPERTS = 4096
 
 
 def split_experts(fused: Tensor, gate_up_down: Sequence[str]) -> list[Tensor]:
-    """[experts, rows, columns] to `experts.N.NAME.weight`; empty if the tensor has no such form."""
+    """Cuts [experts, rows, columns] into matrices named `experts.N.NAME.weight`.
+
+    It gives nothing for a tensor of another form.
+    """
     module, _, kind = fused.name.rpartition(".")
     projections = {"gate_up_proj": gate_up_down[:2], "down_proj": gate_up_down[2:]}.get(kind)
     if not projections or len(fused.shape) != 3 or fused.count == 0:

@@ -46,9 +46,11 @@ def _merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpo
             f"The fine-tune shares no tensor names with {base_name}; theirs look like {examples}.",
             Phrase("Check that --onto is the model that it was trained from."),
         )
-    tensors, restored = dict(tuned.tensors), 0
+    tensors = dict(tuned.tensors)
+    restored = 0
     for name in shared:
-        new, old = tuned.tensors[name], base.tensors[name]
+        new = tuned.tensors[name]
+        old = base.tensors[name]
         if new.shape != old.shape:
             raise HubconvError(
                 f"{name} has shape {list(new.shape)} in the fine-tune and {list(old.shape)} in {base_name}.",

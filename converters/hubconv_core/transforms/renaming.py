@@ -31,21 +31,21 @@ class NameTable:
         return other if self._rest_stays else None
 
     def pieces(self, original: str) -> list[str]:
-        """The other names whose rows, one after another, make this tensor."""
+        """Gives the other names whose rows, one after another, make this tensor."""
         for entry, number, rest in _readings(original):
             if entry in self._others:
                 return [other.replace("{}", number) + rest for other in self._others[entry]]
         return [original] if self._rest_stays else []
 
     def is_swapped(self, original: str, weight_shape: Sequence[int]) -> bool:
-        """Where a modulation gives only a shift and a scale, the two libraries order them differently."""
+        """Tells whether it is a modulation of just a shift and a scale, which diffusers swaps."""
         return self._swapped.match(original) and list(weight_shape[:1]) == [
             2 * size for size in weight_shape[1:]
         ]
 
 
 def _readings(name: str) -> Iterator[tuple[str, str, str]]:
-    """Each way to read a name as a table entry, a block number and the rest, longest first."""
+    """Yields each way to read a name as a table entry, a block number and the rest, the longest first."""
     first = _NUMBER.search(name)
     for end in [len(name), *reversed([dot.start() for dot in re.finditer(r"\.", name)])]:
         yield name[:end], "", name[end:]
@@ -91,9 +91,11 @@ def _assembled(
 
 
 def to_diffusers_names(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
-    table, renamed = NameTable(family), []
+    table = NameTable(family)
+    renamed = []
     for name, tensor in tensors.items():
-        others, weight = table.pieces(name), _weight_beside(tensors, name)
+        others = table.pieces(name)
+        weight = _weight_beside(tensors, name)
         if len(others) == 1:
             renamed.append((others[0], _in_other_order(tensors, name, name, table)))
             continue
@@ -114,8 +116,12 @@ def to_diffusers_names(tensors: Mapping[str, Tensor], family: Family) -> dict[st
 
 
 def row_spans(pieces: int, weight: Tensor) -> list[range]:
-    """q, k and v are square, and a fourth piece takes the rest. Empty if the weight does not divide so."""
-    rows, columns = weight.shape[0], weight.shape[-1]
+    """Gives the rows of each piece of a fused weight, or nothing if it does not divide so.
+
+    q, k and v are square, and a fourth piece takes the rest.
+    """
+    rows = weight.shape[0]
+    columns = weight.shape[-1]
     if pieces > 1 and (not columns or (rows != 3 * columns if pieces == 3 else rows <= 3 * columns)):
         return []
     starts = [number * columns for number in range(pieces)]
@@ -128,7 +134,8 @@ def _weight_beside(tensors: Mapping[str, Tensor], name: str) -> Tensor | None:
 
 
 def _in_other_order(tensors: Mapping[str, Tensor], name: str, original: str, table: NameTable) -> Tensor:
-    tensor, weight = tensors[name], _weight_beside(tensors, name)
+    tensor = tensors[name]
+    weight = _weight_beside(tensors, name)
     if not weight or not table.is_swapped(original, weight.shape):
         return tensor
     half = tensor.count // 2

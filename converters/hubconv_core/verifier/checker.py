@@ -67,7 +67,10 @@ class Verifier:
         self._run(iter(tasks))
 
     def check_weights(self, output: OutputRecord, source: Model | None, *, knows_family: bool = True) -> None:
-        """With no source, quantized values can only be checked to be finite."""
+        """Checks an output's tensors and settings.
+
+        With no source, quantized values can only be checked to be finite.
+        """
         by_part: dict[str, list[FileRecord]] = defaultdict(list)
         for file in output.weight_files:
             by_part[str(file.part)].append(file)
@@ -203,7 +206,10 @@ def _compare(
     *,
     has_importance: bool,
 ) -> Distance:
-    """`expected` is that run of `original`, as it was read."""
+    """Measures how far a run of the tensor is from the source.
+
+    `expected` is that run of `original`, as it was read.
+    """
     is_scaled = isinstance(tensor.computed, Scaled)
     if original is None or expected is None:
         is_quantized = is_scaled or tensor.dtype in SELF_CONTAINED.keys() - FULL_PRECISION
@@ -216,7 +222,7 @@ def _compare(
 
 
 def _too_far(total: Distance, output: OutputRecord) -> str | None:
-    """Every value is a fair rounding by now, so this judges the scales, and what the card tells of them."""
+    """Says how a whole tensor's error is above its format's bound or the receipt's figure, if it is."""
     if not total.noise <= total.allowed:
         return f"differs from the source by {total.relative:.1%}, which its format does not explain"
     stated = max(output.error.worst.values(), default=0) if output.error else 0
@@ -226,7 +232,7 @@ def _too_far(total: Distance, output: OutputRecord) -> str | None:
 
 
 def _own_problems(stored: StoredPart, part: Part | None) -> Iterator[str]:
-    """For weights that hubconv laid out itself, and did not copy as files."""
+    """Checks the index, manifest or scales of weights that hubconv laid out, and did not copy as files."""
     target = TARGETS[stored.output.target]
     yield from settings.index_problems(stored)
     if target.container is Container.PNG:

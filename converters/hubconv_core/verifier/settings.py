@@ -71,7 +71,7 @@ def index_problems(stored: StoredPart) -> Iterator[str]:
 
 
 def manifest_problems(stored: StoredPart) -> Iterator[str]:
-    """The picture's own manifest gave its tensors. Loaders read the one beside it."""
+    """Checks the manifest beside a picture, which loaders read, against the one inside it."""
     from hubconv_core.writers.png import manifest_entry
 
     path = manifest_path(stored.files[0].path)
@@ -82,7 +82,7 @@ def manifest_problems(stored: StoredPart) -> Iterator[str]:
 
 
 def metadata_problems(stored: StoredPart, part: Part) -> Iterator[str]:
-    """For the entries of a safetensors header that ComfyUI builds a model from."""
+    """Checks the entries of a safetensors header that ComfyUI builds a model from."""
     for key in ("config", QUANTIZATION_METADATA):
         if stored.checkpoint.metadata.get(key) != part.checkpoint.metadata.get(key):
             yield f"The {key} metadata of {stored.files[0].path} differs from the source's."
@@ -109,7 +109,7 @@ def gguf_problems(stored: StoredPart, source: Model, part: Part) -> Iterator[str
 
 
 def copied_files(output: OutputRecord, source: Model) -> dict[FileRecord, Blob | None]:
-    """The tokenizer and other files that were only carried over, each with the source's, if it has one."""
+    """Pairs each file that was only carried over, such as the tokenizer, with the source's, if any."""
     copies = {}
     for file in output.files:
         path = file.path.removeprefix(f"{output.folder}/")

@@ -18,7 +18,7 @@ from hubconv_core.tensor import Reader, Tensor
 
 @dataclass(frozen=True)
 class Distance:
-    """Between some of a tensor's values and the source's. The sums are of squares, and add up over chunks."""
+    """How far some of a tensor's values are from the source's. The sums of squares add up over chunks."""
 
     is_rounding: bool = True
     noise: float = 0.0
@@ -100,7 +100,10 @@ def _with_scales(scaled: Scaled, expected: Floats, elements: range, output: Read
 def _scales_are_used(
     scaled: Scaled, rounding: Rounding, sizes: Floats, scales: Floats, output: Reader
 ) -> bool:
-    """Whether the peak of each row or block comes near the largest code. `sizes` are over their scales."""
+    """Tells whether the peak of each row or block comes near the largest code.
+
+    `sizes` are over their scales.
+    """
     columns = scaled.codes.shape[1]
     is_one_scale = scaled.scales.grid.count == 1
     if is_one_scale and rounding.most_error:
@@ -138,7 +141,10 @@ def _in_blocks(
 
 
 def _codes_are_nearest(raw: Bytes, found: Floats, expected: Floats, dtype: str, bounds: BlockBounds) -> bool:
-    """Decoding the blocks with their lowest codes, then their highest, shows what each scale can express."""
+    """Tells whether each value has the nearest code for its block's scale.
+
+    Decoding the blocks with their lowest codes, then their highest, shows what each scale can express.
+    """
     ends = []
     for byte in bounds.ends:
         blocks = raw.reshape(-1, gguf_block(dtype)[1]).copy()

@@ -31,20 +31,20 @@ class Writer(ABC):
 
     @property
     def parts(self) -> list[Part]:
-        """The parts that go through the three steps."""
+        """Gives the parts that go through the three steps."""
         return self.order.model.primary_parts
 
     @abstractmethod
     def candidates(self, part: Part) -> Iterable[Candidate]:
-        """Step one: lists the part's tensors, and says which may be converted."""
+        """Lists the part's tensors, and says which may be converted. It is the first step."""
 
     @abstractmethod
     def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
-        """Step two: gives each tensor its encoder, by the target and by options such as `--keep`."""
+        """Gives each tensor its encoder, by the target and by options such as `--keep`."""
 
     @abstractmethod
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
-        """Step three: lays the tensors out as the loader's files."""
+        """Lays the tensors out as the loader's files. It is the last step."""
 
 
 NewWriter = Callable[[Order], Writer]

@@ -18,5 +18,5 @@ class Layout:
         return join(part.folder, part.weights.stem)
 
     def names_say_the_target(self, part: Part) -> bool:
-        """Whether `stem` uses the suffix, so that outputs for several targets can share a folder."""
+        """Tells whether `stem` uses the suffix, so that outputs for several targets can share a folder."""
         return False

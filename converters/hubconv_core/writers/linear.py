@@ -44,13 +44,16 @@ class LinearWriter(SafetensorsWriter):
     @property
     @abstractmethod
     def weights_description(self) -> str:
-        """Completes "Linear weights in"."""
+        """Gives the words that follow "Linear weights in" on the card."""
 
     @abstractmethod
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder: ...
 
     def check_takes_input_scales(self) -> None:
-        """A loader that applies input scales overrides this, and `input_scale_tensor`."""
+        """Refuses a calibration.
+
+        A loader that applies input scales overrides this and `input_scale_tensor`.
+        """
         raise HubconvError(
             Phrase(
                 "{} for {} has no input scales, so --calibration would do nothing.",

@@ -42,7 +42,7 @@ class Order:
         ]
 
     def keeps(self, part: Part, tensor: Tensor) -> bool:
-        """Whether `--keep` names the tensor."""
+        """Tells whether `--keep` names the tensor."""
         return self._keep.match(tensor.name, part.match.prefix)
 
     def check_globs(self, parts: Sequence[Part]) -> None:

@@ -28,12 +28,12 @@ DEFAULT_SHARD_SIZE = 5_000_000_000
 
 
 class SafetensorsWriter(Writer):
-    """A subclass says which tensors are candidates, and what each of them becomes."""
+    """Writes safetensors. A subclass says which tensors are candidates, and what each of them becomes."""
 
     @property
     @abstractmethod
     def description(self) -> str:
-        """What the output holds, for its card."""
+        """Says what the output holds, for its card."""
 
     @abstractmethod
     def item_for(self, part: Part, tensor: Tensor) -> Item:

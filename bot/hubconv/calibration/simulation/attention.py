@@ -57,7 +57,7 @@ def intercept(module: nn.Module, visit: Visitor) -> list[RemovableHandle]:
 
 
 def quantize_attention(model: nn.Module, peaks: Mapping[str, float]) -> None:
-    """The keys are like `attn.q_bmm_quantizer._amax`."""
+    """Makes attention round its operands to fp8. A key of `peaks` is like `attn.q_bmm_quantizer._amax`."""
     scales: dict[str, dict[str, float]] = defaultdict(dict)
     for name, peak in peaks.items():
         module, role, _ = name.rsplit(".", 2)

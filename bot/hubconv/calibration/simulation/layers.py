@@ -24,12 +24,12 @@ _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
 
 
 def unwrapped(name: str) -> str:
-    """transformers nests a language model differently in memory and in its files."""
+    """Strips the wrappers, in which transformers nests a language model differently in memory and on disk."""
     return _WRAPPERS.sub("", name)
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
-    """Under their unwrapped names."""
+    """Gives the model's modules under their unwrapped names."""
     return {unwrapped(name): module for name, module in model.named_modules()}
 
 
@@ -38,8 +38,10 @@ class Quantizer(nn.Module):
         self, name: str, stored: Mapping[str, torch.Tensor], like: torch.Tensor, *, compress: bool
     ) -> None:
         super().__init__()
-        self.name, self.shape = name, tuple(like.shape)
-        self.format, self.block = stored_format(stored), block_of(stored)
+        self.name = name
+        self.shape = tuple(like.shape)
+        self.format = stored_format(stored)
+        self.block = block_of(stored)
         self.input_scale = float(stored["input_scale"])
         device = "cpu" if like.is_meta else like.device
         for kind in (SMOOTHING, UP, DOWN):

@@ -93,7 +93,8 @@ def block_of(stored: Mapping[str, torch.Tensor]) -> int:
 
 
 def decoded_weight(stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    codes, scale = stored["weight"], stored["weight_scale"].float()
+    codes = stored["weight"]
+    scale = stored["weight_scale"].float()
     if stored_format(stored) != "fp4":
         return codes.float() * _per_row(scale, codes)
     levels = scale.new_tensor([sign * level for sign in (1, -1) for level in _FP4_LEVELS])

@@ -17,7 +17,8 @@ from hubconv.calibration.simulation.numerics import ONNX_DOMAIN
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase
 
-_OPSET, _IR_VERSION_WITH_FP4 = 23, 11
+_OPSET = 23
+_IR_VERSION_WITH_FP4 = 11
 _CODE_TYPES = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN, "fp4": TensorProto.FLOAT4E2M1}
 _FLOAT_TYPES = {
     "torch.float32": TensorProto.FLOAT,
@@ -51,7 +52,10 @@ class _TensorsOnly(nn.Module):
 
 
 def export_onnx(model: nn.Module, call: Call, around: torch.dtype, path: Path) -> None:
-    """`around` is the type that Q takes and DQ gives. The weights go beside `path`, with `_data` added."""
+    """Writes the model as ONNX, with its inputs shaped as in that call.
+
+    `around` is the type that Q takes and DQ gives. The weights go beside `path`, with `_data` added.
+    """
     wrapper = _TensorsOnly(model, call).eval()
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -94,7 +98,9 @@ class _Rewriter:
     def __init__(
         self, graph: onnx.GraphProto, quantizers: Mapping[str, Quantizer], around: torch.dtype
     ) -> None:
-        self._graph, self._quantizers, self._around = graph, quantizers, around
+        self._graph = graph
+        self._quantizers = quantizers
+        self._around = around
         self._made: list[onnx.NodeProto] = []
         self._count = 0
 
@@ -116,10 +122,8 @@ class _Rewriter:
             self._made = []
 
     def _round_trip(self, values: str, scale: str, dtype: str, format: str, block: int) -> str:
-        values, scale = (
-            self._cast(values, dtype, str(self._around)),
-            self._cast(scale, "torch.float32", str(self._around)),
-        )
+        values = self._cast(values, dtype, str(self._around))
+        scale = self._cast(scale, "torch.float32", str(self._around))
         if block:
             codes = self._node(
                 "QuantizeLinear", values, scale, axis=-1, block_size=block, output_dtype=_CODE_TYPES[format]
@@ -129,8 +133,10 @@ class _Rewriter:
         return self._node("DequantizeLinear", self._node("QuantizeLinear", values, scale, zero), scale, zero)
 
     def _weight(self, quantizer: Quantizer) -> str:
-        stored, kind = quantizer.stored(), _CODE_TYPES[quantizer.format]
-        codes, name = stored["weight"], f"{quantizer.name}.weight"
+        stored = quantizer.stored()
+        kind = _CODE_TYPES[quantizer.format]
+        codes = stored["weight"]
+        name = f"{quantizer.name}.weight"
         if quantizer.format != "fp4":
             scale = self._constant(stored["weight_scale"].to(self._around), _FLOAT_TYPES[str(self._around)])
             zero = self._constant(torch.zeros_like(stored["weight_scale"], dtype=torch.uint8), kind)
@@ -160,7 +166,8 @@ class _Rewriter:
     def _constant(
         self, tensor: torch.Tensor, kind: int, label: str = "constant", shape: Sequence[int] | None = None
     ) -> str:
-        name, data = self._new_name(label), tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+        name = self._new_name(label)
+        data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
         self._graph.initializer.append(
             TensorProto(name=name, data_type=kind, dims=shape or tensor.shape, raw_data=data)
         )

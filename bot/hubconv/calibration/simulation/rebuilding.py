@@ -14,7 +14,7 @@ from hubconv_core.errors import HubconvError, some_of
 
 
 def config_of(model: nn.Module) -> str:
-    """As JSON, without the folder that it was loaded from."""
+    """Gives the model's config as JSON, without the folder that it was loaded from."""
     if hasattr(model, "to_json_string"):
         config = json.loads(model.to_json_string())
     else:
@@ -27,7 +27,7 @@ def config_of(model: nn.Module) -> str:
 def rebuild(
     config: Mapping[str, Any], tensors: Stored, dtype: torch.dtype | None, *, compress: bool
 ) -> nn.Module:
-    """Layers with a `weight_scale` come back quantized. `tensors` is used up."""
+    """Builds the model, in which layers with a `weight_scale` are quantized. It uses `tensors` up."""
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     names = [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]
     layers = {
@@ -92,7 +92,7 @@ def _transformers_model(config: Mapping[str, Any], tensors: Stored, dtype: torch
 
 
 def without_kernel_choices(config: Mapping[str, Any]) -> dict[str, Any]:
-    """These keys can name a Hub repo, whose code transformers would fetch and run."""
+    """Drops the keys that can name a Hub repo, whose code transformers would fetch and run."""
     return {
         key: without_kernel_choices(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -80,7 +80,9 @@ def read(blob: Blob, beside: Blob | None) -> Checkpoint:
     checksum = texts.get(CHECKSUM_KEYWORD, b"").decode("latin-1") or (
         stated.adler32 if stated is manifest else None
     )
-    pixels, tensors, offset = _Pixels(blob, manifest.side, first_idat, checksum), {}, 0
+    pixels = _Pixels(blob, manifest.side, first_idat, checksum)
+    tensors = {}
+    offset = 0
     for parameter in manifest.params:
         tensor = Tensor(
             parameter.name, "F16", tuple(parameter.shape), Extent(pixels, offset, 2 * parameter.numel)
@@ -89,7 +91,8 @@ def read(blob: Blob, beside: Blob | None) -> Checkpoint:
             tensor = Tensor(
                 tensor.name, parameter.dtype, tensor.shape, tensor.extent, _Integers(tensor, parameter.dtype)
             )
-        tensors[tensor.name], offset = tensor, tensor.extent.end
+        tensors[tensor.name] = tensor
+        offset = tensor.extent.end
     return Checkpoint(tensors, manifest.metadata)
 
 
@@ -153,10 +156,14 @@ class _Pixels(Blob):
 
     def __init__(self, picture: Blob, side: int, first_idat: int, checksum: str | None) -> None:
         super().__init__(picture.name, 2 * side * side)
-        self.unplanned_fetch, self.unplanned_scratch = (picture.size - first_idat) * picture.remote, self.size
+        self.unplanned_fetch = (picture.size - first_idat) * picture.remote
+        self.unplanned_scratch = self.size
         self.digest = picture.digest
-        self._picture, self._side, self._checksum = picture, side, checksum
-        self._offset, self._buffer = first_idat, memoryview(b"")
+        self._picture = picture
+        self._side = side
+        self._checksum = checksum
+        self._offset = first_idat
+        self._buffer = memoryview(b"")
         self._blocks = self._decode()
         self._decoded = 0
         self._failure: Exception | None = None
@@ -170,7 +177,7 @@ class _Pixels(Blob):
             buffer[:] = file.read(len(buffer))
 
     def check_after_reading(self) -> None:
-        """The checksums come last, and they cover tensors that were read before."""
+        """Decodes to the end, since the checksums come last and cover the tensors that were read before."""
         with self._lock:
             self._decode_until(self.size + 1)
         self._picture.check_after_reading()
@@ -194,12 +201,17 @@ class _Pixels(Blob):
     def _decode(self) -> Iterator[Bytes]:
         from hubconv_core.kernels.png import unfilter
 
-        stride, rows_left = 1 + 3 * self._side, self._side
-        inflate, pending, above, adler = zlib.decompressobj(), bytearray(), np.zeros(stride, np.uint8), 1
+        stride = 1 + 3 * self._side
+        rows_left = self._side
+        inflate = zlib.decompressobj()
+        pending = bytearray()
+        above = np.zeros(stride, np.uint8)
+        adler = 1
         for data in self._idat_pieces():
             while data and not inflate.eof:
                 pending += inflate.decompress(data, _STEP_BYTES)
-                data, count = inflate.unconsumed_tail, len(pending) // stride
+                data = inflate.unconsumed_tail
+                count = len(pending) // stride
                 rows = np.frombuffer(pending[: count * stride], np.uint8).reshape(count, stride)
                 del pending[: count * stride]
                 rows_left -= count
@@ -208,7 +220,8 @@ class _Pixels(Blob):
                 if rows[:, 3::3].any():
                     raise _recompressed(self._picture, "its blue channel is not zero")
                 if count:
-                    above, adler = rows[-1], zlib.adler32(rows.data, adler)
+                    above = rows[-1]
+                    adler = zlib.adler32(rows.data, adler)
                     yield np.stack([rows[:, 2::3], rows[:, 1::3]], axis=-1).reshape(-1)
         if rows_left or not inflate.eof:
             raise _damaged(self._picture)
@@ -216,7 +229,7 @@ class _Pixels(Blob):
             raise _recompressed(self._picture, "its pixels do not match its checksum")
 
     def _idat_pieces(self) -> Iterator[bytes]:
-        """zlib's own checksum covers these, so their CRCs are skipped."""
+        """Yields the compressed pixels. zlib's own checksum covers them, so the chunks' CRCs are skipped."""
         kind = b""
         while kind != b"IEND":
             length, kind = struct.unpack(">I4s", self._take(8))
@@ -231,16 +244,19 @@ class _Pixels(Blob):
     def _take(self, size: int) -> bytes:
         if len(self._buffer) < size:
             more = self._picture.read(self._offset, min(_STEP_BYTES, self._picture.size - self._offset))
-            self._offset, self._buffer = self._offset + len(more), memoryview(bytes(self._buffer) + more)
+            self._offset += len(more)
+            self._buffer = memoryview(bytes(self._buffer) + more)
         if len(self._buffer) < size:
             raise _damaged(self._picture)
-        taken, self._buffer = bytes(self._buffer[:size]), self._buffer[size:]
+        taken = bytes(self._buffer[:size])
+        self._buffer = self._buffer[size:]
         return taken
 
 
 class _Integers(Computed):
     def __init__(self, halves: Tensor, dtype: str) -> None:
-        self._halves, self.dtype = halves, dtype
+        self._halves = halves
+        self.dtype = dtype
 
     def settings(self) -> Sequence[object]:
         return "integers", self._halves, self.dtype

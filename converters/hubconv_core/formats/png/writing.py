@@ -66,9 +66,10 @@ def _as_fp16(chunk: Chunk) -> tuple[NDArray[np.uint16], Deviation | None]:
 
 
 def _pieces(halves: NDArray[np.uint16], first_pixel: int, side: int) -> tuple[Bytes, ...]:
-    """The IDAT; the checksum and length of its scanline bytes; and its pixels for the thumbnail."""
+    """Gives an IDAT chunk, the checksum and length of its scanlines, and its pixels for the thumbnail."""
     pixels = np.zeros((halves.size, 3), np.uint8)
-    pixels[:, 0], pixels[:, 1] = halves >> 8, halves.astype(np.uint8)
+    pixels[:, 0] = halves >> 8
+    pixels[:, 1] = halves.astype(np.uint8)
     # Each row starts with filter type 0. Filters only hurt on weights, which have no smoothness.
     row_starts = np.arange(-first_pixel % side, halves.size, side)
     lines = np.insert(pixels.reshape(-1), 3 * row_starts, 0)
@@ -87,14 +88,17 @@ def _pieces(halves: NDArray[np.uint16], first_pixel: int, side: int) -> tuple[By
 
 class PngAssembler(Assembler):
     def __init__(self, count: int, manifest: Mapping[str, Any]) -> None:
-        self._count, self._side, self._manifest = count, side_for(count), manifest
+        self._count = count
+        self._side = side_for(count)
+        self._manifest = manifest
         self._adler = 1
         self._thumbnail: list[Bytes] = []
 
     def due(self, item: Item | None, pieces: Sequence[Bytes]) -> list[Bytes]:
         idat, summary, sampled = pieces
         adler, length = map(int, summary.view(np.uint64))
-        low, high = self._adler & 0xFFFF, self._adler >> 16
+        low = self._adler & 0xFFFF
+        high = self._adler >> 16
         high = (high + (adler >> 16) + length * (low - 1)) % _ADLER_MODULUS
         self._adler = high << 16 | (low + (adler & 0xFFFF) - 1) % _ADLER_MODULUS
         self._thumbnail.append(sampled)
@@ -110,7 +114,8 @@ class PngAssembler(Assembler):
 
     def by_products(self) -> Mapping[str, bytes]:
         pixels = np.concatenate(self._thumbnail)
-        side, thumbnail = math.isqrt(pixels.size // 3), io.BytesIO()
+        side = math.isqrt(pixels.size // 3)
+        thumbnail = io.BytesIO()
         Image.fromarray(pixels.reshape(side, side, 3)).save(thumbnail, "PNG", compress_level=1)
         return {"manifest": manifest_file(self._manifest, self._adler), "thumbnail": thumbnail.getvalue()}
 

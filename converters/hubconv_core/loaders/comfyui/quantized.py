@@ -30,7 +30,7 @@ class _MarkedWriter(LinearWriter):
         return _with_marker(encoder, json.dumps({"format": self.order.scheme.marker, **settings}))
 
     def check_takes_input_scales(self) -> None:
-        """ComfyUI applies them."""
+        """Accepts a calibration, since ComfyUI applies input scales."""
 
     def input_scale_tensor(self, scale: float) -> Tensor:
         return constant("input_scale", scale)

@@ -37,7 +37,10 @@ class Companion:
 
 
 class Architecture(ABC):
-    """It assumes only an embedding, numbered blocks and a head. `LlamaLike` adds what most models share."""
+    """A kind of language model, of which this class assumes only an embedding, numbered blocks and a head.
+
+    `LlamaLike` adds what most models share.
+    """
 
     kind: ClassVar[MODEL_ARCH]
     # Where transformers keeps the decoder, and the decoder its embedding and blocks.

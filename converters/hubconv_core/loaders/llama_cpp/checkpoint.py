@@ -16,7 +16,10 @@ from hubconv_core.tensor import Checkpoint, Tensor
 def language_model_checkpoint(
     source: Mapping[str, Tensor], architecture: Architecture, files: Mapping[str, Blob] | None
 ) -> Checkpoint:
-    """`files` hold the tokenizer, if the model has one. Notes for the user go to `architecture.notes`."""
+    """Gives a language model's tensors and keys as its GGUF holds them.
+
+    `files` hold the tokenizer, if the model has one. Notes for the user go to `architecture.notes`.
+    """
     keys = architecture.keys()
     named = with_gguf_names(source, architecture)
     _check_complete(named, architecture)

@@ -33,7 +33,7 @@ class Settings:
         return float(value)
 
     def require(self, key: str, *supported: object) -> None:
-        """llama.cpp has no key for these, so with another value it would load and compute something else."""
+        """Refuses any other value for a setting that GGUF cannot state, since llama.cpp would ignore it."""
         if key in self.values and self.values[key] not in supported:
             raise unsupported(f"{key} = {str(self.values[key])[:100]}")
 

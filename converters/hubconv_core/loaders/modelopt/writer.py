@@ -217,7 +217,8 @@ class _Residual(Computed):
     dtype = "F32"
 
     def __init__(self, weight: Tensor, corrections: Mapping[str, Tensor]) -> None:
-        self._weight, self._corrections = weight, corrections
+        self._weight = weight
+        self._corrections = corrections
         self.wholes = tuple(corrections.values())
 
     def settings(self) -> Sequence[object]:

@@ -79,7 +79,7 @@ class CompressedTensorsWriter(LinearWriter):
         return f"{super().description} (compressed-tensors)"
 
     def check_takes_input_scales(self) -> None:
-        """compressed-tensors applies them."""
+        """Accepts a calibration, since compressed-tensors applies input scales."""
 
     def input_scale_tensor(self, scale: float) -> Tensor:
         return constant("input_scale", [scale])

@@ -87,7 +87,7 @@ def read_adapter(weights: WeightSet, name: str, strength: float) -> Adapter:
 
 
 def _parse_key(key: str) -> tuple[str, str | None]:
-    """The module, and the tensor's role in it."""
+    """Gives the module that a key belongs to, and the tensor's role in it."""
     found = _KEY.fullmatch(key) if len(key) <= _MAX_KEY_LENGTH else None
     if not found:
         return "", None
@@ -118,7 +118,9 @@ def _settings(weights: WeightSet, name: str) -> dict[str, Any]:
 
 
 def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Change:
-    up, down, alpha = tensors.get("up"), tensors.get("down"), tensors.get("alpha")
+    up = tensors.get("up")
+    down = tensors.get("down")
+    alpha = tensors.get("alpha")
     if not up and not down and tensors.keys() <= {"diff", "diff_b"}:
         return Change(module, tensors, 1, False)
     if not up or not down:
@@ -142,7 +144,7 @@ def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Map
 
 
 def _by_pattern(name: str, patterns: object, path: str, default: Any) -> Any:
-    """As PEFT does: the first regular expression that matches the end of the module's path."""
+    """Gives the value of the first expression that matches the end of the module's path, as PEFT does."""
     if not isinstance(patterns, dict):
         return default
     for pattern, value in patterns.items():

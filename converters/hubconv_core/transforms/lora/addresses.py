@@ -27,7 +27,7 @@ class Slot:
 
 
 def _key(module: str) -> str:
-    """kohya writes underscores for dots, so names are compared in that form."""
+    """Gives the form in which names are compared: without wrappers, and with kohya's underscores for dots."""
     return _WRAPPER.sub("", module.replace(".", "_")).lstrip("_")
 
 
@@ -35,7 +35,8 @@ class Addresses:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._modules: dict[Part, dict[str, list[list[Slot]]]] = {}
         for part in parts:
-            own, other = defaultdict(list), defaultdict(list)
+            own = defaultdict(list)
+            other = defaultdict(list)
             for name, weight in _weights(part).items():
                 own[_key(name)].append([Slot(part, weight, range(weight.shape[0]))])
             for name, slots in _under_other_names(part):
@@ -43,8 +44,9 @@ class Addresses:
             self._modules[part] = {**other, **own}
 
     def find(self, module: str) -> list[list[Slot]]:
-        """Each reading of the name. More than one means that it is ambiguous."""
-        key, parts = _key(module), list(self._modules)
+        """Lists each way to read the module's name. More than one means that it is ambiguous."""
+        key = _key(module)
+        parts = list(self._modules)
         aliases = {part.folder: part.folder for part in parts if part.folder} | _KOHYA_ENCODERS
         readings = [(key, [part for part in parts if part.primary])]
         for alias, folder in aliases.items():
@@ -71,7 +73,8 @@ def _weights(part: Part) -> dict[str, Tensor]:
 def _under_other_names(part: Part) -> Iterator[tuple[str, list[Slot]]]:
     if not part.match.family.renames:
         return
-    table, weights = NameTable(part.match.family), _weights(part)
+    table = NameTable(part.match.family)
+    weights = _weights(part)
     for name, weight in weights.items():
         rows = weight.shape[0]
         is_original = part.match.has_comfyui_names or part.match.wrapped_comfyui
@@ -89,7 +92,8 @@ def _under_other_names(part: Part) -> Iterator[tuple[str, list[Slot]]]:
             for piece, span in zip(pieces, row_spans(len(pieces), weight), strict=False):
                 yield piece, [Slot(part, weight, span)]
         elif name == pieces[0] and all(piece in weights for piece in pieces):
-            slots, start = [], 0
+            slots = []
+            start = 0
             for piece in pieces:
                 slots.append(Slot(part, weights[piece], range(weights[piece].shape[0]), start))
                 start += weights[piece].shape[0]

@@ -18,7 +18,7 @@ from hubconv_core.views import Run, covering_rows
 
 @dataclass(frozen=True)
 class _Term:
-    """`left @ right`, or `left` alone, times a factor and an optional alpha."""
+    """One addition to a tensor: `left @ right`, or `left` alone, times a factor and an optional alpha."""
 
     adapter: str
     slot: Slot
@@ -53,7 +53,8 @@ class _Baked(Computed):
     dtype = "F32"
 
     def __init__(self, base: Tensor, terms: Sequence[_Term]) -> None:
-        self._base, self._terms = base, terms
+        self._base = base
+        self._terms = terms
         self.wholes = [tensor for term in terms for tensor in (term.left, term.right, term.alpha) if tensor]
 
     def settings(self) -> Sequence[object]:
@@ -84,8 +85,9 @@ class _Baked(Computed):
 
 
 def bake(parts: Sequence[Part], adapters: Sequence[Adapter]) -> tuple[list[Part], list[str]]:
-    """The parts with every adapter added, and a report."""
-    addresses, notes = Addresses(parts), []
+    """Gives the parts with every adapter added, and a report."""
+    addresses = Addresses(parts)
+    notes = []
     terms: dict[Part, dict[Tensor, list[_Term]]] = defaultdict(lambda: defaultdict(list))
     for adapter in adapters:
         readings = [(change, addresses.find(change.module)) for change in adapter.changes]
@@ -120,7 +122,8 @@ def _with_terms(part: Part, terms: dict[Tensor, list[_Term]]) -> Part:
 
 
 def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[tuple[Tensor, _Term]]:
-    given, rows = change.tensors, sum(len(slot.weight_rows) for slot in slots)
+    given = change.tensors
+    rows = sum(len(slot.weight_rows) for slot in slots)
     for slot in slots:
         weight = slot.weight
         bias = slot.part.checkpoint.tensors.get(weight.name.removesuffix("weight") + "bias")

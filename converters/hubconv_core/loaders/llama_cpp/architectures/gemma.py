@@ -130,7 +130,10 @@ class Gemma4(_Gemma):
 
     @cached_property
     def _full_attention(self) -> tuple[int, int]:
-        """The head size and the number of key heads, which transformers has saved in two ways."""
+        """Gives the head size and the number of key heads of the layers with full attention.
+
+        transformers has saved them in two ways.
+        """
         settings = self.settings
         if "per_layer_config" not in settings.values:
             own_heads = settings.values.get("attention_k_eq_v")

@@ -78,12 +78,13 @@ def _adapted(tensor: Tensor, source: Mapping[str, Tensor]) -> Tensor:
 
 
 class _FoldedNorm(Computed):
-    """At inference a batch norm is a scale and a shift, which is all that llama.cpp applies."""
+    """A batch norm as the scale or the shift that it amounts to, which is all that llama.cpp applies."""
 
     dtype = "F32"
 
     def __init__(self, inputs: list[Tensor], *, is_bias: bool) -> None:
-        self._inputs, self._is_bias = inputs, is_bias
+        self._inputs = inputs
+        self._is_bias = is_bias
 
     def settings(self) -> Sequence[object]:
         return "folded norm", self._inputs, self._is_bias, _EPSILON

@@ -51,9 +51,13 @@ def vocoder_checkpoint(main: Part, detokenizer: Part) -> Checkpoint:
 
 
 def _completed(tensors: dict[str, Tensor], config: Settings) -> dict[str, Tensor]:
-    """`save_model` keeps one name of each tied pair, and the runner wants both."""
+    """Restores tied tensors, and refuses a vocoder that lacks any other.
+
+    `save_model` keeps one name of each tied pair, and the runner wants both.
+    """
     depthformer = config.section("depthformer")
-    layers, codebooks = depthformer.count("layers", most=MAX_LAYERS), config.count("codebooks", 8, most=1024)
+    layers = depthformer.count("layers", most=MAX_LAYERS)
+    codebooks = config.count("codebooks", 8, most=1024)
     tied = {f"depth_embeddings.{number}": depthformer.values.get("tie", True) for number in range(codebooks)}
     tied["audio_embedding"] = config.values.get("tie_audio_embeddings", False)
     for module in [module for module, is_tied in tied.items() if is_tied]:

@@ -38,14 +38,18 @@ class Llama(LlamaLike):
 
     @cached_property
     def _pairs(self) -> Permutation:
-        """transformers rotates a head's two halves against each other, and llama.cpp its neighbours."""
+        """Gives the new order of a head's rows.
+
+        transformers rotates a head's two halves against each other, and llama.cpp its neighbours.
+        """
         return np.arange(self.head_size).reshape(2, -1).T.ravel()
 
     def extra_tensors(self) -> Iterator[Tensor]:
         rope = self.rope
         if rope.values["rope_type"] != "llama3":
             return
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor")
         if high <= low:
             raise invalid("high_freq_factor")
         frequencies = rope.number("rope_theta") ** -(np.arange(0, self.head_size, 2) / self.head_size)

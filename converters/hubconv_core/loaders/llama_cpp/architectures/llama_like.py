@@ -43,7 +43,7 @@ class LlamaLike(Architecture):
 
     @property
     def experts(self) -> int | None:
-        """The number of experts in each block, or None for a dense model."""
+        """Gives the number of experts in each block, or None for a dense model."""
         return None
 
     def block_tensors(self) -> Iterable[str]:
@@ -91,7 +91,7 @@ class LlamaLike(Architecture):
 
     @cached_property
     def rope(self) -> Settings:
-        """The rope settings of the layers with full attention, from a config of transformers 4 or 5."""
+        """Gives the rope settings of the layers with full attention, from a config of transformers 4 or 5."""
         given = self.settings.section("rope_scaling").over(self.settings.section("rope_parameters").values)
         given = given.section("full_attention") if "full_attention" in given.values else given
         defaults = {"rope_type": given.values.get("type", "default"), "rope_theta": 1e4}
@@ -133,7 +133,10 @@ class LlamaLike(Architecture):
         return types
 
     def full_attention_period(self, other: str, usual: int) -> int:
-        """llama.cpp takes every Nth layer to have full attention, and the rest to be of the other type."""
+        """Finds the N for which every Nth layer has full attention.
+
+        llama.cpp can express no other pattern.
+        """
 
         def pattern(period: int) -> list[str]:
             return [other if layer % period else "full_attention" for layer in range(1, self.layers + 1)]

@@ -97,8 +97,12 @@ class Qwen35(LlamaLike):
 
     @cached_property
     def _value_heads(self) -> Permutation:
-        """transformers puts a key head's value heads side by side; ggml broadcasts, so it cycles through."""
-        keys, values = self._linear("num_key_heads"), self._linear("num_value_heads")
+        """Gives the new order of the value heads.
+
+        transformers puts a key head's value heads side by side; ggml broadcasts, so it cycles through.
+        """
+        keys = self._linear("num_key_heads")
+        values = self._linear("num_value_heads")
         if values % keys:
             raise invalid("linear_num_value_heads")
         return np.arange(values).reshape(keys, -1).T.ravel()

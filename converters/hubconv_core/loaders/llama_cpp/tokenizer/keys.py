@@ -61,7 +61,9 @@ class _Tokenizer:
     def __init__(
         self, files: Mapping[str, Blob], model_config: Mapping[str, Any], rules: TokenizerRules, rows: int
     ) -> None:
-        self._files, self._rows, self._model_config = files, rows, model_config
+        self._files = files
+        self._rows = rows
+        self._model_config = model_config
         self._notes: list[str] = []
         self._config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         described = self._json("tokenizer.json")
@@ -80,8 +82,10 @@ class _Tokenizer:
         self._ids = {token: number for number, token in self._vocabulary.tokens.items()}
 
     def keys(self) -> tuple[dict[str, Value], list[str]]:
-        vocabulary, numbers = self._vocabulary, range(self._rows)
-        templates, roles = dict(self._templates()), self._roles()
+        vocabulary = self._vocabulary
+        numbers = range(self._rows)
+        templates = dict(self._templates())
+        roles = self._roles()
         self._check_tokens_have_rows([*templates.values(), vocabulary.tokens.get(roles.get("eos", -1), "")])
         usual_types = [
             TokenType.NORMAL if number in vocabulary.tokens else TokenType.UNUSED for number in numbers
@@ -168,7 +172,10 @@ class _Tokenizer:
         return roles | dict(zip(("eos", "eot", "eom"), stops, strict=False))
 
     def _added_at_the_ends(self, roles: dict[str, int]) -> dict[str, Value]:
-        """Whether a token goes before or after the text. That token then takes the role."""
+        """Gives the keys that say whether a token is added before or after the text.
+
+        A token that is added before it becomes the `bos` of `roles`.
+        """
         before: list[int] = []
         after: list[int] = []
         for step in steps(self._post_processor):
@@ -188,7 +195,7 @@ class _Tokenizer:
         }
 
     def _templates(self) -> Iterator[tuple[str, str]]:
-        """A later one replaces an earlier one of the same name."""
+        """Yields each chat template with its name. A later one replaces an earlier one of the same name."""
         for config in (self._json("chat_template.json"), self._config):
             given = config.get("chat_template") or []
             for entry in [{"name": "default", "template": given}] if isinstance(given, str) else given:

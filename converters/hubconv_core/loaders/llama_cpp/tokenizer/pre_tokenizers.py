@@ -13,8 +13,10 @@ _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
 
 
 def _by_words(digits: str, letters: str = r"\p{L}", signs: str = r"[^\s\p{L}\p{N}]") -> tuple[str]:
@@ -50,7 +52,7 @@ CASE_SENSITIVE = ("tekken", "gpt-4o")
 
 
 def steps(stage: Any) -> Iterator[Mapping[str, Any]]:
-    """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
+    """Yields the steps of a normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
     if stage and stage["type"] == "Sequence":
         for inner in stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or ():
             yield from steps(inner)
@@ -93,10 +95,14 @@ def _patterns(step: Mapping[str, Any]) -> list[str]:
 
 
 def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
-    """For a vocabulary in SentencePiece's style, which marks spaces and does not cut the text."""
+    """Tells whether a tokenizer in SentencePiece's style puts a space before the text.
+
+    It refuses one that does more than mark spaces.
+    """
     adds = marks = False
     for step in (*steps(tokenizer.get("normalizer")), *steps(tokenizer.get("pre_tokenizer"))):
-        kind, on_space = step["type"], step.get("pattern") == {"String": " "}
+        kind = step["type"]
+        on_space = step.get("pattern") == {"String": " "}
         if kind == "Prepend" and step["prepend"] == SPACE:
             adds = True
         elif kind == "Replace" and on_space and step["content"] == SPACE:
@@ -104,7 +110,8 @@ def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
         elif kind == "Metaspace" and not (
             step.get("split", True) and any(SPACE in token[1:] for token in tokenizer["model"]["vocab"])
         ):
-            marks, adds = True, step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+            marks = True
+            adds = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
         elif not (kind == "Split" and on_space and marks):
             raise no_equal(f"these settings of {kind} before a SentencePiece vocabulary")
     if not marks:
