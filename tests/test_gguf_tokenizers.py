@@ -62,7 +62,8 @@ def train_sentencepiece(**settings):
 
 @pytest.mark.parametrize("name", BYTE_LEVEL)
 def test_each_byte_level_split(name):
-    patterns, ignore_merges = BYTE_LEVEL[name]
+    patterns = BYTE_LEVEL[name].patterns
+    ignore_merges = BYTE_LEVEL[name].skips_merges
     text = TEXT.replace("ÅNGSTRÖM", "ANGSTROM") if name in CASE_SENSITIVE else TEXT
     assert_same_tokens(byte_level_tokenizer(patterns, ignore_merges=ignore_merges), text)
     assert fields_of("out.gguf")["tokenizer.ggml.pre"] == name

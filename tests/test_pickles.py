@@ -16,7 +16,7 @@ from tests.support.files import assert_same_tensors, blocks, load_all, randn, re
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
 
-def pickled(path, content, zipped=True):
+def pickled(path, content, *, zipped=True):
     Path(path).parent.mkdir(exist_ok=True)
     torch.save(content, path, _use_new_zipfile_serialization=zipped)
     return path
@@ -40,7 +40,7 @@ def awkward():
     ],
 )
 def test_views_ties_and_nesting(name, nest, zipped):
-    hubconv.convert(pickled(name, nest(awkward()), zipped), "safetensors", output="out.safetensors")
+    hubconv.convert(pickled(name, nest(awkward()), zipped=zipped), "safetensors", output="out.safetensors")
     assert_same_tensors(load_file("out.safetensors"), {key: t.detach() for key, t in awkward().items()})
     assert hubconv.verify("out.safetensors", name).ok
 
@@ -70,7 +70,7 @@ class Trap:
 
 @FORMATS
 def test_a_pickle_that_would_run_code_is_refused_and_nothing_runs(zipped):
-    pickled("evil.ckpt", {"state_dict": blocks(), "callback": Trap()}, zipped)
+    pickled("evil.ckpt", {"state_dict": blocks(), "callback": Trap()}, zipped=zipped)
     refused(r"would run code \(\w+.mkdir\)", "evil.ckpt", "bf16")
     torch.load("evil.ckpt", weights_only=False)
     assert Path("it-ran").exists()

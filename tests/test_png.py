@@ -93,7 +93,7 @@ def test_we_read_pillows_with_every_row_filter():
         assert_same_tensors(back(source), {"w": torch.from_numpy(bits.view(np.float16))})
 
 
-def resaved(image, keep_text=False, **options):
+def resaved(image, *, keep_text=False, **options):
     text = PngImagePlugin.PngInfo()
     for key, value in Image.open("out/model.png").text.items() if keep_text else ():
         text.add_text(key, value)
@@ -122,7 +122,7 @@ def one_pixel_changed(image):
 )
 def test_an_altered_picture_is_detected(edit, message, keep_text):
     hubconv.convert(save("in.safetensors", blocks()), "png", output="out")
-    resaved(edit(Image.open("out/model.png")), keep_text)
+    resaved(edit(Image.open("out/model.png")), keep_text=keep_text)
     refused(message, "out/model.png", "bf16", output="x", exclude="blocks.1")
 
 

@@ -16,7 +16,8 @@ from hubconv_core.errors import HubconvError
 class Blob(ABC):
     remote = False
     # What reading it costs, if it is decoded from another blob.
-    unplanned_fetch = unplanned_scratch = 0
+    unplanned_fetch = 0
+    unplanned_scratch = 0
     # A hash of its content, if one is known without reading the file.
     digest: str | None = None
 

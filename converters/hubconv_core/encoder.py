@@ -25,9 +25,13 @@ class Chunk:
     # For encoders that ask: the largest magnitude in the tensor, and in those that share its scale.
     peak: float
 
+    @property
+    def is_first(self) -> bool:
+        return self.elements.start == 0
+
     def once(self, values: NDArray[Any]) -> Bytes:
         """Gives a small tensor's bytes with the first chunk, and no bytes with the others."""
-        return values.view(np.uint8)[: 0 if self.elements.start else None]
+        return values.view(np.uint8) if self.is_first else np.empty(0, np.uint8)
 
     def rows(self) -> NDArray[Any]:
         """Gives the chunk as a matrix, in the form that kernels load."""
@@ -141,9 +145,7 @@ class WithExtras(Encoder):
 
     def encode(self, chunk: Chunk) -> Encoded:
         pieces, deviation = self.encoder.encode(chunk)
-        extras = (
-            extra.read(Reader(), range(0 if chunk.elements.start else extra.count)) for extra in self.extras
-        )
+        extras = (extra.read(Reader(), range(extra.count if chunk.is_first else 0)) for extra in self.extras)
         return (*pieces, *extras), deviation
 
 

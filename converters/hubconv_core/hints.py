@@ -52,8 +52,10 @@ class Hints:
                 continue
             if isinstance(field.default, tuple):
                 values[field.name] = tuple(text.split(","))
+            elif isinstance(field.default, bool):
+                values[field.name] = True
             else:
-                values[field.name] = True if isinstance(field.default, bool) else text
+                values[field.name] = text
         return cls(**values)
 
 

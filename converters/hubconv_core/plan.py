@@ -51,16 +51,16 @@ class Assembler(ABC):
 
 @dataclass(frozen=True, eq=False)
 class PlannedFile:
-    """A file of the output: `head`, and then the bytes of each spec in `layout`, which `items` produce."""
+    """A file of the output: `head`, and then the bytes of each of `specs`, which `items` produce."""
 
     path: str
     head: bytes = b""
     items: Sequence[Item] = ()
-    layout: Sequence[Spec] = ()
+    specs: Sequence[Spec] = ()
     # For a weights file: the label of the source's weights that it comes from, and its types in words.
     part: str | None = None
     format: str = ""
-    # For a file that is not a plain layout, and whose size can only be estimated.
+    # For a file that is not just its specs' bytes, and whose size can only be estimated.
     assembler: Callable[[], Assembler] | None = None
     estimate: int | None = None
     # Its content is known only once that other file is written.
@@ -73,7 +73,7 @@ class PlannedFile:
 
     @cached_property
     def size(self) -> int:
-        return self.estimate or len(self.head) + sum(spec.size for spec in self.layout)
+        return self.estimate or len(self.head) + sum(spec.size for spec in self.specs)
 
 
 @dataclass(frozen=True, eq=False)

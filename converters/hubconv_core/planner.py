@@ -9,8 +9,9 @@ from hubconv_core.loaders.base import NO_TRANSFORMS, loader_named, writer_for
 from hubconv_core.loaders.choice import choose_loader, loaders_for
 from hubconv_core.plan import Output
 from hubconv_core.source.model import Model, refuse_quantized
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import Container, Target
+from hubconv_core.tables.targets import Target
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.writers.common import source_size
 from hubconv_core.writers.order import Order

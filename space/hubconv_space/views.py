@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from hubconv import Cancelled, HubconvError, Inspection, OutputResult, Progress
 from hubconv.card.render import percent
 from hubconv.job.failures import remarks_on
+from hubconv.job.results import TargetSummary
 from hubconv_core.markdown import printable
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.targets import TARGETS
@@ -80,15 +81,14 @@ def model_summary(inspection: Inspection) -> str:
 
 
 def target_choices(inspection: Inspection) -> list[tuple[str, str]]:
-    return [
-        (
-            f"{target.target} · {'~' * target.estimated}{format_size(target.bytes)} · "
-            f"{LOADERS[str(target.loader)].title}",
-            target.target,
-        )
-        for target in inspection.targets
-        if target.bytes is not None
-    ]
+    return [(_choice_label(each), each.target) for each in inspection.targets if each.bytes is not None]
+
+
+def _choice_label(target: TargetSummary) -> str:
+    size = format_size(target.bytes or 0)
+    if target.estimated:
+        size = f"~{size}"
+    return f"{target.target} · {size} · {LOADERS[str(target.loader)].title}"
 
 
 def target_guide() -> str:
@@ -104,7 +104,7 @@ def running(job: Job, place_in_line: int) -> str:
     # While shards are still being written, an upload's speed says nothing about the time left.
     first = next((state.stage for state, _ in job.progress.values() if state.done < state.total), None)
     bars = "".join(
-        _bar(state, (time.monotonic() - began) * (state.stage == first))
+        _bar(state, time.monotonic() - began if state.stage == first else 0)
         for state, began in job.progress.values()
     )
     return _panel(f'{bars}<p class="hint">Keep this page open: closing it cancels the job.</p>')

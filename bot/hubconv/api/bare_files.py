@@ -21,8 +21,9 @@ from hubconv_core.source.model import Model
 from hubconv_core.source.selection import Choice, select_model
 from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import set_of
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import TARGETS, Container
+from hubconv_core.tables.targets import TARGETS
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.units import format_size

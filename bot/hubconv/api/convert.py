@@ -61,7 +61,7 @@ def convert(
     nothing is left half-written.
     """
     request = Request.of_arguments(locals())
-    return carry_out(request, Access(token, cancel, hub_only), progress, skip_done=skip_done)
+    return carry_out(request, Access(token, cancel, hub_only=hub_only), progress, skip_done=skip_done)
 
 
 @explaining_os_errors()

@@ -47,7 +47,7 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
         source=source.record,
         parts=[_part_summary(part, list_tensors=tensors) for part in model.parts],
         loaders=source.planner.loaders(),
-        targets=[_target_summary(source, target) for target in TARGETS.values()],
+        targets=[_target_summary(source, target, selection.loader) for target in TARGETS.values()],
     )
 
 
@@ -73,9 +73,9 @@ def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
     )
 
 
-def _target_summary(source: Source, target: Target) -> TargetSummary:
+def _target_summary(source: Source, target: Target, loader: str | None) -> TargetSummary:
     try:
-        output = source.planner.plan(target, source.choice.loader, Recipe())
+        output = source.planner.plan(target, loader, Recipe())
     except HubconvError as refusal:
         # The pairs that work are in the rest of the summary.
         return TargetSummary.refused(

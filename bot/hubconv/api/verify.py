@@ -16,7 +16,8 @@ from hubconv_core.loaders.base import loader_named
 from hubconv_core.models.family import built_in, from_rules
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
-from hubconv_core.tables.targets import TARGETS, Container
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.targets import TARGETS
 from hubconv_core.verifier.checker import Verifier
 
 MAX_PROBLEMS = 100

@@ -15,11 +15,11 @@ from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Request, long_option
 from hubconv.job.sources import hub_address
 from hubconv_core.errors import HubconvError, UsageError, some_of
-from hubconv_core.models import family
+from hubconv_core.models.family import load_family
 from hubconv_core.phrases import as_key
 
 MAX_FILE_BYTES = 256_000
-MAX_ENTRIES = 12_000
+MAX_LINES_AND_ENTRIES = 12_000
 MAX_NESTING = 16
 MAX_JOBS = 1000
 MAX_MATRIX_JOBS = 256
@@ -29,7 +29,7 @@ _MAX_PROBLEMS = 20
 class _Loader(yaml.BaseLoader):
     """Reads keys as long options and every value as a string, so that `revision: 1.10` is not 1.1."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:  # noqa: FBT001, FBT002
         mapping: dict[str, object] = {}
         for key_node, value_node in node.value:
             key = long_option(self.construct_scalar(key_node))
@@ -66,9 +66,10 @@ def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
             options = {"source": entry} if isinstance(entry, str) else entry
             if not isinstance(options, dict):
                 raise UsageError("It must be a source, or options such as `source: org/model`.")
-            request = Request.from_long_options(
-                {**defaults, **options, **({"dry-run": True} if dry_run else {})}
-            )
+            options = {**defaults, **options}
+            if dry_run:
+                options["dry-run"] = True
+            request = Request.from_long_options(options)
             _check(request, requests)
             requests.append(request)
         except HubconvError as error:
@@ -89,10 +90,10 @@ def _parse(path: Path) -> object:
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in re.findall(rb"[][{}]", content))
     if (
         max(depths, default=0) > MAX_NESTING
-        or sum(map(content.count, (b",", b"\n", b"[", b"{"))) > MAX_ENTRIES
+        or sum(map(content.count, (b",", b"\n", b"[", b"{"))) > MAX_LINES_AND_ENTRIES
     ):
         raise UsageError(
-            f"{path} nests too deeply, or has over {MAX_ENTRIES:,} lines and entries.", "Split it."
+            f"{path} nests too deeply, or has over {MAX_LINES_AND_ENTRIES:,} lines and entries.", "Split it."
         )
     try:
         return yaml.load(content, _Loader)
@@ -110,7 +111,7 @@ def _parse(path: Path) -> object:
 
 def _check(request: Request, earlier: Sequence[Request]) -> None:
     if request.family:
-        family.load(request.family)
+        load_family(request.family)
     for text in request.inputs:
         is_path = not is_url(text) and Path(text).expanduser().exists()
         if not is_path and not any(is_in_output(text, other) for other in earlier):

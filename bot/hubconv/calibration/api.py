@@ -65,10 +65,10 @@ def calibrate(
     _require_libraries("Calibrating")
     if request.onnx_dir and not (find_spec("onnx") and find_spec("onnxscript")):
         raise missing_extra("onnx", Phrase("--onnx-dir"))
-    from hubconv.calibration.job import CalibrationJob
+    from hubconv.calibration.calibrator import Calibrator
 
     with explaining_os_errors():
-        result: CalibrationResult = CalibrationJob(request, Access(token, cancel), progress).run()
+        result: CalibrationResult = Calibrator(request, Access(token, cancel), progress).run()
     return result
 
 
@@ -87,10 +87,10 @@ def load_quantized(
     weights stay packed and are expanded at each use.
     """
     _require_libraries("load_quantized")
-    from hubconv.calibration.loading import load
+    from hubconv.calibration.loading import load_module
 
     with explaining_os_errors():
-        return load(os.fspath(path), component, dtype, compress, Access(token))
+        return load_module(os.fspath(path), component, dtype, Access(token), compress=compress)
 
 
 def _require_libraries(purpose: str) -> None:

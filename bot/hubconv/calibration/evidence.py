@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hubconv.calibration.fitting import overflowed
-from hubconv_core.formats.calibration import Evidence
+from hubconv_core.formats.calibration_file import Evidence
 
 _PICTURE_SIDE = 512
 _PSNR_OF_EQUALS = 100.0

@@ -15,7 +15,7 @@ from hubconv.job.sources import Source
 from hubconv.output.staging import Staging
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError, UsageError
-from hubconv_core.formats.calibration import METADATA_KEY, CalibrationRecord, read_calibration
+from hubconv_core.formats.calibration_file import METADATA_KEY, CalibrationRecord, read_calibration
 from hubconv_core.phrases import Phrase
 
 ONNX_FILES = ("model.onnx", "model.onnx_data")

@@ -1,25 +1,23 @@
-"""From what the hooks saw to a calibration, and from a calibration to a quantized model."""
+"""Turns what the hooks saw into a calibration: input peaks, and any smoothing or low-rank tensors."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from hubconv.calibration import smoothing
-from hubconv.calibration.simulation.attention import quantize_attention
-from hubconv.calibration.simulation.layers import install, modules_by_name, unwrapped
-from hubconv.calibration.simulation.numerics import Stored, scale_for, stored_weight
+from hubconv.calibration.simulation.numerics import Stored
 from hubconv.calibration.statistics import Activations
 from hubconv_core.errors import HubconvError
-from hubconv_core.formats.calibration import (
+from hubconv_core.formats.calibration_file import (
     DOWN,
+    FORMAT_RULES,
     SMOOTHING,
     UP,
     Algorithm,
-    CalibrationRecord,
     CollectMethod,
     Format,
     Layer,
@@ -32,7 +30,7 @@ from hubconv_core.tensor import Tensor
 _TORCH_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Method:
     format: Format
     algorithm: Algorithm
@@ -65,7 +63,7 @@ def fit(
         first = group[0]
         if not math.isfinite(peak := first.inputs.peak()):
             raise overflowed(f"The input of {first.name}")
-        if isinstance(first.module, nn.Conv2d) and method.format == "int8":
+        if isinstance(first.module, nn.Conv2d) and FORMAT_RULES[method.format].collects_by_step:
             peak = first.inputs.peak(method.collect, method.collected_steps)
         elif isinstance(first.module, nn.Linear) and first.may_smooth and method.algorithm != "max":
             corrections = _corrections(group, method)
@@ -115,42 +113,3 @@ def _corrections(group: Sequence[Watched], method: Method) -> dict[tuple[str, st
         for each, own_up in zip(group, ups, strict=True)
         for kind, tensor in ((SMOOTHING, factors), (UP, own_up), (DOWN, down))
     }
-
-
-@torch.no_grad()
-def quantize(
-    model: nn.Module,
-    component: str,
-    record: CalibrationRecord,
-    tensors: Mapping[str, torch.Tensor],
-    *,
-    compress: bool,
-) -> None:
-    modules = modules_by_name(model)
-    layers = record.components[component].layers
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name, layer in layers.items():
-        groups[layer.group].append(name)
-    for group in groups.values():
-        names = {
-            name: {kind: tensor_name(component, name, kind) for kind in (SMOOTHING, UP, DOWN)}
-            for name in group
-        }
-        extras = {
-            name: {kind: tensors[key] for kind, key in keys.items() if key in tensors}
-            for name, keys in names.items()
-        }
-        weights = {name: _residual(modules[unwrapped(name)].weight.float(), extras[name]) for name in group}
-        shared = torch.stack([weight.abs().max() for weight in weights.values()]).max()
-        for name, weight in weights.items():
-            peak = shared if record.format == "fp4" else weight.abs().max()
-            stored = stored_weight(weight, peak, record.format, record.block_size) | extras[name]
-            stored["input_scale"] = scale_for(layers[name].input_peak, record.format)
-            install(modules[unwrapped(name)], name, stored, compress=compress)
-    quantize_attention(model, record.components[component].attention)
-
-
-def _residual(weight: torch.Tensor, extras: Stored) -> torch.Tensor:
-    if SMOOTHING in extras:
-        weight = weight / extras[SMOOTHING].to(weight)
-    return weight - extras[UP].to(weight) @ extras[DOWN].to(weight) if UP in extras else weight

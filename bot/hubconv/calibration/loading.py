@@ -14,44 +14,48 @@ from hubconv.calibration.subjects import explaining, local_folder
 from hubconv.job.request import Selection
 from hubconv.job.sources import Access, open_source
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.transforms.dequantize import is_model_optimizers
 
 Found = TypeVar("Found")
 
 
-def load(
-    location: str, component: str | None, dtype: torch.dtype | None, compress: bool | None, access: Access
+def load_module(
+    location: str, component: str | None, dtype: torch.dtype | None, access: Access, *, compress: bool | None
 ) -> nn.Module:
     path = Path(location).expanduser()
-    if (path.is_file() and path.suffix == ".pt") or (
-        path.is_dir() and checkpoints_in(path) and not any(path.glob("*.json"))
-    ):
-        files = {
-            file.stem: file
-            for file in checkpoints_in(path)
-            if path.is_file() or component in (None, file.stem)
-        }
-        backbone = load_backbone(_only(files, location))
-        with explaining(f"loading {path.name}"):
-            return backbone.model(
-                dtype,
-                compress=bool(backbone.record.settings.get("compress") if compress is None else compress),
-            )
-    source = open_source(Selection.of(source=location, component=component, loader="diffusers"), access)
-    part = _only(
-        {part.weights.folder: part for part in source.model.parts if is_model_optimizers(part.config)},
-        location,
-    )
+    if path.is_file() and path.suffix == ".pt":
+        return _from_checkpoint(path, dtype, compress=compress)
+    if path.is_dir() and checkpoints_in(path) and not any(path.glob("*.json")):
+        files = {file.stem: file for file in checkpoints_in(path) if component in (None, file.stem)}
+        return _from_checkpoint(_only(files, location), dtype, compress=compress)
+    return _from_exported_layout(location, component, dtype, access, compress=bool(compress))
+
+
+def _from_checkpoint(path: Path, dtype: torch.dtype | None, *, compress: bool | None) -> nn.Module:
+    backbone = load_backbone(path)
+    if compress is None:
+        compress = bool(backbone.record.settings.get("compress"))
+    with explaining(f"loading {path.name}"):
+        return backbone.model(dtype, compress=compress)
+
+
+def _from_exported_layout(
+    location: str, component: str | None, dtype: torch.dtype | None, access: Access, *, compress: bool
+) -> nn.Module:
+    source = open_source(Selection.of(source=location, component=component), access, SourceForm.PIPELINE)
+    quantized = {part.weights.folder: part for part in source.model.parts if is_model_optimizers(part.config)}
+    part = _only(quantized, location)
     if not component and part.folder:
         source = source.choosing(None, part.weights.folder)
-    # Our own reader checks the headers first, and says what is wrong with them.
     folder = local_folder(source, access)
+    # Our own reader has checked these headers, and would have said what is wrong with them.
     shards = {tensor.extent.blob.name for tensor in part.checkpoint.tensors.values()}
     with explaining(f"loading {source.name}"):
-        tensors = {
-            name: tensor for shard in sorted(shards) for name, tensor in load_file(folder / shard).items()
-        }
-        return rebuild(part.config, tensors, dtype, compress=bool(compress))
+        tensors = {}
+        for shard in sorted(shards):
+            tensors.update(load_file(folder / shard))
+        return rebuild(part.config, tensors, dtype, compress=compress)
 
 
 def _only(found: dict[str, Found], location: str) -> Found:

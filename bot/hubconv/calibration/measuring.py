@@ -14,7 +14,7 @@ from hubconv.calibration.simulation.numerics import Stored
 from hubconv.calibration.statistics import Watcher
 from hubconv.calibration.subjects import Pipeline, Subject
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats.calibration import Component
+from hubconv_core.formats.calibration_file import Component
 from hubconv_core.globs import Globs
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
@@ -49,9 +49,10 @@ class Measurement:
             report(watcher.batch * size, len(prompts))
 
         try:
-            for watcher.batch, start in enumerate(range(0, len(prompts), size)):
+            for batch, start in enumerate(range(0, len(prompts), size)):
+                watcher.batch = batch
                 on_step(0)
-                self._subject.run(prompts[start : start + size], self._request.seed + watcher.batch, on_step)
+                self._subject.run(prompts[start : start + size], self._request.seed + batch, on_step)
         finally:
             watcher.stop()
         report(len(prompts), len(prompts))
@@ -82,17 +83,17 @@ class Measurement:
                 f"These layers of {name} never ran, and stay in full precision: {some_of(unused)}."
             )
         method = Method(
-            request.format,
-            request.quant_algo,
-            request.alpha,
-            request.lowrank,
-            request.block_size,
-            request.collect_method,
-            request.collected_steps,
+            format=request.format,
+            algorithm=request.quant_algo,
+            alpha=request.alpha,
+            rank=request.lowrank,
+            block=request.block_size,
+            collect=request.collect_method,
+            collected_steps=request.collected_steps,
         )
         layers, corrections = fit(name, watched, method, check_cancel)
         own_preset = preset_for(type(self._subject.backbone(name)).__name__)
-        with_output = request.format == "fp4" and own_preset.quantizes_attention_output
+        with_output = request.rules.has_blocks and own_preset.quantizes_attention_output
         attention = {
             f"{owner}.{role}._amax": peak
             for owner, module in self._attention[name].items()
@@ -135,7 +136,7 @@ class Measurement:
                 name for name in layers if not re.search(VAE_KEPT if is_vae else self._preset.kept, name)
             ]
             names = self._without_kept_blocks(names, self._preset)
-        if request.format == "fp4":
+        if request.rules.has_blocks:
             names = [name for name in names if is_vae or isinstance(layers[name], nn.Linear)]
             if misfits := {name for name in names if layers[name].weight.shape[1] % request.block_size}:
                 self.notes.append(
@@ -157,7 +158,7 @@ class Measurement:
     def _without_kept_blocks(self, names: list[str], preset: Preset) -> list[str]:
         blocks = {name: int(found[1]) for name in names if (found := _BLOCK.match(name))}
         count = max(blocks.values(), default=0) + 1
-        kept = {number + count * (number < 0) for number in preset.kept_blocks}
+        kept = {count + number if number < 0 else number for number in preset.kept_blocks}
         if blocks and kept.issuperset(blocks.values()):
             self.notes.append(
                 "The model has too few blocks to spare the first and last ones, so all are quantized."
@@ -166,8 +167,10 @@ class Measurement:
         return [name for name in names if blocks.get(name) not in kept]
 
     def _attention_modules(self, backbone: str) -> dict[str, nn.Module]:
+        if not self._request.quantize_mha:
+            return {}
         modules = modules_by_name(self._subject.backbone(backbone))
         owners = [
             name.rpartition(".")[0] for name in self._layers[backbone] if name.rpartition(".")[2] in _QUERIES
         ]
-        return {owner: modules[unwrapped(owner)] for owner in owners} if self._request.quantize_mha else {}
+        return {owner: modules[unwrapped(owner)] for owner in owners}

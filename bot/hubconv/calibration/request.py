@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,8 +12,15 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from hubconv.calibration.presets import PRESETS
 from hubconv.job.validation import CheckedOptions, Place, Text, Texts
 from hubconv_core.errors import UsageError
-from hubconv_core.formats.calibration import Algorithm, BlockSize, CollectMethod, Format
-from hubconv_core.phrases import Phrase, Setting
+from hubconv_core.formats.calibration_file import (
+    FORMAT_RULES,
+    Algorithm,
+    BlockSize,
+    CollectMethod,
+    Format,
+    FormatRules,
+)
+from hubconv_core.phrases import Phrase, Setting, argument_name, option_name
 
 _DTYPES = {
     **dict.fromkeys(("half", "fp16", "float16"), "float16"),
@@ -34,6 +41,11 @@ _COMFYUI_LAYOUT = (
     "enable_swizzle_layout",
     "enable_layerwise_quant_metadata",
 )
+_SET_BY_A_RESTORED_CALIBRATION = (
+    *("format", "quant_algo", "alpha", "lowrank", "block_size", "percentile", "collect_method"),
+    *("quantize_mha", "calib_size", "prompts_file", "dataset", "backbone", "keep"),
+)
+_FOR_PIPELINES = ("n_steps", "batch_size", "cpu_offloading", "component_dtype")
 IDLE_PARAMETERS = {
     **dict.fromkeys(_LTX2_FILES, "LTX-2 runs as a diffusers pipeline, which holds all that it needs"),
     **dict.fromkeys(
@@ -45,8 +57,10 @@ IDLE_PARAMETERS = {
 
 
 def _word(value: object) -> object:
-    word = value.strip().lower().replace("_", "-") if isinstance(value, str) else value
-    return _SPELLINGS.get(word, word) if isinstance(word, str) else word
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().replace("_", "-")
+    return _SPELLINGS.get(word, word)
 
 
 def _dtype(value: object) -> str:
@@ -103,6 +117,10 @@ class CalibrationRequest(CheckedOptions):
         return self.source or self.override_model_path or PRESETS[str(self.model)].repo
 
     @property
+    def rules(self) -> FormatRules:
+        return FORMAT_RULES[self.format]
+
+    @property
     def collected_steps(self) -> int:
         return math.floor(self.n_steps * self.percentile + 1e-9)
 
@@ -146,14 +164,14 @@ class CalibrationRequest(CheckedOptions):
 
     @model_validator(mode="after")
     def _method_fits_format(self) -> Self:
-        if self.collect_method != "default" and self.format == "fp8":
-            raise UsageError(
-                Phrase("fp8 has only the default --collect-method."),
-                Phrase("Leave it out, or use --format=int8."),
-            )
-        if self.format == "int8" and not self.restore_from and (self.quantize_mha or self.compress):
-            option = Setting("quantize-mha" if self.quantize_mha else "compress")
-            raise UsageError(Phrase("{} is not for int8.", option), Phrase("Use --format=fp8 or fp4."))
+        for option in self.rules.refuses:
+            # A restored calibration brings its own format.
+            if self._is_given(argument_name(option)) and not self.restore_from:
+                working = [format for format, rules in FORMAT_RULES.items() if option not in rules.refuses]
+                raise UsageError(
+                    Phrase("{} is not for {}.", Setting(option), self.format),
+                    Phrase("Leave it out, or use --format={} or {}.", working[0], " or ".join(working[1:])),
+                )
         if self.collect_method != "default" and not self.collected_steps:
             raise UsageError(
                 Phrase("--percentile leaves none of the --n-steps to collect."), "Raise one of them."
@@ -172,46 +190,42 @@ class CalibrationRequest(CheckedOptions):
 
     def idle_notes(self, *, is_pipeline: bool, has_convolutions: bool, on_cpu: bool) -> Iterator[str]:
         """Yields a sentence for each option that was given and does nothing."""
-        collects = self.format == "int8" and has_convolutions
-        reasons: list[tuple[object, str, str]] = [
-            (
-                self.restore_from,
-                "format quant_algo alpha lowrank block_size percentile collect_method quantize_mha "
-                "calib_size prompts_file dataset backbone keep",
-                "the calibration is restored",
-            ),
-            (self.quant_algo != "smoothquant", "alpha", "only SmoothQuant uses it"),
-            (self.quant_algo != "svdquant", "lowrank", "only SVDQuant uses it"),
-            (self.format != "fp4", "block_size", "only fp4 has blocks"),
-            (
-                not collects,
-                "collect_method percentile",
-                "it applies only to the inputs of int8 Conv2d layers",
-            ),
-            (
-                self.collect_method == "default",
-                "percentile",
-                "the default --collect-method looks at every step",
-            ),
-            (not self.onnx_dir, "trt_high_precision_dtype", "it applies only with --onnx-dir"),
-            (
-                not is_pipeline,
-                "n_steps batch_size cpu_offloading component_dtype",
-                "a language model is one module, and reads each text once, alone",
-            ),
-            (on_cpu, "cpu_offloading", "the model runs on the CPU"),
-            (True, "ltx_skip_upsampler", "the upsampler comes after the backbone, so hubconv never runs it"),
-        ]
+        reasons = self._reasons_to_idle(
+            is_pipeline=is_pipeline, has_convolutions=has_convolutions, on_cpu=on_cpu
+        )
         said = set()
-        for applies, options, reason in reasons:
-            for option in options.split():
-                if (
-                    applies
-                    and option not in said
-                    and getattr(self, option) != type(self).model_fields[option].default
-                ):
-                    said.add(option)
-                    yield f"--{option.replace('_', '-')} does nothing here: {reason}."
+        for reason, arguments in reasons:
+            for argument in arguments:
+                if argument not in said and self._is_given(argument):
+                    said.add(argument)
+                    yield f"--{option_name(argument)} does nothing here: {reason}."
         for key in self.parameters:
             if key in IDLE_PARAMETERS:
                 yield f"--extra-param {key} does nothing here: {IDLE_PARAMETERS[key]}."
+
+    def _reasons_to_idle(
+        self, *, is_pipeline: bool, has_convolutions: bool, on_cpu: bool
+    ) -> Iterator[tuple[str, Sequence[str]]]:
+        """Yields each reason that holds for this run, with the options that it makes idle."""
+        if self.restore_from:
+            yield "the calibration is restored", _SET_BY_A_RESTORED_CALIBRATION
+        if self.quant_algo != "smoothquant":
+            yield "only SmoothQuant uses it", ["alpha"]
+        if self.quant_algo != "svdquant":
+            yield "only SVDQuant uses it", ["lowrank"]
+        if not self.rules.has_blocks:
+            yield "only fp4 has blocks", ["block_size"]
+        if not (self.rules.collects_by_step and has_convolutions):
+            yield "it applies only to the inputs of int8 Conv2d layers", ["collect_method", "percentile"]
+        if self.collect_method == "default":
+            yield "the default --collect-method looks at every step", ["percentile"]
+        if not self.onnx_dir:
+            yield "it applies only with --onnx-dir", ["trt_high_precision_dtype"]
+        if not is_pipeline:
+            yield "a language model is one module, and reads each text once, alone", _FOR_PIPELINES
+        if on_cpu:
+            yield "the model runs on the CPU", ["cpu_offloading"]
+        yield "the upsampler comes after the backbone, so hubconv never runs it", ["ltx_skip_upsampler"]
+
+    def _is_given(self, argument: str) -> bool:
+        return bool(getattr(self, argument) != type(self).model_fields[argument].default)

@@ -1,10 +1,12 @@
 """SmoothQuant and SVDQuant: moving what is hard to quantize out of a Linear's inputs and weights."""
 
+import math
+
 import torch
 
 from hubconv.calibration.simulation.numerics import decoded_weight, quantized_input, scale_for, stored_weight
 from hubconv.calibration.statistics import Activations
-from hubconv_core.formats.calibration import Format
+from hubconv_core.formats.calibration_file import FORMAT_RULES, Format
 
 _LIMITS = 1e-4, 1e4
 _SEARCHED_ROWS = 1024
@@ -19,9 +21,10 @@ def smoothquant(weight: torch.Tensor, inputs: Activations, alpha: float) -> torc
 
 def searched_smoothing(weight: torch.Tensor, inputs: Activations, format: Format, block: int) -> torch.Tensor:
     """Tries eleven balances between inputs and weights, and gives the factors with the least error."""
-    weight = weight[:: -(-len(weight) // _SEARCHED_ROWS)]
+    weight = weight[:: math.ceil(len(weight) / _SEARCHED_ROWS)]
     rows, peaks, sums = (each.to(weight) for each in (inputs.rows, inputs.column_peaks, inputs.column_sums))
-    blocks = weight.abs().unflatten(1, (-1, block if format == "fp4" else weight.shape[1]))
+    shares_a_scale = block if FORMAT_RULES[format].has_blocks else weight.shape[1]
+    blocks = weight.abs().unflatten(1, (-1, shares_a_scale))
     weight_sizes = (
         (blocks / blocks.amax(-1, keepdim=True).clamp(min=1e-30)).flatten(1).mean(0).clamp(min=1e-30)
     )

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from hubconv.calibration.simulation.attention import intercept
-from hubconv_core.formats.calibration import CollectMethod
+from hubconv_core.formats.calibration_file import CollectMethod
 
 _Reduction = Callable[[Sequence[float]], float]
 # Over the steps, and before that over each step's batches.
@@ -59,7 +59,8 @@ class Watcher:
     """Records the inputs of layers. Whoever runs the model sets `batch` and `step`."""
 
     def __init__(self, seed: int, *, samples_rows: bool) -> None:
-        self.batch = self.step = 0
+        self.batch = 0
+        self.step = 0
         self.inputs: dict[nn.Module, Activations] = defaultdict(Activations)
         self.attention: dict[nn.Module, dict[str, float]] = defaultdict(dict)
         self._generator = torch.Generator().manual_seed(seed) if samples_rows else None

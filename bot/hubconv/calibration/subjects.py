@@ -108,7 +108,8 @@ def check_has_no_code(model: Model) -> None:
 def _entries(config: Any) -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
         yield key, value
-        yield from _entries(value) if isinstance(value, dict) else ()
+        if isinstance(value, dict):
+            yield from _entries(value)
 
 
 class Subject(ABC):

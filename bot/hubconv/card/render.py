@@ -14,7 +14,8 @@ from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
-from hubconv_core.tables.targets import TARGETS, Container, format_of
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.targets import TARGETS, format_of
 from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"

@@ -119,8 +119,9 @@ def calibrate(
 ) -> None:
     """Run a model on prompts and record its activations, to quantize inputs as well as weights."""
     options = {name: value for name, value in locals().items() if name not in ("as_json", "verbose")}
-    for library in () if verbose else ("DIFFUSERS", "TRANSFORMERS"):
-        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    if not verbose:
+        os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with session(verbose=verbose) as progress:
         from hubconv.cli.reports import calibration_report
 

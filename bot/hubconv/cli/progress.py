@@ -52,7 +52,7 @@ class PlainLines:
             del self._started[state.stage], self._printed[state.stage]
         started = self._started.setdefault(state.stage, now)
         printed_at, printed_done = self._printed.get(state.stage, (-_SECONDS_BETWEEN_LINES, -1))
-        finished = state.done == state.total != printed_done
+        finished = state.done == state.total and state.done != printed_done
         if not finished and now - printed_at < _SECONDS_BETWEEN_LINES:
             return
         self._printed[state.stage] = (now, state.done)

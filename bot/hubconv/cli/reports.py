@@ -8,20 +8,20 @@ from hubconv.job.results import (
     Inspection,
     OutputResult,
     Result,
+    TargetSummary,
     TensorGroup,
     Verification,
 )
 from hubconv_core.errors import some_of
-from hubconv_core.receipt.records import SourceRecord
+from hubconv_core.receipt.records import FileRecord, SourceRecord
 from hubconv_core.units import format_size
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield (
-            indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        ).rstrip()
+        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        yield (indent + "  ".join(cells)).rstrip()
 
 
 def _source_line(source: SourceRecord) -> str:
@@ -76,15 +76,16 @@ def _plan_lines(output: OutputResult) -> Iterator[str]:
         [row(f"Convert to {group.label}", group) for group in output.converted]
         + [row(f"Keep: {group.label}", group) for group in output.kept]
     )
-    yield from columns(
-        [
-            (file.path, f"{file.bytes:,} bytes" + " (estimate)" * file.estimated, file.format)
-            for file in output.files
-            if file.part
-        ]
-    )
+    yield from columns([_file_row(file) for file in output.files if file.part])
     if others := [file.path for file in output.files if not file.part]:
         yield f"  With: {some_of(others, 8)}"
+
+
+def _file_row(file: FileRecord) -> tuple[str, ...]:
+    size = f"{file.bytes:,} bytes"
+    if file.estimated:
+        size += " (estimate)"
+    return file.path, size, file.format
 
 
 def calibration_report(result: CalibrationResult) -> Iterator[str]:
@@ -117,11 +118,13 @@ def inspection_report(result: Inspection) -> Iterator[str]:
         yield from columns([(t.name, t.dtype, str(t.shape)) for t in part.tensors or ()], "    ")
     yield f"Loaders: {', '.join(result.loaders)}"
     yield "Targets:"
-    fitting = [target for target in result.targets if target.bytes is not None]
-    yield from columns(
-        [(t.target, str(t.loader), "about " * t.estimated + format_size(t.bytes or 0)) for t in fitting]
-    )
+    yield from columns([_target_row(target) for target in result.targets if target.bytes is not None])
     yield from (f"Not {formats}: {reason}" for formats, reason in result.refusals().items())
+
+
+def _target_row(target: TargetSummary) -> tuple[str, ...]:
+    size = format_size(target.bytes or 0)
+    return target.target, str(target.loader), f"about {size}" if target.estimated else size
 
 
 def verification_report(result: Verification) -> Iterator[str]:
@@ -138,7 +141,8 @@ def verification_report(result: Verification) -> Iterator[str]:
 def batch_report(result: BatchResult) -> Iterator[str]:
     rows = [("Job", "Source", "Target", "Status", "Size", "Result")]
     for number, job in enumerate(result.jobs, 1):
-        rows += [(str(number), job.source, ", ".join(job.to), "failed", "", job.error)] if job.error else []
+        if job.error:
+            rows.append((str(number), job.source, ", ".join(job.to), "failed", "", job.error))
         for output in job.outputs:
             place = f"{output.url} ({output.visibility})" if output.url else str(output.path)
             size = format_size(output.weight_bytes)

@@ -19,7 +19,7 @@ from hubconv_core.phrases import Phrase
 
 # A token, None for the one that `hf auth login` or HF_TOKEN gives, or False for none.
 Token = str | bool | None
-Value = TypeVar("Value")
+Returned = TypeVar("Returned")
 
 ATTEMPTS = 6
 FIRST_WAIT_SECONDS = 0.5
@@ -86,7 +86,7 @@ class Hub:
             token=self.token or False, library_name="hubconv", library_version=__version__
         )
 
-    def retry(self, call: Callable[[], Value], attempts: int = ATTEMPTS) -> Value:
+    def retry(self, call: Callable[[], Returned], attempts: int = ATTEMPTS) -> Returned:
         """Makes a call that is safe to repeat, and tries again after a failure that may pass."""
         for attempt in count(1):
             try:
@@ -110,11 +110,8 @@ class Hub:
         try:
             yield
         except (httpx2.HTTPError, errors.OfflineModeIsEnabled, ConnectionError) as error:
-            unreachable = isinstance(error, (*NETWORK_ERRORS, errors.OfflineModeIsEnabled))
-            missing = type(error) is errors.RepositoryNotFoundError
-            kind = HubUnreachable if unreachable else NotFound if missing else HubconvError
             # Not chained: the client's own text can hold signed URLs, or a token that a proxy echoed.
-            raise kind(*self._explain(error, self.redact(repo), self.redact(doing))) from None
+            raise _kind_of(error)(*self._explain(error, self.redact(repo), self.redact(doing))) from None
 
     def redact(self, text: str) -> str:
         token = self.token
@@ -154,6 +151,15 @@ class Hub:
             f"The Hub refused while {doing} ({detail}).",
             f"Check the name {repo}, and your token's permissions.",
         )
+
+
+def _kind_of(error: Exception) -> type[HubconvError]:
+    if isinstance(error, (*NETWORK_ERRORS, errors.OfflineModeIsEnabled)):
+        return HubUnreachable
+    # A gated repo raises a subclass, and does exist.
+    if type(error) is errors.RepositoryNotFoundError:
+        return NotFound
+    return HubconvError
 
 
 def status_of(error: BaseException) -> int | None:

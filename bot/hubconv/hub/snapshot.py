@@ -20,7 +20,7 @@ from hubconv_core.source.tree import MAX_FILES, Tree, is_hidden, is_safe_path, l
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
     repo: str
     commit: str
@@ -51,7 +51,8 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
         if not cached_commit:
             raise
         tree = local_tree(_cache_folder(repo) / "snapshots" / cached_commit)
-        return Snapshot(repo, cached_commit, True, False, tree, offline=True)
+        # Nothing says that it is public, so it counts as private.
+        return Snapshot(repo=repo, commit=cached_commit, private=True, gated=False, tree=tree, offline=True)
     repo = info.id
     commit = info.sha or ""
     if not _COMMIT.fullmatch(commit):
@@ -75,7 +76,14 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
     hashes = {entry.path: entry.lfs.sha256 if entry.lfs else entry.blob_id for entry in entries}
     for path, blob in files.items():
         blob.digest = hashes[path]
-    return Snapshot(repo, commit, bool(info.private), bool(info.gated), Tree(files, withheld), hashes)
+    return Snapshot(
+        repo=repo,
+        commit=commit,
+        private=bool(info.private),
+        gated=bool(info.gated),
+        tree=Tree(files, withheld),
+        hashes=hashes,
+    )
 
 
 def _list_files(hub: Hub, repo: str, commit: str) -> list[RepoFile | RepoFolder]:

@@ -24,7 +24,7 @@ from hubconv_core.tables.targets import Target, format_of
 
 
 @dataclass(frozen=True, eq=False)
-class Planned:
+class PlannedOutput:
     output: Output
     record: OutputRecord
 
@@ -33,7 +33,7 @@ class Planned:
 class Bundle:
     """The outputs that share one folder or repo, with one card and one receipt."""
 
-    members: Sequence[Planned]
+    members: Sequence[PlannedOutput]
 
     @property
     def label(self) -> str:
@@ -58,9 +58,10 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
         if value and option.kind is Kind.GIVEN_FILE:
             for_planner[option], for_receipt[option] = open_given_file(Setting(option.name), value, access)
         else:
-            for_planner[option] = for_receipt[option] = value
+            for_planner[option] = value
+            for_receipt[option] = value
     source_notes = [note for each in source.with_others for note in each.notes]
-    groups: dict[str | None, list[Planned]] = defaultdict(list)
+    groups: dict[str | None, list[PlannedOutput]] = defaultdict(list)
     for target in request.targets:
         recipe: Recipe[Blob] = Recipe(**_concerning(target, for_planner))
         output = source.planner.plan(target, request.loader, recipe, request.file_name)
@@ -68,7 +69,7 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
         recorded: RecordedRecipe[GivenFile] = RecordedRecipe(
             **_concerning(target, for_receipt), **_chosen_family(request, source)
         )
-        planned = Planned(output, planned_record(output, source.origin, recorded))
+        planned = PlannedOutput(output, planned_record(output, source.origin, recorded))
         groups[None if output.shares_folder else target.name].append(planned)
     return [Bundle(members) for members in groups.values()]
 
@@ -127,7 +128,9 @@ def _tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]
     converted: dict[str, list[Item]] = defaultdict(list)
     kept: dict[str, list[Item]] = defaultdict(list)
     for file in output.files:
-        for item in file.items if file.part else ():
+        if not file.part:
+            continue
+        for item in file.items:
             if item.kept or not file.head:
                 kept[item.kept or "other component, copied as files"].append(item)
             else:

@@ -43,7 +43,7 @@ def inherited_fields(tree: Tree) -> Inherited:
             value = [item for item in value[:300] if _is_word(item) and item not in _FORMAT_TAGS]
         if value and (isinstance(value, list) or _is_word(value)):
             fields[key] = value
-    return Inherited(fields, any(key.startswith("extra_gated") for key in data))
+    return Inherited(fields, asks_for_terms=any(key.startswith("extra_gated") for key in data))
 
 
 def _is_word(value: object) -> bool:

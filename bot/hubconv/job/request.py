@@ -22,7 +22,7 @@ from hubconv_core.tables.options import (
     SourceOptions,
     split_lora,
 )
-from hubconv_core.tables.targets import TARGETS, Container, Target
+from hubconv_core.tables.targets import TARGETS, Target
 
 _VISIBILITIES = ("private", "public", "gated")
 
@@ -137,7 +137,7 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
     @property
     def file_name(self) -> str | None:
         """Gives the name of the one weights file, if that is all the output."""
-        if self.output and self.output.suffix.lower() in (container.value for container in Container):
+        if self.output and self.output.suffix.lower() in {each.container.value for each in TARGETS.values()}:
             return self.output.name
         return None
 

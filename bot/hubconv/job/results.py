@@ -10,7 +10,7 @@ from pydantic import Field
 
 from hubconv.card.render import render_documents
 from hubconv_core.engine.workers import check_cancel
-from hubconv_core.formats.calibration import Evidence
+from hubconv_core.formats.calibration_file import Evidence
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.phrases import Phrase, Wording, as_flag
 from hubconv_core.receipt.records import (

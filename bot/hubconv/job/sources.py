@@ -14,7 +14,7 @@ from hubconv.job.request import Selection
 from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats.png import manifest_path
-from hubconv_core.models import family
+from hubconv_core.models.family import built_in, load_family
 from hubconv_core.phrases import Phrase
 from hubconv_core.planner import Planner
 from hubconv_core.receipt.fingerprint import content_of
@@ -26,6 +26,7 @@ from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapte
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, set_of
+from hubconv_core.tables.loaders import LOADERS, SourceForm
 from hubconv_core.tables.options import split_lora
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.lora.adapter import read_adapter
@@ -124,8 +125,10 @@ class Source:
 
     @property
     def notes(self) -> list[str]:
-        offline = ["The Hub could not be reached, so only the files in the Hub cache were used."]
-        return (offline if self.snapshot and self.snapshot.offline else []) + self._card.notes
+        notes = []
+        if self.snapshot and self.snapshot.offline:
+            notes.append("The Hub could not be reached, so only the files in the Hub cache were used.")
+        return notes + self._card.notes
 
     @cached_property
     def _card(self) -> Inherited:
@@ -164,24 +167,31 @@ def _files_of(sets: Iterable[WeightSet]) -> list[Blob]:
     return [weights.tree.files[path] for weights in sets for path in weights.paths]
 
 
-def open_source(selection: Selection, access: Access) -> Source:
-    """Opens the model, with its merge base and LoRAs."""
-    source = _open_one(selection, access)
-    base = (
-        _open_one(Selection.of(source=selection.onto, loader="comfyui"), access) if selection.onto else None
-    )
+def open_source(selection: Selection, access: Access, prefers: SourceForm | None = None) -> Source:
+    """Opens the model, with its merge base and LoRAs. `prefers` applies if no loader is named."""
+    if selection.loader:
+        prefers = LOADERS[selection.loader].prefers
+    source = _open_one(selection, access, prefers)
+    base = None
+    if selection.onto:
+        base = _open_one(Selection.of(source=selection.onto), access, SourceForm.SINGLE_FILE)
     loras = [
-        (_open_one(Selection.of(source=text), access), share)
-        for text, share in map(split_lora, selection.lora)
+        (_open_one(Selection.of(source=text), access), strength)
+        for text, strength in map(split_lora, selection.lora)
     ]
     return replace(source, base=base, loras=tuple(loras))
 
 
-def _open_one(selection: Selection, access: Access) -> Source:
-    if access.hub_only and selection.family and selection.family.lower() not in family.built_in():
-        raise UsageError(f"The family must be one of: {', '.join(family.built_in())}.")
-    chosen_family = family.load(selection.family) if selection.family else None
-    choice = Choice(selection.file, selection.component, selection.loader, chosen_family, not access.hub_only)
+def _open_one(selection: Selection, access: Access, prefers: SourceForm | None = None) -> Source:
+    if access.hub_only and selection.family and selection.family.lower() not in built_in():
+        raise UsageError(f"The family must be one of: {', '.join(built_in())}.")
+    choice = Choice(
+        file=selection.file,
+        component=selection.component,
+        prefers=prefers,
+        family=load_family(selection.family) if selection.family else None,
+        allows_pickles=not access.hub_only,
+    )
     text = selection.source
     if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).exists():
         if selection.revision:
@@ -225,7 +235,9 @@ def _open_local(path: Path, choice: Choice) -> Source:
     choice = replace(choice, file=as_text(path.name))
     if own_set and own_set[0].partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
         return Source(_folder_name(path.parent), local_tree(path.parent, recursive=False), choice)
-    describing = [manifest_path(path.name), *["adapter_config.json"] * path.name.startswith("adapter_model")]
+    describing = [manifest_path(path.name)]
+    if path.name.startswith("adapter_model"):
+        describing.append("adapter_config.json")
     # The other neighbours of a loose file, in Downloads say, are no part of it.
     shards = [
         p for p in path.parent.iterdir() if (own_set and set_of(p.name) == own_set) or p.name in describing
@@ -254,5 +266,8 @@ def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
         if {choice.file, choice.component} - {None, path}:
             raise UsageError(Phrase("The URL chooses {}, so --file and --component do not apply.", path))
         is_folder = any(name.startswith(f"{path}/") for name in snapshot.tree.files)
-        choice = replace(choice, file=None if is_folder else path, component=path if is_folder else None)
+        if is_folder:
+            choice = replace(choice, file=None, component=path)
+        else:
+            choice = replace(choice, file=path, component=None)
     return Source(snapshot.repo, snapshot.tree, choice, snapshot=snapshot)

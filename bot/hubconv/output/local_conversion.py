@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from hubconv.job.bundles import Bundle, Planned, job_result, output_path, output_result
+from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_path, output_result
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
@@ -36,7 +36,7 @@ class LocalConversion:
         self._source = source
         self._skips_done = skip_done and not request.overwrite
         self.records = {member: member.record for bundle in bundles for member in bundle.members}
-        self.folders: dict[Planned, LocalFolder] = {}
+        self.folders: dict[PlannedOutput, LocalFolder] = {}
         for bundle in bundles:
             path = output_path(request, source, bundle, bundles)
             folder = LocalFolder(path, is_file=bool(request.file_name), overwrite=request.overwrite)
@@ -81,8 +81,8 @@ class LocalConversion:
                 self._convert(schedule, access, progress)
         return self._result()
 
-    def _pending(self) -> dict[LocalFolder, list[Planned]]:
-        pending: dict[LocalFolder, list[Planned]] = {}
+    def _pending(self) -> dict[LocalFolder, list[PlannedOutput]]:
+        pending: dict[LocalFolder, list[PlannedOutput]] = {}
         for member, folder in self.folders.items():
             if self._statuses[member] == "planned":
                 pending.setdefault(folder, []).append(member)
@@ -94,7 +94,7 @@ class LocalConversion:
 
     def _earlier(
         self, matches: Callable[[OutputRecord, OutputRecord], bool]
-    ) -> list[tuple[Planned, OutputRecord]]:
+    ) -> list[tuple[PlannedOutput, OutputRecord]]:
         """Pairs each pending output with an earlier one in its folder that `matches` it."""
         if not self._skips_done:
             return []
@@ -106,7 +106,7 @@ class LocalConversion:
             if matches(old, member.record)
         ]
 
-    def _keep(self, member: Planned, old: OutputRecord) -> None:
+    def _keep(self, member: PlannedOutput, old: OutputRecord) -> None:
         siblings = [other for other in self.folders[member].earlier_outputs() if other != old]
         notes = [*licence_notes(old, member.record), *outdated_notes(siblings, old)]
         self.records[member] = old

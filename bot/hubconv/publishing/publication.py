@@ -156,7 +156,7 @@ class Publication:
             for index in self.pending:
                 if self._may_count(contents, index, is_own=is_own) and (old := self._find(contents, index)):
                     is_new = self.may_have_landed and is_own
-                    self.outcomes[index] = Outcome(old, contents.pr_number, is_new)
+                    self.outcomes[index] = Outcome(old, contents.pr_number, is_new=is_new)
                     if not is_new:
                         self.changes[index] = Changes(notes=self._notes_on(old, contents, index))
                     if not is_own:
@@ -200,7 +200,8 @@ class Publication:
     def _commit_until_landed(
         self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]], before: int | None = None
     ) -> None:
-        failures = lost_races = 0
+        failures = 0
+        lost_races = 0
         while self.pending:
             try:
                 self._commit_once(uploads)
@@ -252,7 +253,7 @@ class Publication:
         self.visibility = choose_visibility(self.repo, base.snapshot, self.options, records)
         occupancy = base.make_room(self.repo, records, overwrite=overwrite)
         keeps_card = not overwrite and base.card_was_edited()
-        commit = Commit(self.branch, base, list(outputs.values()), occupancy, keeps_card)
+        commit = Commit(self.branch, base, list(outputs.values()), occupancy, keeps_card=keeps_card)
         for index, changes in zip(outputs, occupancy.changes, strict=True):
             self.changes[index] = replace(changes, notes=[*changes.notes, *commit.notes])
         self._parents.add(base.snapshot.commit)

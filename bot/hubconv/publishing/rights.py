@@ -115,7 +115,9 @@ class Account:
 
 
 def visibility_of(snapshot: Snapshot) -> str:
-    return "private" if snapshot.private else "gated" if snapshot.gated else "public"
+    if snapshot.private:
+        return "private"
+    return "gated" if snapshot.gated else "public"
 
 
 def choose_visibility(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 
-from hubconv.job.bundles import Planned
+from hubconv.job.bundles import PlannedOutput
 from hubconv.job.results import OnProgress, reporter
 from hubconv.job.sources import Access
 from hubconv.output.local_folder import check_disk
@@ -27,9 +27,9 @@ _MAX_INLINE_BYTES = 10_000_000
 class Stream:
     """Converts and uploads the files that the publications still lack."""
 
-    def __init__(self, members: Sequence[Planned], publications: Sequence[Publication]) -> None:
+    def __init__(self, members: Sequence[PlannedOutput], publications: Sequence[Publication]) -> None:
         self._publications = publications
-        self._members: dict[int, Planned] = {}
+        self._members: dict[int, PlannedOutput] = {}
         self._places: dict[PlannedFile, tuple[Branch, str]] = {}
         for publication in publications:
             for index in publication.pending:

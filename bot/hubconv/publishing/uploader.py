@@ -45,7 +45,8 @@ class Uploader:
         self._queue: deque[_Upload] = deque()
         self._changed = threading.Condition()
         self._failure: Exception | None = None
-        self._sent = self._sending = 0
+        self._sent = 0
+        self._sending = 0
         # A daemon, so that a stalled connection cannot hold up Ctrl-C.
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -62,7 +63,7 @@ class Uploader:
         with self._changed:
             # Outputs that share a repo share its licence file.
             if self._operations.setdefault((branch, name), operation) is operation:
-                self._queue.append(_Upload(branch, operation, path, delete))
+                self._queue.append(_Upload(branch, operation, path, delete=delete))
                 self._changed.notify_all()
             return self._operations[branch, name]
 

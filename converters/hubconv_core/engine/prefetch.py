@@ -28,12 +28,20 @@ _WORTH_A_REQUEST = 1 << 20
 @dataclass(eq=False, slots=True)
 class _Block:
     extent: Extent
-    # Bytes that planned reads will still take from it.
+    # Bytes that planned reads will still take from it, and those of them that no read has begun to take.
     unread: int = 0
+    unclaimed: int = 0
     started: bool = False
     asked_for: bool = False
     # In memory, or the offset of its slot in the scratch file.
     data: Bytes | int | None = None
+
+
+class UnplannedRead(RuntimeError):
+    """A computed tensor read something that it did not declare. Nobody would ever fetch those bytes."""
+
+    def __init__(self, extent: Extent) -> None:
+        super().__init__(f"Bytes {extent.offset} to {extent.end} of {extent.blob.name} are not in the plan.")
 
 
 class FetchPlan:
@@ -50,17 +58,22 @@ class FetchPlan:
         uses = [(block, size) for extent in reads for block, _, size in self.overlaps(extent)]
         for block, size in uses:
             block.unread += size
+            block.unclaimed += size
         self.order = list(dict.fromkeys(block for block, _ in uses))
         self.size = sum(block.extent.size for block in self.order)
         self.scratch_size = max(0, min(self.size, _most_held(uses) + AHEAD_BYTES) - MEMORY_BYTES)
 
     def overlaps(self, extent: Extent) -> Iterator[tuple[_Block, int, int]]:
-        """Each block under the extent, with the offset in it and the number of bytes."""
-        blocks = self._blocks[extent.blob]
+        """Yields each block under the extent, with the offset in it and the number of bytes."""
+        blocks = self._blocks.get(extent.blob, [])
         index = bisect_right(blocks, extent.offset, key=lambda block: block.extent.offset) - 1
         position = extent.offset
         while position < extent.end:
+            if not 0 <= index < len(blocks):
+                raise UnplannedRead(extent)
             block = blocks[index]
+            if not block.extent.offset <= position < block.extent.end:
+                raise UnplannedRead(extent)
             size = min(extent.end, block.extent.end) - position
             yield block, position - block.extent.offset, size
             position += size
@@ -68,16 +81,24 @@ class FetchPlan:
 
 
 def _merged(extents: Sequence[Extent]) -> Iterator[Extent]:
-    """Large neighbours that are read far apart in time stay separate, or one would wait for the other."""
-    run = None
-    last_time = 0
+    """Joins reads that overlap or touch into runs, which take fewer requests.
+
+    Large neighbours that are read far apart in time stay separate, or one would wait in memory.
+    Time is counted in bytes read.
+    """
+    run: Extent | None = None
+    previous_end_time = 0
     timed = zip(extents, accumulate(extent.size for extent in extents), strict=True)
     for extent, end_time in sorted(timed, key=lambda pair: (id(pair[0].blob), pair[0].offset)):
-        is_apart = extent.size >= _WORTH_A_REQUEST and abs(end_time - extent.size - last_time) > AHEAD_BYTES
-        last_time = end_time
-        if run and run.blob is extent.blob and extent.offset <= run.end - is_apart:
-            run = Extent(run.blob, run.offset, max(run.end, extent.end) - run.offset)
-            continue
+        pause = abs(end_time - extent.size - previous_end_time)
+        is_apart = extent.size >= _WORTH_A_REQUEST and pause > AHEAD_BYTES
+        previous_end_time = end_time
+        if run and run.blob is extent.blob:
+            overlaps = extent.offset < run.end
+            touches = extent.offset == run.end
+            if overlaps or (touches and not is_apart):
+                run = Extent(run.blob, run.offset, max(run.end, extent.end) - run.offset)
+                continue
         if run:
             yield run
         run = extent
@@ -87,7 +108,8 @@ def _merged(extents: Sequence[Extent]) -> Iterator[Extent]:
 
 def _most_held(uses: Sequence[tuple[_Block, int]]) -> int:
     unread: dict[_Block, int] = {}
-    held = most = 0
+    held = 0
+    most = 0
     for block, size in uses:
         if block not in unread:
             unread[block] = block.unread
@@ -100,13 +122,17 @@ def _most_held(uses: Sequence[tuple[_Block, int]]) -> int:
 
 
 class Prefetcher:
-    """Carries a `FetchPlan` out, once. `read` serves exactly the planned reads."""
+    """Carries a `FetchPlan` out, once. `read` serves the planned reads, and raises for any other."""
 
     def __init__(self, plan: FetchPlan, scratch: Path | None) -> None:
         self._plan = plan
         self._queue = iter(plan.order)
         self._changed = threading.Condition()
-        self._ahead = self._in_memory = self._waiting = 0
+        # The bytes that were fetched before anyone asked for them, and all the bytes that are in memory.
+        self._ahead = 0
+        self._in_memory = 0
+        # The number of blocks that were asked for and not yet started.
+        self._waiting = 0
         self._failure: BaseException | None = None
         self._spill = _Spill(scratch)
         for _ in range(min(CONNECTIONS, len(plan.order))):
@@ -122,7 +148,7 @@ class Prefetcher:
             return read_directly(extent)
         result = np.empty(extent.size, np.uint8)
         filled = 0
-        for block, offset, size in self._plan.overlaps(extent):
+        for block, offset, size in self._claim(extent):
             data = self._wait_for(block)
             if isinstance(data, int):
                 self._spill.read_into(data + offset, result[filled : filled + size])
@@ -131,6 +157,16 @@ class Prefetcher:
             filled += size
             self._release(block, size)
         return result
+
+    def _claim(self, extent: Extent) -> list[tuple[_Block, int, int]]:
+        """Counts a read against the plan. A block is dropped after its last read, so one more would hang."""
+        pieces = list(self._plan.overlaps(extent))
+        with self._changed:
+            if any(size > block.unclaimed for block, _, size in pieces):
+                raise UnplannedRead(extent)
+            for block, _, size in pieces:
+                block.unclaimed -= size
+        return pieces
 
     def _wait_for(self, block: _Block) -> Bytes | int:
         with self._changed:
@@ -184,7 +220,8 @@ class Prefetcher:
             else:
                 self._ahead += block.extent.size
             in_memory = self._in_memory + block.extent.size <= MEMORY_BYTES
-            self._in_memory += block.extent.size * in_memory
+            if in_memory:
+                self._in_memory += block.extent.size
             return block, in_memory
 
     def _fail(self, error: BaseException) -> None:

@@ -146,9 +146,10 @@ class _Run:
 
     def _encode(self, step: _Step, reader: Reader, elements: range, tickets: Sequence[int]) -> None:
         raw = step.tensor.read(reader, elements)
+        is_last = elements.stop == step.tensor.count
         for (file, item), ticket in zip(step.uses, tickets, strict=True):
             chunk = Chunk(step.tensor, elements, raw, self._peak_of(item.peak_inputs))
-            self.sinks[file].put(ticket, item, item.encoder.encode(chunk), elements.stop == step.tensor.count)
+            self.sinks[file].put(ticket, item, item.encoder.encode(chunk), ends_item=is_last)
         with self._changed:
             self.done += size_of(step.tensor.dtype, len(elements))
             self._changed.notify_all()

@@ -20,7 +20,7 @@ from hubconv_core.tensor import Rearranged, Spec
 
 # How far encoding may run ahead of writing. Without slack, a bias would wait for the weight before it.
 WINDOW_CHUNKS = 8
-Value = TypeVar("Value")
+Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ class Store(Protocol):
     def abort(self) -> None: ...
 
 
-class _InOrder(Generic[Value]):
+class _InOrder(Generic[Returned]):
     """Runs work by ticket, one piece at a time. Work that comes early is left for whoever reaches it."""
 
     def __init__(self) -> None:
         self.next = 0
         self._lock = threading.Lock()
-        self._waiting: dict[int, Callable[[], Value]] = {}
+        self._waiting: dict[int, Callable[[], Returned]] = {}
 
-    def submit(self, ticket: int, work: Callable[[], Value]) -> list[tuple[int, Value]]:
-        """The results of all the work that this caller ended up running."""
+    def submit(self, ticket: int, work: Callable[[], Returned]) -> list[tuple[int, Returned]]:
+        """Hands in work, and gives the ticket and result of each piece that this caller then ran."""
         results = []
         with self._lock:
             self._waiting[ticket] = work
@@ -67,28 +67,28 @@ class _InOrder(Generic[Value]):
         return results
 
 
-class _InLayoutOrder(Assembler):
-    """Scales that arrive before their place in the file wait here."""
+class _InPlannedOrder(Assembler):
+    """Puts each spec's bytes in their planned place. Scales that arrive before their turn wait here."""
 
-    def __init__(self, layout: Sequence[Spec]) -> None:
-        self._layout = layout
+    def __init__(self, specs: Sequence[Spec]) -> None:
+        self._specs = specs
         self._early: dict[Spec, list[Bytes]] = defaultdict(list)
         self._unarranged: dict[Spec, bytearray] = defaultdict(bytearray)
-        self._cursor = self._filled = 0
+        self._cursor = 0
+        self._filled = 0
 
     def due(self, item: Item, pieces: Sequence[Bytes]) -> list[Bytes]:
         for spec, piece in zip(item.specs, pieces, strict=True):
             if isinstance(spec, Rearranged):
                 self._unarranged[spec] += piece.data
                 if len(self._unarranged[spec]) == spec.encoded_size:
-                    self._early[spec].append(
-                        spec.arrange(np.frombuffer(self._unarranged.pop(spec), np.uint8))
-                    )
+                    whole = np.frombuffer(self._unarranged.pop(spec), np.uint8)
+                    self._early[spec].append(spec.arrange(whole))
             elif piece.size:
                 self._early[spec].append(piece)
         due: list[Bytes] = []
-        while self._cursor < len(self._layout):
-            spec = self._layout[self._cursor]
+        while self._cursor < len(self._specs):
+            spec = self._specs[self._cursor]
             arrived = self._early.pop(spec, [])
             due += arrived
             self._filled += sum(piece.size for piece in arrived)
@@ -99,19 +99,25 @@ class _InLayoutOrder(Assembler):
         return due
 
     def ending(self) -> bytes:
-        if self._cursor != len(self._layout) or self._early:
+        if self._cursor != len(self._specs) or self._early:
             raise RuntimeError("An encoder's bytes differ from the plan.")
         return b""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Hashed:
+    pieces: list[Bytes]
+    ends_file: bool
+
+
 class Sink:
-    """Hashing and writing are ordered separately, so one chunk is written while the next is hashed."""
+    """One file being written. Hashing and writing are ordered apart, so that they overlap."""
 
     def __init__(self, file: PlannedFile, store: Store) -> None:
         self.file = file
         self.written: Written | None = None
         self._store = store
-        self._hashing: _InOrder[tuple[list[Bytes], bool]] = _InOrder()
+        self._hashing: _InOrder[_Hashed] = _InOrder()
         self._writing: _InOrder[None] = _InOrder()
         self._window = threading.Condition()
         self._aborted = False
@@ -120,19 +126,21 @@ class Sink:
         self._size = 0
         self._deviations: dict[str, Deviation] = {}
         self._items_left = len(file.items)
-        self._assembler = file.assembler() if file.assembler else _InLayoutOrder(file.layout)
+        self._assembler = file.assembler() if file.assembler else _InPlannedOrder(file.specs)
 
-    def put(self, ticket: int, item: Item, encoded: Encoded, ends_item: bool) -> None:
+    def put(self, ticket: int, item: Item, encoded: Encoded, *, ends_item: bool) -> None:
+        """Takes a chunk. Tickets number the file's chunks from 0, and one too far ahead must wait."""
         with self._window:
             self._window.wait_for(lambda: self._aborted or ticket < self._writing.next + WINDOW_CHUNKS)
             if self._aborted:
                 raise Cancelled
-        for number, hashed in self._hashing.submit(ticket, partial(self._take, item, encoded, ends_item)):
-            self._writing.submit(number, partial(self._write, *hashed))
+        take = partial(self._take, item, encoded, ends_item=ends_item)
+        for number, hashed in self._hashing.submit(ticket, take):
+            self._writing.submit(number, partial(self._write, hashed))
             with self._window:
                 self._window.notify_all()
 
-    def _take(self, item: Item, encoded: Encoded, ends_item: bool) -> tuple[list[Bytes], bool]:
+    def _take(self, item: Item, encoded: Encoded, *, ends_item: bool) -> _Hashed:
         pieces, deviation = encoded
         if deviation:
             name = item.tensor.name
@@ -140,13 +148,14 @@ class Sink:
         due = self._assembler.due(item, pieces)
         for piece in due:
             self._hash.update(piece.data)
-        self._items_left -= ends_item
-        return due, not self._items_left
+        if ends_item:
+            self._items_left -= 1
+        return _Hashed(pieces=due, ends_file=self._items_left == 0)
 
-    def _write(self, pieces: Sequence[Bytes], ends_file: bool) -> None:
-        for piece in pieces:
+    def _write(self, hashed: _Hashed) -> None:
+        for piece in hashed.pieces:
             self._size += self._handle.write(piece.data)
-        if ends_file:
+        if hashed.ends_file:
             self.finish()
 
     def open(self) -> None:

@@ -198,8 +198,11 @@ class _Cursor:
             count -= 1
             data = self.data
             position = self.position
-            last = len(data) - 8
-            while count and position <= last and (end := position + 8 + _LENGTH(data, position)[0]) <= last:
+            last_length = len(data) - 8
+            while count and position <= last_length:
+                end = position + 8 + _LENGTH(data, position)[0]
+                if end > last_length:
+                    break
                 count -= 1
                 position = end
             self.position = position
@@ -211,6 +214,8 @@ class _Cursor:
             raise ValueError(f"tensor {name} has {dimensions} dimensions")
         *shape, kind, offset = self.unpack(f"<{dimensions}QIQ")
         dtype = GGMLQuantizationType(kind).name
-        if (shape or [1])[0] % gguf_block(dtype)[0] or max(*shape, math.prod(shape), 0) >= 1 << 62:
+        # GGUF lists the row's length first.
+        columns = shape[0] if shape else 1
+        if columns % gguf_block(dtype)[0] or max([*shape, math.prod(shape)]) >= 1 << 62:
             raise ValueError(f"tensor {name} has an invalid shape")
         return Spec(name, dtype, tuple(shape[::-1])), offset

@@ -126,12 +126,14 @@ def _end_of_data(tensors: Sequence[Tensor], end: int) -> int:
 
 def arrange(specs: Iterable[Spec]) -> list[Spec]:
     """Keeps the streaming order, but puts small tensors of odd size last, so that the rest stay aligned."""
-
-    def rank(spec: Spec) -> int:
-        deferred = spec.size % 8 and spec.size <= _MAX_DEFERRED_BYTES
-        return -BITS[spec.dtype] if deferred else -1000
-
-    return sorted(specs, key=rank)
+    aligned = []
+    odd = []
+    for spec in specs:
+        if spec.size % 8 and spec.size <= _MAX_DEFERRED_BYTES:
+            odd.append(spec)
+        else:
+            aligned.append(spec)
+    return aligned + sorted(odd, key=lambda spec: -BITS[spec.dtype])
 
 
 def header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:

@@ -22,6 +22,7 @@ MAX_PICKLE_BYTES = 64_000_000
 # The format of torch before 1.6 cannot be mapped, and is held in memory.
 MAX_LEGACY_BYTES = 4_000_000_000
 _MAX_BROADCAST_ELEMENTS = 1 << 20
+_MAX_NESTING = 4
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
 _DTYPES = {
     "float64": "F64",
@@ -93,9 +94,8 @@ def _records(blob: Blob) -> dict[int, int]:
         entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
         ends = [entry.header_offset for entry in entries[1:]] + [archive.start_dir]
         others = [entry for entry in entries if "/data/" not in entry.filename]
-        if sum(entry.file_size for entry in others) > MAX_PICKLE_BYTES or any(
-            e.compress_type for e in entries
-        ):
+        is_compressed = any(entry.compress_type for entry in entries)
+        if is_compressed or sum(entry.file_size for entry in others) > MAX_PICKLE_BYTES:
             raise HubconvError(
                 f"{blob.name} is compressed, or its pickle is over {format_size(MAX_PICKLE_BYTES)}.",
                 "Save it again with torch.save.",
@@ -112,67 +112,73 @@ def _records(blob: Blob) -> dict[int, int]:
 
 
 def _state_dict(content: Any, name: str) -> Mapping[str, Any]:
-    import torch
-
-    def tensors_of(value: object) -> dict[str, Any]:
-        items = value.items() if isinstance(value, dict) else ()
-        return {key: item for key, item in items if isinstance(key, str) and isinstance(item, torch.Tensor)}
-
-    for _ in range(4):
-        nested = (
-            {key: value for key, value in content.items() if isinstance(value, dict)}
-            if isinstance(content, dict)
-            else {}
-        )
-        holding = [key for key, value in nested.items() if tensors_of(value)]
-        key = next(
-            (key for key in _NESTS if key in nested),
-            holding[0] if len(holding) == 1 and not tensors_of(content) else None,
-        )
-        if key is None:
+    """Finds the one dict of tensors, which trainers nest under keys such as `state_dict`."""
+    is_ambiguous = False
+    for _ in range(_MAX_NESTING):
+        nested = _entries_of_type(content, dict)
+        holding = [key for key, value in nested.items() if _tensors_in(value)]
+        usual = [key for key in _NESTS if key in nested]
+        if usual:
+            content = nested[usual[0]]
+        elif len(holding) == 1 and not _tensors_in(content):
+            content = nested[holding[0]]
+        else:
+            is_ambiguous = bool(holding)
             break
-        content = nested[key]
-    if not tensors_of(content) or (key is None and holding):
+    if is_ambiguous or not _tensors_in(content):
         keys = some_of(map(str, content), 8) if isinstance(content, dict) else type(content).__name__
         raise HubconvError(
             f"{name} has no single state dict (it holds {keys}).", "Save the one that you want by itself."
         )
-    return tensors_of(content)
+    return _tensors_in(content)
+
+
+def _tensors_in(content: object) -> dict[str, Any]:
+    import torch
+
+    entries = _entries_of_type(content, torch.Tensor)
+    return {key: tensor for key, tensor in entries.items() if isinstance(key, str)}
+
+
+def _entries_of_type(content: object, kind: type) -> dict[Any, Any]:
+    if not isinstance(content, dict):
+        return {}
+    return {key: value for key, value in content.items() if isinstance(value, kind)}
 
 
 def _tensor(name: str, value: Any, blob: Blob, records: Mapping[int, int] | None) -> Tensor:
-    name.encode()
-    dtype = _DTYPES[str(value.dtype).removeprefix("torch.")]
-    shape = tuple(value.shape)
-    storage = value.untyped_storage()
+    """Finds a loaded tensor's bytes. `records` is None for the old format, whose tensors are in memory."""
+    name.encode()  # Real loaders reject lone surrogates.
     if value.is_conj() or value.is_neg():
         raise ValueError("a lazy view")
-    width = BITS[dtype] // 8
+    dtype = _DTYPES[str(value.dtype).removeprefix("torch.")]
+    shape = tuple(value.shape)
+    if not value.numel():
+        return Tensor(name, dtype, shape, Extent(blob, 0, 0))
     strides = tuple(value.stride())
-    span = (
-        1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        if value.numel()
-        else 0
-    )
-    if records is None:
-        import torch
-
-        memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-        blob = MemoryBlob(blob.name, memory.data)
-        start = 0
-        size = memory.size
-    else:
-        start = storage._checkpoint_offset if span else 0
-        size = storage.nbytes()
-        if span and records.get(start + size) != size:
-            raise ValueError("a record is not where torch expects it")
-    offset = value.storage_offset() * width
-    if span and (offset + span * width > size or value.numel() > max(span, _MAX_BROADCAST_ELEMENTS)):
+    # The number of elements from the view's first to its last.
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = _storage_of(value, blob, records)
+    width = BITS[dtype] // 8
+    extent = Extent(storage.blob, storage.offset + value.storage_offset() * width, span * width)
+    if extent.end > storage.end or value.numel() > max(span, _MAX_BROADCAST_ELEMENTS):
         raise ValueError("a tensor is larger than its storage")
-    extent = Extent(blob, start + offset if span else 0, span * width)
     if value.is_contiguous():
         return Tensor(name, dtype, shape, extent)
     return Tensor(name, dtype, shape, extent, _Strided(Tensor(name, dtype, (span,), extent), shape, strides))
+
+
+def _storage_of(value: Any, blob: Blob, records: Mapping[int, int] | None) -> Extent:
+    import torch
+
+    storage = value.untyped_storage()
+    if records is None:
+        memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return Extent(MemoryBlob(blob.name, memory.data), 0, memory.size)
+    extent = Extent(blob, storage._checkpoint_offset, storage.nbytes())
+    if records.get(extent.end) != extent.size:
+        raise ValueError("a record is not where torch expects it")
+    return extent
 
 
 class _Strided(Computed):
@@ -214,7 +220,8 @@ class _BlobFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._blob.size)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._blob.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

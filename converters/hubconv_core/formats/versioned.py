@@ -7,12 +7,12 @@ from pydantic import BaseModel, ValidationError
 
 from hubconv_core.errors import HubconvError, InvalidFile, first_problem
 
-Record = TypeVar("Record", bound=BaseModel)
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def parse_versioned(
-    kind: type[Record], content: Mapping[str, Any], name: str, what: str, remedy: str
-) -> Record:
+    kind: type[Parsed], content: Mapping[str, Any], name: str, what: str, remedy: str
+) -> Parsed:
     if isinstance(version := content.get("version"), int) and version > kind.model_fields["version"].default:
         raise HubconvError(f"{name} is in format {version}, from a newer hubconv.", "Upgrade hubconv.")
     try:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, NullCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 
@@ -44,8 +45,10 @@ class _TolerantCache(FunctionCache):
     _impl_class = _Checksummed
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own method imports all that compiling needs, even SciPy. Loading needs only its runtime.
+        rtsys.initialize(context)
         try:
-            compiled = super().load_overload(signature, context)
+            compiled = self._load_overload(signature, context)
         except Exception:
             # Unpickling a damaged file can raise anything. An empty index lets the next save mend it.
             with suppress(OSError):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numba import uint16
+from numba import int16, uint16, uint32
 from numba.extending import overload
 
 from hubconv_core.kernels.scalars import (
@@ -45,7 +45,7 @@ def _store(bits: Any, _like: Any) -> Any:
 
 
 def _choose_store(bits: Any, _like: Any) -> Any:
-    return _to_fp32 if _like.bitwidth == 32 else _to_bf16 if _like == uint16 else _to_fp16
+    return {uint32: _to_fp32, uint16: _to_bf16, int16: _to_fp16}[_like]
 
 
 overload(_store, jit_options={"forceinline": True})(_choose_store)

@@ -1,9 +1,33 @@
 """Undoes PNG's row filters, for 8-bit RGB."""
 
+from typing import Any
+
 import numpy as np
 
 from hubconv_core.dtypes import Bytes
-from hubconv_core.kernels.scalars import kernel
+from hubconv_core.kernels.scalars import inlined, kernel
+
+_NONE = 0
+_SUB = 1
+_UP = 2
+_AVERAGE = 3
+_PAETH = 4
+
+
+@inlined
+def _prediction(kind: int, left: Any, up: Any, corner: Any) -> Any:
+    if kind == _SUB:
+        return left
+    if kind == _UP:
+        return up
+    if kind == _AVERAGE:
+        return (left + up) // 2
+    to_left = abs(up - corner)
+    to_up = abs(left - corner)
+    to_corner = abs(left + up - 2 * corner)
+    if to_left <= min(to_up, to_corner):
+        return left
+    return up if to_up <= to_corner else corner
 
 
 @kernel
@@ -15,19 +39,15 @@ def unfilter(rows: Bytes, above: Bytes) -> bool:
     for number in range(rows.shape[0]):
         row = rows[number]
         kind = rows[number, 0]
-        if kind > 4:
+        if kind > _PAETH:
             return False
-        for index in range(1, row.size if kind else 0):
-            left = np.int32(row[index - 3]) if index > 3 else np.int32(0)
-            up = np.int32(above[index])
-            guess = left if kind == 1 else up if kind == 2 else (left + up) // 2
-            if kind == 4:
+        if kind != _NONE:
+            for index in range(1, row.size):
+                # The neighbours are the same channel of the pixels to the left and above.
+                left = np.int32(row[index - 3]) if index > 3 else np.int32(0)
                 corner = np.int32(above[index - 3]) if index > 3 else np.int32(0)
-                to_left = abs(up - corner)
-                to_up = abs(left - corner)
-                to_corner = abs(left + up - 2 * corner)
-                guess = left if to_left <= min(to_up, to_corner) else up if to_up <= to_corner else corner
-            row[index] = np.uint8((row[index] + guess) & 255)
+                guess = _prediction(kind, left, np.int32(above[index]), corner)
+                row[index] = np.uint8((row[index] + guess) & 255)
         row[0] = 0
         above = row
     return True

@@ -8,9 +8,10 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.base import Fit, loader_named
 from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.source.model import Model
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Container, Target
+from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Target
 
 
 class WrongLoader(HubconvError):

@@ -1,6 +1,7 @@
 """Tells the two kinds of GGUF apart: language models for llama.cpp, and denoisers."""
 
 from hubconv_core.source.model import Model
+from hubconv_core.tables.containers import Container
 
 # ComfyUI-GGUF refuses every other architecture (IMG_ARCH_LIST in its loader.py).
 IMAGE_ARCHITECTURES = (
@@ -13,7 +14,7 @@ def is_for_llama_cpp(model: Model) -> bool:
     part = model.primary_parts[0]
     if part.is_transformers or part.family.gguf_components:
         return True
-    if part.weights.format != "gguf" or part.match.is_denoiser:
+    if part.weights.container is not Container.GGUF or part.match.is_denoiser:
         return False
     # Other sources never pay for importing gguf.
     from gguf import Keys

@@ -8,7 +8,8 @@ from hubconv_core.loaders.snippets import Location, download_import, literal, lo
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tree import join
-from hubconv_core.tables.targets import PICTURE_TARGET, TARGETS, Container, Target
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.targets import PICTURE_TARGET, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.layout import Layout

@@ -2,6 +2,7 @@
 
 import hashlib
 import tomllib
+from enum import StrEnum
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -46,10 +47,18 @@ class _Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class NameStyle(StrEnum):
+    """Whose spelling of a model's tensor names a signature has."""
+
+    COMFYUI = "comfyui"
+    DIFFUSERS = "diffusers"
+    NATIVE = "native"
+
+
 class Signature(_Entry):
     """Tensor names that identify the model, as `loader` spells them."""
 
-    loader: Literal["comfyui", "diffusers", "native"]
+    loader: NameStyle
     present: tuple[str, ...]
     absent: tuple[str, ...] = ()
 
@@ -112,9 +121,8 @@ class Family(_Entry):
         if len(tensor.shape) < 2 or tensor.count == 0:
             return "bias, norm or other vector"
         name = tensor.name.removeprefix(prefix)
-        for reason, globs in self._keep_globs.items():
-            if globs.match(name):
-                return reason
+        if self._all_keep_globs.match(name):
+            return next(reason for reason, globs in self._keep_globs.items() if globs.match(name))
         is_weight = name.rpartition(".")[2] == "weight"
         if is_weight and len(tensor.shape) > 2 and "expert" not in name:
             return CONVOLUTION
@@ -145,6 +153,11 @@ class Family(_Entry):
         return {reason: Globs(patterns) for reason, patterns in self.keep.items()}
 
     @cached_property
+    def _all_keep_globs(self) -> Globs:
+        """Gives them as one expression, since most of a large model's tensors match none."""
+        return Globs(pattern for patterns in self.keep.values() for pattern in patterns)
+
+    @cached_property
     def _linear_globs(self) -> Globs:
         return Globs(self.linear)
 
@@ -154,7 +167,7 @@ def built_in() -> dict[str, Family]:
     return {name: _read(path) for name, path in _BUILT_IN_FILES.items()}
 
 
-def load(name_or_path: str) -> Family:
+def load_family(name_or_path: str) -> Family:
     if family := built_in().get(name_or_path.strip().lower()):
         return family
     path = Path(name_or_path).expanduser()

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hubconv_core.models.family import Family, built_in
+from hubconv_core.models.family import Family, NameStyle, built_in
 
 # ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
 _COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
-_OTHER_PREFIXES: tuple[str, ...] = ("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod.")
-_OTHER_PREFIXES += ("module.model.", "_orig_mod.model.", "model._orig_mod.", "module._orig_mod.")
+_OTHER_PREFIXES = (
+    *("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod."),
+    *("module.model.", "_orig_mod.model.", "model._orig_mod.", "module._orig_mod."),
+)
 
 
 @dataclass(frozen=True)
@@ -71,21 +73,21 @@ def is_transformers(config: Mapping[str, Any]) -> bool:
 
 def _by_signature(family: Family, names: Container[str]) -> Match | None:
     for prefix in _COMFYUI_PREFIXES + _OTHER_PREFIXES:
-        loaders: set[str] = {
+        styles = {
             signature.loader
             for signature in family.signatures
             if all(prefix + name in names for name in signature.present)
             and not any(prefix + name in names for name in signature.absent)
         }
-        if not loaders:
+        if not styles:
             continue
         if prefix in _OTHER_PREFIXES:
-            return Match(family, prefix, is_denoiser=True, wrapped_comfyui="comfyui" in loaders)
+            return Match(family, prefix, is_denoiser=True, wrapped_comfyui=NameStyle.COMFYUI in styles)
         return Match(
             family,
             prefix,
             is_denoiser=True,
-            has_comfyui_names="comfyui" in loaders,
-            has_diffusers_names="diffusers" in loaders,
+            has_comfyui_names=NameStyle.COMFYUI in styles,
+            has_diffusers_names=NameStyle.DIFFUSERS in styles,
         )
     return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hubconv_core.blob import Blob, Extent, read_directly
-from hubconv_core.plan import Output
+from hubconv_core.plan import Item, Output
 from hubconv_core.tensor import Procedure, Tensor
 
 # A sample of a local file is this many windows, evenly spread. Up to 8 MiB, that is all of it.
@@ -30,8 +30,8 @@ def fingerprint_of(output: Output) -> Fingerprint:
     for file in output.files:
         total.update(repr((file.path, hashlib.sha256(file.head).hexdigest())).encode())
         for item in file.items:
-            total.update(describer.describe((item.tensor, item.encoder, item.scale_group)).encode())
-    return Fingerprint(total.hexdigest(), describer.is_exact, describer.is_revised)
+            total.update(describer.item(item).encode())
+    return Fingerprint(total.hexdigest(), is_exact=describer.is_exact, is_revised=describer.is_revised)
 
 
 def digest_of(value: object) -> str:
@@ -60,14 +60,21 @@ class _Describer:
         # Thousands of tensors share one encoder.
         self._procedures: dict[Procedure, str] = {}
 
-    def describe(self, value: object) -> str:
+    def item(self, item: Item) -> str:
+        group = ",".join(map(self._tensor, item.scale_group))
+        return f"[{self._tensor(item.tensor)},{self._procedure(item.encoder)},[{group}]]"
+
+    def _tensor(self, tensor: Tensor) -> str:
+        origin = self._procedure(tensor.computed) if tensor.computed else self._extent(tensor.extent)
+        return f"{tensor.dtype}{tensor.shape}{origin}"
+
+    def _value(self, value: object) -> str:
         if isinstance(value, Tensor):
-            origin = self.describe(value.computed) if value.computed else self._extent(value.extent)
-            return f"{value.dtype}{value.shape}{origin}"
+            return self._tensor(value)
         if isinstance(value, Procedure):
             return self._procedure(value)
         if isinstance(value, list | tuple):
-            return f"[{','.join(map(self.describe, value))}]"
+            return f"[{','.join(map(self._value, value))}]"
         return repr(value)
 
     def _extent(self, extent: Extent) -> str:
@@ -79,5 +86,5 @@ class _Describer:
         if procedure not in self._procedures:
             if procedure.revision > 1:
                 self.is_revised = True
-            self._procedures[procedure] = digest_of([procedure.revision, self.describe(procedure.settings())])
+            self._procedures[procedure] = digest_of([procedure.revision, self._value(procedure.settings())])
         return self._procedures[procedure]

@@ -1,6 +1,7 @@
 """A quantized Linear weight, decoded with NumPy alone, so that `verify` shares no code with the kernels."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -12,7 +13,7 @@ from hubconv_core.dtypes import BITS, FULL_PRECISION, Bytes, Floats, to_float32
 from hubconv_core.errors import HubconvError
 from hubconv_core.tables.schemes import SCHEMES, Scheme
 from hubconv_core.tensor import Computed, Reader, Tensor
-from hubconv_core.views import Run, covering_rows
+from hubconv_core.tensor_views import Run, covering_rows
 
 # A marker may leave the format out.
 _MARKER_FORMATS = (None, *(scheme.marker for scheme in SCHEMES.values()))
@@ -83,11 +84,11 @@ class Scales:
         if self.grid.count == 1:
             scales = self._decoded(reader.whole(self.grid))
         else:
-            (height, width) = self.block
-            (rows, within) = covering_rows(elements, columns)
-            row, column = np.ogrid[rows.start : rows.stop, : -(-columns // width)]
+            height, width = self.block
+            rows, within = covering_rows(elements, columns)
+            row, column = np.ogrid[rows.start : rows.stop, : math.ceil(columns / width)]
             if self.swizzled:
-                tile = row // 128 * -(-column.size // 4) + column // 4
+                tile = row // 128 * math.ceil(column.size / 4) + column // 4
                 places = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
             else:
                 places = row // height * column.size + column

@@ -15,7 +15,8 @@ from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
 from hubconv_core.source.tree import Tree, join
 from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name, set_of
-from hubconv_core.tables.loaders import LOADERS, SourceForm
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.units import format_size
 
 # Telling loose files apart takes a header read for each.
@@ -29,11 +30,12 @@ _FORMATS = "safetensors, GGUF, PyTorch pickles and PNGs of weights"
 _VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     file: str | None = None
     component: str | None = None
-    loader: str | None = None
+    # The form to take from a repo that has both a pipeline and a single file.
+    prefers: SourceForm | None = None
     family: Family | None = None
     allows_pickles: bool = True
 
@@ -93,7 +95,9 @@ class _Selection:
         self.tree = tree
         self.name = name
         self.choice = choice
-        self.sets = [w for w in find_weight_sets(tree) if choice.allows_pickles or w.format != "pickle"]
+        self.sets = find_weight_sets(tree)
+        if not choice.allows_pickles:
+            self.sets = [weights for weights in self.sets if weights.container is not Container.PICKLE]
 
     def model(self) -> Model:
         if self.choice.file:
@@ -135,16 +139,8 @@ class _Selection:
             if weights.label.startswith(prefix)
             and not in_duplicate_folder(weights.label.removeprefix(prefix))
         ]
-        safe = [weights for weights in sets if weights.format == "safetensors"]
-        covered = {weights.folder for weights in safe if weights.stem in STANDARD_STEMS}
-        pickles = [weights for weights in sets if weights.format == "pickle" and is_pickle(weights.label)]
-        # A repo is full of pictures. Those with a manifest, or the standard name, are weights.
-        pictures = [w for w in sets if w.format == "png" and (len(w.paths) > 1 or w.name == "model")]
-        only_form = [w for w in pickles if w.stem in STANDARD_STEMS and w.folder not in covered and w.config]
-        self.sets = (
-            safe + only_form if safe else pictures or pickles or [w for w in sets if w.format == "gguf"]
-        )
-        if len(self.sets) > 1 and self.sets[0].format == "gguf":
+        self.sets = _in_best_container(sets)
+        if len(self.sets) > 1 and self.sets[0].container is Container.GGUF:
             raise AmbiguousSource(self.name, _options(self.sets))
         if not self.sets:
             raise self._no_weights(prefix)
@@ -164,19 +160,13 @@ class _Selection:
         if path in self.tree.files and is_pickle(path):
             raise self._no_weights(path)
         problem = "is not a weights file" if path in self.tree.files else f"is not in {self.name}"
-        labels = some_of((w.label for w in self.sets if w.format != "png"), 10)
+        labels = some_of((w.label for w in self.sets if w.container is not Container.PNG), 10)
         remedy = f"Choose among: {labels}." if labels else f"hubconv reads {_FORMATS}."
         raise HubconvError(f"{path} {problem}.", remedy)
 
     def _from_pipeline(self, base: str) -> Model:
         index = json_file.read_object(self.tree.files[join(base, "model_index.json")])
-        folders = [
-            join(base, key)
-            for key, value in index.items()
-            if isinstance(value, list)
-            and [type(entry) for entry in value[:2]] == [str, str]
-            and key[:1] != "_"
-        ]
+        folders = [join(base, key) for key, value in index.items() if _names_a_component(key, value)]
         present = {posixpath.dirname(path) for path in self.tree.files}
         if missing := [folder for folder in folders if folder not in present]:
             raise HubconvError(
@@ -186,7 +176,7 @@ class _Selection:
         standard = self._standard_sets()
         components = [standard[folder] for folder in folders if folder in standard]
         denoisers = [weights for weights in components if self._is_denoiser(weights)]
-        preferred = LOADERS[self.choice.loader].prefers if self.choice.loader else None
+        preferred = self.choice.prefers
         if preferred is not SourceForm.PIPELINE:
             singles = self._unquantized_denoisers([w for w in self.sets if w.folder == base])
             if len(singles) > 1:
@@ -213,7 +203,7 @@ class _Selection:
             weights
             for weights in sets
             if weights not in chosen
-            and (weights.format == "safetensors" or weights.config)
+            and (weights.container is Container.SAFETENSORS or weights.config)
             and not self._is_denoiser(weights)
             and (weights.folder not in folders or weights.folder == base)
         ]
@@ -257,12 +247,12 @@ class _Selection:
         """
         parts = tuple(
             Part(
-                weights,
-                weights.folder.removeprefix(base).lstrip("/"),
-                _match(weights, self.choice.family if weights in primary else None),
-                weights in primary,
-                weights.checkpoint,
-                weights.config,
+                weights=weights,
+                folder=weights.folder.removeprefix(base).lstrip("/"),
+                match=_match(weights, self.choice.family if weights in primary else None),
+                primary=weights in primary,
+                checkpoint=weights.checkpoint,
+                config=weights.config,
             )
             for weights in (*primary, *companions)
         )
@@ -290,6 +280,22 @@ class _Selection:
         )
 
 
+def _in_best_container(sets: Sequence[WeightSet]) -> list[WeightSet]:
+    """Keeps the safetensors if there are any, and otherwise the pictures, the pickles or the GGUF files."""
+
+    def all_in(container: Container) -> list[WeightSet]:
+        return [weights for weights in sets if weights.container is container]
+
+    pickles = [weights for weights in all_in(Container.PICKLE) if is_pickle(weights.label)]
+    if safe := all_in(Container.SAFETENSORS):
+        # One component of a pipeline may exist only as a pickle.
+        covered = {weights.folder for weights in safe if weights.stem in STANDARD_STEMS}
+        return safe + [weights for weights in pickles if weights.folder not in covered and weights.config]
+    # A repo is full of pictures. Those with a manifest, or the standard name, are weights.
+    pictures = [each for each in all_in(Container.PNG) if len(each.paths) > 1 or each.name == "model"]
+    return pictures or pickles or all_in(Container.GGUF)
+
+
 def _is_gguf_component(name: str, tree: Tree) -> bool:
     """Tells whether it names one of this model's GGUF files, which have no folder in the source."""
     if "config.json" not in tree.files or not any(
@@ -298,6 +304,13 @@ def _is_gguf_component(name: str, tree: Tree) -> bool:
         return False
     relative = relative_of(json_file.read_object(tree.files["config.json"]))
     return relative is not None and name in relative.gguf_components
+
+
+def _names_a_component(key: str, value: object) -> bool:
+    """Tells whether an entry of model_index.json is a library and a class, and not a setting or null."""
+    if key.startswith("_") or not isinstance(value, list) or len(value) < 2:
+        return False
+    return isinstance(value[0], str) and isinstance(value[1], str)
 
 
 def _match(weights: WeightSet, family: Family | None = None) -> Match:
@@ -325,4 +338,6 @@ def _setting_for(weights: WeightSet) -> Setting:
 
 def _same_but_for_case(wanted: str, names: Iterable[str]) -> str | None:
     found = [name for name in names if name.lower() == wanted.lower()]
-    return wanted if wanted in found else found[0] if len(found) == 1 else None
+    if wanted in found:
+        return wanted
+    return found[0] if len(found) == 1 else None

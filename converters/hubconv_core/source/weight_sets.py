@@ -10,10 +10,11 @@ from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import json_file, safetensors, torch_pickle
+from hubconv_core.formats import json_file
+from hubconv_core.formats.headers import read_header
 from hubconv_core.formats.png import manifest_path
-from hubconv_core.formats.png import reading as png_reading
 from hubconv_core.source.tree import Tree, is_safe_path, join
+from hubconv_core.tables.containers import Container
 from hubconv_core.tensor import Checkpoint, Tensor
 
 MAX_INDEX_BYTES = 64_000_000
@@ -36,7 +37,7 @@ class WeightSet:
     name: str
     files: tuple[str, ...]
     index: str | None
-    format: str
+    container: Container
 
     @property
     def stem(self) -> str:
@@ -58,18 +59,18 @@ class WeightSet:
 
     @cached_property
     def paths(self) -> frozenset[str]:
-        manifest = {manifest_path(self.label)} & self.tree.files.keys() if self.format == "png" else ()
-        return frozenset((*self._shards, self.label, *manifest))
+        paths = {*self._shards, self.label}
+        if self.container is Container.PNG and manifest_path(self.label) in self.tree.files:
+            paths.add(manifest_path(self.label))
+        return frozenset(paths)
 
     @cached_property
     def config(self) -> dict[str, Any]:
         """Reads the config.json beside standard weights. It does not describe other files in the folder."""
         blob = self.tree.files.get(join(self.folder, "config.json"))
-        return (
-            json_file.read_object(blob)
-            if blob and self.stem in STANDARD_STEMS and self.format != "gguf"
-            else {}
-        )
+        if not blob or self.stem not in STANDARD_STEMS or self.container is Container.GGUF:
+            return {}
+        return json_file.read_object(blob)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -94,30 +95,16 @@ class WeightSet:
             raise HubconvError(
                 f"{self.label} lists {some_of(absent)}, which no shard holds.", "Download the model again."
             )
-        if (
-            self.format == "pickle"
-            and "model_type" in self.config
-            and self.config.get("tie_word_embeddings", True)
-        ):
-            # transformers ties them again. Any other loader gets a copy under each name.
-            originals = {tensor.extent for name, tensor in tensors.items() if name not in _TIED_COPIES}
-            tensors = {n: t for n, t in tensors.items() if n not in _TIED_COPIES or t.extent not in originals}
+        is_tied = "model_type" in self.config and self.config.get("tie_word_embeddings", True)
+        if self.container is Container.PICKLE and is_tied:
+            tensors = _without_tied_copies(tensors)
         return Checkpoint(tensors, metadata, fields)
 
     def _too_many_shards(self) -> HubconvError:
         return HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards.", "Save the model in larger ones.")
 
     def _read(self, blob: Blob) -> Checkpoint:
-        if self.format == "png":
-            return png_reading.read(blob, self.tree.files.get(manifest_path(blob.name)))
-        if self.format == "pickle":
-            return torch_pickle.read(blob)
-        if self.format == "gguf":
-            # Other sources never pay for importing gguf.
-            from hubconv_core.formats import gguf
-
-            return gguf.read(blob)
-        return safetensors.read(blob)
+        return read_header(blob, self.container, self.tree.files)
 
     def _add_shard(self, tensors: dict[str, Tensor], shard: Checkpoint) -> None:
         for name, tensor in shard.tensors.items():
@@ -136,9 +123,8 @@ class WeightSet:
     def _weight_map(self) -> dict[str, str]:
         if not self.index:
             return {}
-        mapping = json_file.read_object(self.tree.files[self.index], MAX_INDEX_BYTES, MAX_TENSORS + 100).get(
-            "weight_map"
-        )
+        index = json_file.read_object(self.tree.files[self.index], MAX_INDEX_BYTES, MAX_TENSORS + 100)
+        mapping = index.get("weight_map")
         if not mapping or not isinstance(mapping, dict) or {type(v) for v in mapping.values()} != {str}:
             raise HubconvError(f"{self.index} has no valid weight_map.", "Download it again.")
         if len(files := set(mapping.values())) > MAX_SHARDS:
@@ -155,14 +141,25 @@ class WeightSet:
         if self.index:
             return sorted(set(self._weight_map.values()))
         folder, first = posixpath.split(self.files[0])
-        if self.format == "png" or not (numbers := _SHARD.search(first)):
+        if self.container is Container.PNG or not (numbers := _SHARD.search(first)):
             return list(self.files)
+        # Shards are numbered from 1, or in some repos from 0.
         start = min(int(numbers[1]), 1)
-        width = len(numbers[1])
-        return [
-            join(folder, f"{first[: numbers.start(1)]}{number:0{width}}{first[numbers.end(1) :]}")
-            for number in range(start, start + min(max(int(numbers[2]), 1), MAX_SHARDS + 1))
-        ]
+        count = min(max(int(numbers[2]), 1), MAX_SHARDS + 1)
+        digits = len(numbers[1])
+        before = first[: numbers.start(1)]
+        after = first[numbers.end(1) :]
+        return [join(folder, f"{before}{number:0{digits}}{after}") for number in range(start, start + count)]
+
+
+def _without_tied_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drops the second names of a pickle's embedding, which transformers ties again as it loads."""
+    originals = {tensor.extent for name, tensor in tensors.items() if name not in _TIED_COPIES}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in _TIED_COPIES or tensor.extent not in originals
+    }
 
 
 def set_name(path: str) -> str | None:
@@ -177,33 +174,37 @@ def set_name(path: str) -> str | None:
     return join(folder, _SHARD.sub("", name).removesuffix(".safetensors"))
 
 
-def set_of(path: str) -> tuple[str, str] | None:
-    """Gives the name and format of the set that a file belongs to, in any format that we read."""
+def set_of(path: str) -> tuple[str, Container] | None:
+    """Gives the name and kind of the set that a file belongs to, or None if it holds no weights."""
     if name := set_name(path):
-        return name, "safetensors"
+        return name, Container.SAFETENSORS
     if path.lower().endswith(".gguf"):
-        return str(set_name(f"{path[:-5] or '_'}.safetensors")), "gguf"
+        return str(set_name(f"{path[:-5] or '_'}.safetensors")), Container.GGUF
     if path.lower().endswith(".png"):
-        return path[:-4], "png"
-    name = set_name(_PICKLE_EXTENSION.sub(".safetensors", path))
-    return (re.sub(r"(^|/)pytorch_model(?=\.|$)", r"\1model", name), "pickle") if name else None
+        return path[:-4], Container.PNG
+    if name := set_name(_PICKLE_EXTENSION.sub(".safetensors", path)):
+        return re.sub(r"(^|/)pytorch_model(?=\.|$)", r"\1model", name), Container.PICKLE
+    return None
 
 
 def find_weight_sets(tree: Tree) -> list[WeightSet]:
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    groups: dict[tuple[str, Container], list[str]] = defaultdict(list)
     for path in tree.files:
         if key := set_of(path):
             groups[key].append(path)
     sets = []
-    for (name, format), paths in groups.items():
+    for (name, container), paths in groups.items():
         folder, name = posixpath.split(name)
         index = next((path for path in paths if path.lower().endswith(".json")), None)
-        shards = tuple(
-            p for p in paths if p != index and format != "png" and _SHARD.search(posixpath.basename(p))
-        )
+        files = [path for path in paths if path != index]
+        shards = tuple(path for path in files if _is_shard(path, container))
         # The whole file comes first, as transformers prefers it to an index beside it.
-        whole = [path for path in paths if path != index and path not in shards]
-        sets += [WeightSet(tree, folder, name, (path,), None, format) for path in whole]
+        whole = [path for path in files if not _is_shard(path, container)]
+        sets += [WeightSet(tree, folder, name, (path,), None, container) for path in whole]
         if shards or (index and not whole):
-            sets.append(WeightSet(tree, folder, name, shards, index, format))
+            sets.append(WeightSet(tree, folder, name, shards, index, container))
     return sets
+
+
+def _is_shard(path: str, container: Container) -> bool:
+    return container is not Container.PNG and bool(_SHARD.search(posixpath.basename(path)))

@@ -10,10 +10,11 @@ from typing import Generic, TypeVar
 
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import find_loader
 from hubconv_core.tables.option import Kind, declare
 from hubconv_core.tables.schemes import GGUF_SCHEMES
-from hubconv_core.tables.targets import Container, Target, find_target
+from hubconv_core.tables.targets import Target, find_target
 
 # A given file is an address in a request, a blob for the planner, and a name with a hash in the receipt.
 File = TypeVar("File")

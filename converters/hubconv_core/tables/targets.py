@@ -1,19 +1,11 @@
 """The targets: what `--to` can name. Each is a scheme, a mix of GGUF's schemes, or a copy."""
 
 from dataclasses import dataclass
-from enum import Enum
 
 from hubconv_core.errors import UsageError
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.mixes import MIXES, Mix
 from hubconv_core.tables.schemes import FP16, SCHEMES, Scheme, Scope
-
-
-class Container(Enum):
-    """A kind of weights file, by its suffix."""
-
-    SAFETENSORS = ".safetensors"
-    GGUF = ".gguf"
-    PNG = ".png"
 
 
 @dataclass(frozen=True, eq=False)

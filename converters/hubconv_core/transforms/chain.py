@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hubconv_core.errors import HubconvError
 from hubconv_core.source.model import Model
 from hubconv_core.source.side_files import licences_of
+from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.lora.adapter import Adapter
 from hubconv_core.transforms.lora.baking import bake
@@ -60,7 +61,7 @@ class Chain:
         steps: list[Transform] = []
         if primary_only or self.base:
             steps.append(_only_primary_parts)
-        is_gguf = any(part.weights.format == "gguf" for part in self.model.parts)
+        is_gguf = any(part.weights.container is Container.GGUF for part in self.model.parts)
         if not copies or is_gguf or self.base or self.adapters:
             steps.append(dequantize_primary_parts)
         steps += [self._merge] if self.base else own.renaming

@@ -7,8 +7,8 @@ from dataclasses import replace
 from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint
+from hubconv_core.tensor_views import by_new_name
 from hubconv_core.transforms.renaming import to_original_names
-from hubconv_core.views import by_new_name
 
 PREFIX = "model.diffusion_model."
 _WRAPPERS = re.compile(r"(model\.)?(module\.)?(diffusion_model\.)*")

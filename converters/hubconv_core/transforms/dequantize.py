@@ -13,9 +13,10 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
 from hubconv_core.schemes.scaled import Codes, Scaled, Scales, StoredLayer
 from hubconv_core.source.model import Part
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import SCHEMES
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Tensor
-from hubconv_core.views import stored_as
+from hubconv_core.tensor_views import stored_as
 
 _FP8 = ("F8_E4M3", "F8_E5M2")
 # ComfyUI and compressed-tensors; ComfyUI's older form; block-wise. All three multiply.
@@ -53,7 +54,7 @@ def dequantized(part: Part) -> Part:
     """Gives the part with its quantized tensors read as floats. A second call changes nothing."""
     if part.was_quantized:
         return part
-    if part.weights.format == "gguf":
+    if part.weights.container is Container.GGUF:
         tensors = part.checkpoint.tensors
         widened = {
             name: stored_as(each, "BF16") for name, each in tensors.items() if is_in_blocks(each.dtype)
@@ -194,11 +195,9 @@ def _misfit(codes: Codes, scale: Tensor) -> HubconvError:
 
 def _stated_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     groups = settings.get("config_groups")
-    found = (
-        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-        if isinstance(groups, dict)
-        else []
-    )
+    if not isinstance(groups, dict):
+        return []
+    found = [group.get("weights") for group in groups.values() if isinstance(group, dict)]
     return [weights for weights in found if isinstance(weights, dict)]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import joined
+from hubconv_core.tensor_views import joined
 
 MAX_EXPERTS = 4096
 

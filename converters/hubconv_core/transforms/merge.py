@@ -7,9 +7,9 @@ from hubconv_core.models.recognition import recognise
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model
 from hubconv_core.tensor import Checkpoint
+from hubconv_core.tensor_views import stored_as
 from hubconv_core.transforms.comfy_names import as_comfyui_denoiser
 from hubconv_core.transforms.dequantize import QUANTIZER_SUFFIXES, dequantized
-from hubconv_core.views import stored_as
 
 _RESTORED = ("F32", "F16", "BF16")
 

@@ -8,7 +8,7 @@ from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
 from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import by_new_name, joined
+from hubconv_core.tensor_views import by_new_name, joined
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -39,9 +39,8 @@ class NameTable:
 
     def is_swapped(self, original: str, weight_shape: Sequence[int]) -> bool:
         """Tells whether it is a modulation of just a shift and a scale, which diffusers swaps."""
-        return self._swapped.match(original) and list(weight_shape[:1]) == [
-            2 * size for size in weight_shape[1:]
-        ]
+        has_two_halves = len(weight_shape) == 2 and weight_shape[0] == 2 * weight_shape[1]
+        return has_two_halves and self._swapped.match(original)
 
 
 def _readings(name: str) -> Iterator[tuple[str, str, str]]:
@@ -99,11 +98,9 @@ def to_diffusers_names(tensors: Mapping[str, Tensor], family: Family) -> dict[st
         if len(others) == 1:
             renamed.append((others[0], _in_other_order(tensors, name, name, table)))
             continue
-        spans = (
-            row_spans(len(others), weight)
-            if weight and others and tensor.shape[:1] == weight.shape[:1]
-            else []
-        )
+        spans = []
+        if weight and others and tensor.shape[:1] == weight.shape[:1]:
+            spans = row_spans(len(others), weight)
         if not spans:
             raise HubconvError(
                 f"diffusers' {family.title} has no place for {name}.", Phrase("Convert it --for=comfyui.")
@@ -122,7 +119,8 @@ def row_spans(pieces: int, weight: Tensor) -> list[range]:
     """
     rows = weight.shape[0]
     columns = weight.shape[-1]
-    if pieces > 1 and (not columns or (rows != 3 * columns if pieces == 3 else rows <= 3 * columns)):
+    divides = rows == 3 * columns if pieces == 3 else rows > 3 * columns
+    if pieces > 1 and not (columns and divides):
         return []
     starts = [number * columns for number in range(pieces)]
     return [range(start, stop) for start, stop in zip(starts, [*starts[1:], rows], strict=True)]

@@ -12,8 +12,7 @@ from hubconv_core.dtypes import FULL_PRECISION, Bytes, to_float32
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import safetensors
-from hubconv_core.formats.png import reading as png_reading
+from hubconv_core.formats.headers import read_header
 from hubconv_core.globs import Globs
 from hubconv_core.loaders.stored import StoredPart
 from hubconv_core.phrases import Phrase, as_flag
@@ -22,10 +21,11 @@ from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part, sign_of_quantization
 from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_name
-from hubconv_core.tables.targets import TARGETS, Container
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.targets import TARGETS
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.transforms.experts import split_experts
-from hubconv_core.verifier import settings
+from hubconv_core.verifier import configs
 from hubconv_core.verifier.tolerances import SELF_CONTAINED, Distance, distance
 
 # The receipt rounds its errors, and the kernels sum in float32.
@@ -38,12 +38,14 @@ class Verifier:
     def __init__(self, tree: Tree, watch: Callable[[int, int], None]) -> None:
         self.problems: list[str] = []
         self.not_compared: list[str] = []
-        self.files = self.tensors = 0
+        self.files = 0
+        self.tensors = 0
         self._tree = tree
         self._watch = watch
         self._lock = threading.Lock()
         self._stop = threading.Event()
-        self._done = self.total = 0
+        self._done = 0
+        self.total = 0
 
     def check_files(self, outputs: Sequence[OutputRecord], *, tensors_follow: bool = False) -> None:
         records = {file.path: file for output in outputs for file in output.files}
@@ -79,9 +81,16 @@ class Verifier:
             part = _source_part(source, label, len(by_part)) if source else None
             try:
                 has_own_scales = not (part and sign_of_quantization(part.checkpoint, part.config))
-                stored = StoredPart(self._tree, output, files, self._read(files), has_own_scales)
+                stored = StoredPart(
+                    self._tree,
+                    output,
+                    files,
+                    self._read(files, TARGETS[output.target].container),
+                    has_own_scales,
+                )
                 decoded = stored.decoded
-                if part.primary if part else len(by_part) == 1:
+                is_primary = part.primary if part else len(by_part) == 1
+                if is_primary:
                     self.problems += _own_problems(stored, part if knows_family else None)
                 if source and part:
                     self.problems += _problems_against(stored, source, part)
@@ -93,7 +102,7 @@ class Verifier:
             else:
                 pairs += [(tensor, None) for tensor in decoded.tensors.values()]
         if source:
-            self.problems += settings.copy_problems(output, source)
+            self.problems += configs.copy_problems(output, source)
             self.not_compared += _not_compared(output, source)
         self._check_pairs(pairs, output)
 
@@ -153,13 +162,13 @@ class Verifier:
         if sha256_of(blob, self._advance) != record.sha256:
             self.problems.append(f"{record.path} does not have the SHA-256 hash that the receipt gives.")
 
-    def _read(self, files: Sequence[FileRecord]) -> Checkpoint:
+    def _read(self, files: Sequence[FileRecord], container: Container) -> Checkpoint:
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
         fields: dict[str, bytes] = {}
         for file in files:
             if blob := self._tree.files.get(file.path):
-                shard = _read_header(blob, file)
+                shard = read_header(blob, container, neighbours={})
                 tensors.update(shard.tensors)
                 metadata = {**shard.metadata, **metadata}
                 fields = {**shard.fields, **fields}
@@ -213,9 +222,11 @@ def _compare(
     is_scaled = isinstance(tensor.computed, Scaled)
     if original is None or expected is None:
         is_quantized = is_scaled or tensor.dtype in SELF_CONTAINED.keys() - FULL_PRECISION
-        return Distance(not is_quantized or bool(np.isfinite(tensor.values(output, elements)).all()))
+        return Distance(
+            is_rounding=not is_quantized or bool(np.isfinite(tensor.values(output, elements)).all())
+        )
     if original.read_dtype == tensor.dtype and not is_scaled:
-        return Distance(np.array_equal(expected, tensor.read(output, elements)))
+        return Distance(is_rounding=np.array_equal(expected, tensor.read(output, elements)))
     return distance(
         tensor, to_float32(expected, original.read_dtype), elements, output, has_importance=has_importance
     )
@@ -234,23 +245,23 @@ def _too_far(total: Distance, output: OutputRecord) -> str | None:
 def _own_problems(stored: StoredPart, part: Part | None) -> Iterator[str]:
     """Checks the index, manifest or scales of weights that hubconv laid out, and did not copy as files."""
     target = TARGETS[stored.output.target]
-    yield from settings.index_problems(stored)
+    yield from configs.index_problems(stored)
     if target.container is Container.PNG:
-        yield from settings.manifest_problems(stored)
+        yield from configs.manifest_problems(stored)
     if target.quantizes and target.container is Container.SAFETENSORS:
-        yield from settings.scale_problems(stored, part)
+        yield from configs.scale_problems(stored, part)
 
 
 def _problems_against(stored: StoredPart, source: Model, part: Part) -> Iterator[str]:
     if TARGETS[stored.output.target].container is Container.GGUF:
-        yield from settings.gguf_problems(stored, source, part)
+        yield from configs.gguf_problems(stored, source, part)
     else:
-        yield from settings.config_problems(stored, part)
-        yield from settings.metadata_problems(stored, part)
+        yield from configs.config_problems(stored, part)
+        yield from configs.metadata_problems(stored, part)
 
 
 def _not_compared(output: OutputRecord, source: Model) -> Iterator[str]:
-    if lacking := [file.path for file, blob in settings.copied_files(output, source).items() if not blob]:
+    if lacking := [file.path for file, blob in configs.copied_files(output, source).items() if not blob]:
         yield f"These files were not compared, since the source lacks them: {some_of(lacking, 10)}."
     if output.options.calibration:
         yield "Input scales were not compared: they come from the calibration, not from the source."
@@ -259,18 +270,6 @@ def _not_compared(output: OutputRecord, source: Model) -> Iterator[str]:
             "The scales were not compared with the importance matrix. They were held to the error in the "
             "receipt, and each value to its nearest code."
         )
-
-
-def _read_header(blob: Blob, record: FileRecord) -> Checkpoint:
-    kind = record.format.partition(",")[0]
-    if kind == "GGUF":
-        # Other outputs never pay for importing gguf.
-        from hubconv_core.formats import gguf
-
-        return gguf.read(blob)
-    if kind == "PNG":
-        return png_reading.read(blob, None)
-    return safetensors.read(blob)
 
 
 def _source_part(source: Model, label: str, count: int) -> Part:

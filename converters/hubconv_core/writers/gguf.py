@@ -20,6 +20,7 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output, PlannedFile, describe_types
 from hubconv_core.source.model import Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
+from hubconv_core.tables.containers import Container
 from hubconv_core.writers.base import Candidate, Writer
 from hubconv_core.writers.common import (
     check_fits_output,
@@ -119,7 +120,7 @@ class GgufWriter(Writer):
         items = [item for file in files for item in file.items]
         size = sum(item.specs[0].size for item in items)
         bits = 8 * size / max(sum(item.tensor.count for item in items), 1)
-        is_from_gguf = self.parts[0].weights.format == "gguf"
+        is_from_gguf = self.parts[0].weights.container is Container.GGUF
         return Output(
             target=order.target.name,
             loader=order.loader,
@@ -142,7 +143,7 @@ class GgufWriter(Writer):
         own: dict[str, gguf.Value] = {}
         if self.order.recipe.arch or Keys.General.ARCHITECTURE not in fields:
             own[Keys.General.ARCHITECTURE] = self.architecture_label(part)
-        if model.suffix or part.weights.format != "gguf":
+        if model.suffix or part.weights.container is not Container.GGUF:
             own[Keys.General.NAME] = model.short_name + model.suffix
         if "config" in part.checkpoint.metadata:
             own["config"] = part.checkpoint.metadata["config"]

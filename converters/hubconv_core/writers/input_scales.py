@@ -5,7 +5,7 @@ from typing import cast
 
 from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError
-from hubconv_core.formats.calibration import PICTURE, RANGES, Calibration, Format, difference_from
+from hubconv_core.formats.calibration_file import FORMAT_RULES, PICTURE, Calibration, Format, difference_from
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.schemes.scaling import scales_for
@@ -23,7 +23,7 @@ def calibration_format(scheme: Scheme) -> Format:
 
 
 def input_scale(peak: float, scheme: Scheme) -> float:
-    return float(scales_for(peak, RANGES[calibration_format(scheme)])[0])
+    return float(scales_for(peak, FORMAT_RULES[calibration_format(scheme)].range)[0])
 
 
 def calibrated_parts(model: Model, calibration: Calibration) -> dict[Part, str]:

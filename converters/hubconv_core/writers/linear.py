@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from hubconv_core.encoder import Encoder, WithExtras
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats.calibration import read_calibration
+from hubconv_core.formats.calibration_file import read_calibration
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD
 from hubconv_core.phrases import Phrase

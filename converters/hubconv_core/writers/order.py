@@ -36,14 +36,14 @@ class Order:
 
     def tensors(self, part: Part) -> list[Tensor]:
         """Lists the part's tensors, without those that `--exclude` names."""
-        prefix = part.match.prefix
-        return [
-            each for each in part.checkpoint.tensors.values() if not self._exclude.match(each.name, prefix)
-        ]
+        tensors = list(part.checkpoint.tensors.values())
+        if not self.recipe.exclude:
+            return tensors
+        return [each for each in tensors if not self._exclude.match(each.name, part.match.prefix)]
 
     def keeps(self, part: Part, tensor: Tensor) -> bool:
         """Tells whether `--keep` names the tensor."""
-        return self._keep.match(tensor.name, part.match.prefix)
+        return bool(self.recipe.keep) and self._keep.match(tensor.name, part.match.prefix)
 
     def check_globs(self, parts: Sequence[Part]) -> None:
         """Refuses a glob that matches nothing, since it is surely a mistake."""

@@ -12,6 +12,7 @@ from hubconv_core.plan import Item, Output, PlannedFile, describe_types
 from hubconv_core.source.model import Part
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.tree import join
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.targets import PLAIN_COPY
 from hubconv_core.tensor import Tensor
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate, Writer
@@ -53,8 +54,10 @@ class SafetensorsWriter(Writer):
                 items.append(Item(candidate.tensor, kept=KEPT_BY_USER))
             elif candidate.obstacle:
                 items.append(Item(candidate.tensor, kept=candidate.obstacle))
+            elif candidate.pieces:
+                items += [self.item_for(part, piece) for piece in candidate.pieces]
             else:
-                items += [self.item_for(part, tensor) for tensor in candidate.pieces or [candidate.tensor]]
+                items.append(self.item_for(part, candidate.tensor))
         return items
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
@@ -101,7 +104,11 @@ class SafetensorsWriter(Writer):
     def _copied(self, part: Part) -> Iterator[PlannedFile]:
         weights = part.weights
         # Under a variant name, `from_pretrained` would not find it.
-        if weights.variant or weights.format != "safetensors" or part.checkpoint is not weights.checkpoint:
+        if (
+            weights.variant
+            or weights.container is not Container.SAFETENSORS
+            or part.checkpoint is not weights.checkpoint
+        ):
             items = [Item(tensor, kept="not a denoiser") for tensor in part.checkpoint.tensors.values()]
             yield from self._weight_files(part, items)
             return

@@ -16,11 +16,11 @@ OUTPUT = "bmm2_output_quantizer"
 _OPERANDS = {"query": "q_bmm_quantizer", "key": "k_bmm_quantizer", "value": "v_bmm_quantizer"}
 # fp8 attention kernels need it.
 _HEAD_MULTIPLE = 16
-Visitor = Callable[[str, torch.Tensor], torch.Tensor]
+OperandHook = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, visit: Visitor) -> None:
+    def __init__(self, visit: OperandHook) -> None:
         super().__init__()
         self._visit = visit
 
@@ -48,7 +48,7 @@ class _Interceptor(TorchFunctionMode):
         self.__exit__(None, None, None)
 
 
-def intercept(module: nn.Module, visit: Visitor) -> list[RemovableHandle]:
+def intercept(module: nn.Module, visit: OperandHook) -> list[RemovableHandle]:
     interceptor = _Interceptor(visit)
     return [
         module.register_forward_pre_hook(interceptor.begin),
@@ -67,7 +67,7 @@ def quantize_attention(model: nn.Module, peaks: Mapping[str, float]) -> None:
         intercept(modules[name], _rounder(own))
 
 
-def _rounder(scales: Mapping[str, float]) -> Visitor:
+def _rounder(scales: Mapping[str, float]) -> OperandHook:
     def visit(role: str, values: torch.Tensor) -> torch.Tensor:
         if role not in scales:
             return values

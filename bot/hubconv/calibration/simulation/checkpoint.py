@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hubconv.calibration.fitting import quantize
 from hubconv.calibration.simulation.layers import quantizers_of
 from hubconv.calibration.simulation.numerics import Stored
+from hubconv.calibration.simulation.quantizing import quantize_model
 from hubconv.calibration.simulation.rebuilding import rebuild
 from hubconv_core.errors import InvalidFile
-from hubconv_core.formats.calibration import METADATA_KEY, CalibrationRecord, parse_record
+from hubconv_core.formats.calibration_file import METADATA_KEY, CalibrationRecord, parse_record
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,13 @@ class Backbone:
 
     def model(self, dtype: torch.dtype | None, *, compress: bool) -> nn.Module:
         model = rebuild(json.loads(self.config), dict(self.state), dtype, compress=compress)
-        for name, buffer in self.buffers.items() if dtype is None else ():
-            owner, _, attribute = name.rpartition(".")
-            model.get_submodule(owner).register_buffer(attribute, buffer, persistent=False)
+        if dtype is None:
+            for name, buffer in self.buffers.items():
+                owner, _, attribute = name.rpartition(".")
+                model.get_submodule(owner).register_buffer(attribute, buffer, persistent=False)
         if not quantizers_of(model):
             (component,) = self.record.components
-            quantize(model, component, self.record, self.calibration, compress=compress)
+            quantize_model(model, component, self.record, self.calibration, compress=compress)
         return model
 
 

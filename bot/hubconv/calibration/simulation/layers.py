@@ -16,7 +16,7 @@ from hubconv.calibration.simulation.numerics import (
     quantized_input,
     stored_format,
 )
-from hubconv_core.formats.calibration import DOWN, SMOOTHING, UP
+from hubconv_core.formats.calibration_file import DOWN, SMOOTHING, UP
 
 QUANTIZABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 STORED_KINDS = ("weight", "weight_scale", "weight_scale_2", "input_scale", SMOOTHING, UP, DOWN)
@@ -84,7 +84,7 @@ class Quantizer(nn.Module):
 
     def quantized(self, values: torch.Tensor) -> torch.Tensor:
         scale = torch.full((), self.input_scale, dtype=torch.float32, device=values.device)
-        if self.format != "fp4" or len(self.shape) == 2:
+        if not self.block or len(self.shape) == 2:
             return quantized_input(values, scale, self.format, self.block)
         return quantized_input(values.movedim(1, -1), scale, self.format, self.block).movedim(-1, 1)
 

@@ -137,7 +137,7 @@ class _Rewriter:
         kind = _CODE_TYPES[quantizer.format]
         codes = stored["weight"]
         name = f"{quantizer.name}.weight"
-        if quantizer.format != "fp4":
+        if not quantizer.block:
             scale = self._constant(stored["weight_scale"].to(self._around), _FLOAT_TYPES[str(self._around)])
             zero = self._constant(torch.zeros_like(stored["weight_scale"], dtype=torch.uint8), kind)
             return self._node("DequantizeLinear", self._constant(codes, kind, name), scale, zero, axis=0)
@@ -149,11 +149,9 @@ class _Rewriter:
         scales = self._cast(self._node("DequantizeLinear", *factors), "torch.float32", str(self._around))
         unpacked = self._constant(codes, kind, name, (*codes.shape[:-1], 2 * codes.shape[-1]))
         weight = self._node("DequantizeLinear", unpacked, scales, axis=-1, block_size=quantizer.block)
-        return (
-            weight
-            if codes.ndim == 2
-            else self._node("Transpose", weight, perm=[0, codes.ndim - 1, *range(1, codes.ndim - 1)])
-        )
+        if codes.ndim == 2:
+            return weight
+        return self._node("Transpose", weight, perm=[0, codes.ndim - 1, *range(1, codes.ndim - 1)])
 
     def _cast(self, value: str, dtype: str, wanted: str) -> str:
         return value if dtype == wanted else self._node("Cast", value, to=_FLOAT_TYPES[wanted])

@@ -46,7 +46,7 @@ def rebuild(
     for name, stored in layers.items():
         install(modules[unwrapped(name)], name, stored, compress=compress)
     quantize_attention(model, peaks)
-    return model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(requires_grad=False)
 
 
 def _class_in(library: Any, name: object, base: type) -> Any:

@@ -8,6 +8,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import IO, Annotated, Literal
 
 import numpy as np
@@ -50,15 +51,30 @@ class _Manifest(BaseModel):
     metadata: dict[str, str] = {}
     adler32: str | None = None
 
+    def adds_up(self) -> bool:
+        for parameter in self.params:
+            if parameter.numel != math.prod(parameter.shape) or parameter.dtype not in (
+                "F16",
+                *NUMPY_INTEGERS,
+            ):
+                return False
+        if len({parameter.name for parameter in self.params}) < len(self.params):
+            return False
+        total = sum(parameter.numel for parameter in self.params)
+        return 0 < total == self.total_parameters <= self.side**2
+
 
 def read(blob: Blob, beside: Blob | None) -> Checkpoint:
     side, texts, first_idat = _read_head(blob)
-    stated = (
-        _manifest(beside.name, json_file.read_object(beside, most_values=_MAX_MANIFEST_VALUES))
-        if beside
-        else None
-    )
-    manifest = _manifest(blob.name, texts[MANIFEST_KEYWORD]) if MANIFEST_KEYWORD in texts else stated
+    manifest = None
+    checksum = None
+    if beside:
+        manifest = _manifest(beside.name, json_file.read_object(beside, most_values=_MAX_MANIFEST_VALUES))
+        checksum = manifest.adler32
+    if MANIFEST_KEYWORD in texts:
+        # The picture's own manifest wins, and its checksum is then in the picture too.
+        manifest = _manifest(blob.name, texts[MANIFEST_KEYWORD])
+        checksum = None
     if manifest is None:
         raise HubconvError(
             f"{blob.name} has no manifest, inside it or as {manifest_path(blob.name)}.",
@@ -70,29 +86,19 @@ def read(blob: Blob, beside: Blob | None) -> Checkpoint:
             f"{blob.name} was resized: it is {side[0]}x{side[1]}, and its manifest says {manifest.side}.",
             _REMEDY,
         )
-    total = sum(parameter.numel for parameter in manifest.params)
-    consistent = all(
-        p.numel == math.prod(p.shape) and p.dtype in ("F16", *NUMPY_INTEGERS) for p in manifest.params
-    )
-    unique = len({parameter.name for parameter in manifest.params}) == len(manifest.params)
-    if not (consistent and unique and 0 < total == manifest.total_parameters <= manifest.side**2):
+    if not manifest.adds_up():
         raise HubconvError(f"The manifest of {blob.name} does not add up.", "Download it again.")
-    checksum = texts.get(CHECKSUM_KEYWORD, b"").decode("latin-1") or (
-        stated.adler32 if stated is manifest else None
-    )
+    checksum = texts.get(CHECKSUM_KEYWORD, b"").decode("latin-1") or checksum
     pixels = _Pixels(blob, manifest.side, first_idat, checksum)
     tensors = {}
     offset = 0
     for parameter in manifest.params:
-        tensor = Tensor(
-            parameter.name, "F16", tuple(parameter.shape), Extent(pixels, offset, 2 * parameter.numel)
-        )
-        if parameter.dtype != "F16":
-            tensor = Tensor(
-                tensor.name, parameter.dtype, tensor.shape, tensor.extent, _Integers(tensor, parameter.dtype)
-            )
+        extent = Extent(pixels, offset, 2 * parameter.numel)
+        tensor = Tensor(parameter.name, "F16", tuple(parameter.shape), extent)
+        if parameter.dtype != tensor.dtype:
+            tensor = replace(tensor, dtype=parameter.dtype, computed=_Integers(tensor, parameter.dtype))
         tensors[tensor.name] = tensor
-        offset = tensor.extent.end
+        offset = extent.end
     return Checkpoint(tensors, manifest.metadata)
 
 
@@ -134,9 +140,9 @@ def _read_head(blob: Blob) -> tuple[tuple[int, int], dict[bytes, bytes], int]:
     texts: dict[bytes, bytes] = {}
     offset = 33
     for _ in range(_MAX_CHUNKS_BEFORE_PIXELS):
-        length, kind = (
-            struct.unpack(">I4s", blob.read(offset, 8)) if offset + 12 <= blob.size else (blob.size, b"")
-        )
+        if offset + 12 > blob.size:
+            break
+        length, kind = struct.unpack(">I4s", blob.read(offset, 8))
         if offset + 12 + length > blob.size:
             break
         if kind == b"IDAT":
@@ -156,7 +162,7 @@ class _Pixels(Blob):
 
     def __init__(self, picture: Blob, side: int, first_idat: int, checksum: str | None) -> None:
         super().__init__(picture.name, 2 * side * side)
-        self.unplanned_fetch = (picture.size - first_idat) * picture.remote
+        self.unplanned_fetch = picture.size - first_idat if picture.remote else 0
         self.unplanned_scratch = self.size
         self.digest = picture.digest
         self._picture = picture
@@ -187,9 +193,10 @@ class _Pixels(Blob):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         try:
-            while (
-                not self._failure and self._decoded < end and (block := next(self._blocks, None)) is not None
-            ):
+            while not self._failure and self._decoded < end:
+                block = next(self._blocks, None)
+                if block is None:
+                    break
                 self._file.seek(self._decoded)
                 self._decoded += self._file.write(block.data)
         except Exception as error:

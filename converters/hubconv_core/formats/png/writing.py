@@ -76,7 +76,7 @@ def _pieces(halves: NDArray[np.uint16], first_pixel: int, side: int) -> tuple[By
     # Searching for matches takes five times as long and gains 2%.
     deflate = zlib.compressobj(1, zlib.DEFLATED, -15, 9, zlib.Z_RLE)
     block = deflate.compress(lines.data) + deflate.flush(zlib.Z_SYNC_FLUSH)
-    step = -(-side // _THUMBNAIL_SIDE)
+    step = math.ceil(side / _THUMBNAIL_SIDE)
     rows = np.arange(first_pixel // side // step * step, (first_pixel + halves.size) // side + 1, step)
     sampled = (rows[:, None] * side + np.arange(0, side, step)).reshape(-1) - first_pixel
     return (

@@ -20,8 +20,9 @@ from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4
-from hubconv_core.tables.targets import COMFY_COPY, GGUF_TARGETS, TARGETS, Container, Target
+from hubconv_core.tables.targets import COMFY_COPY, GGUF_TARGETS, TARGETS, Target
 from hubconv_core.tensor import Reader
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.writers.base import Writer

@@ -17,7 +17,7 @@ from hubconv_core.schemes.nvfp4 import Nvfp4, describe_nvfp4
 from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import FP8, FP8_E5M2, INT8, INT8_CONVROT, MXFP8, NVFP4
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import constant
+from hubconv_core.tensor_views import constant
 from hubconv_core.writers.base import NewWriter
 from hubconv_core.writers.linear import LinearWriter
 

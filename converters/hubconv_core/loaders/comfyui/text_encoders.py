@@ -9,7 +9,7 @@ from hubconv_core.models.family import TextEncoderNames
 from hubconv_core.source.model import Part
 from hubconv_core.source.tree import join
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import by_new_name
+from hubconv_core.tensor_views import by_new_name
 
 _MAX_TOKENIZER_BYTES = 64_000_000
 

@@ -6,7 +6,8 @@ from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
-from hubconv_core.tables.targets import GGUF_TARGETS, TARGETS, Container, Target
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.targets import GGUF_TARGETS, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.transforms.comfy_names import needs_renaming, without_prefix
 from hubconv_core.transforms.renaming import to_diffusers_names

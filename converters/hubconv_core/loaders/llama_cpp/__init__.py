@@ -9,7 +9,8 @@ from hubconv_core.loaders.llama_cpp.usage import llama_cpp_usage
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
-from hubconv_core.tables.targets import GGUF_TARGETS, Container, Target
+from hubconv_core.tables.containers import Container
+from hubconv_core.tables.targets import GGUF_TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.layout import Layout

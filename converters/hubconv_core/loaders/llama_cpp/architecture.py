@@ -10,7 +10,7 @@ from gguf import MODEL_ARCH, MODEL_ARCH_NAMES
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.gguf import Value
-from hubconv_core.loaders.llama_cpp.settings import Settings
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import TokenizerRules
 from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Tensor
@@ -57,16 +57,16 @@ class Architecture(ABC):
     tokenizer_rules: ClassVar[TokenizerRules] = TokenizerRules()
     companions: ClassVar[tuple[Companion, ...]] = ()
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelConfig) -> None:
         self.settings = settings.over(self.defaults)
         self.notes: list[str] = []
         for key, value in {"is_causal": True, **self.assumes}.items():
             self.settings.require(key, value)
 
     @classmethod
-    def from_config(cls, config: Settings) -> Self:
+    def from_config(cls, config: ModelConfig) -> Self:
         """Reads the whole config.json, in which a multimodal model has a section for its language model."""
-        return cls(text_settings(config))
+        return cls(text_config_of(config))
 
     @property
     def name(self) -> str:
@@ -100,7 +100,7 @@ class Architecture(ABC):
 
     def own_tensors(self, part: Part) -> dict[str, Tensor]:
         """Gives the language model's tensors, named as if it had been saved alone."""
-        config = Settings(part.config)
+        config = ModelConfig(part.config)
         inside, others = self._sorted_out(part.checkpoint.tensors)
         unexplained = [name for name in others if not name.startswith("mtp.")]
         if unexplained and "text_config" not in config.values:
@@ -139,7 +139,7 @@ class Architecture(ABC):
         return inside, others
 
 
-def text_settings(config: Settings) -> Settings:
+def text_config_of(config: ModelConfig) -> ModelConfig:
     return config.section("text_config") if "text_config" in config.values else config
 
 
@@ -150,12 +150,8 @@ def role_of(tensor: Tensor) -> str:
 
 
 def check_length(tensor: Tensor, axis: int, expected: int) -> None:
-    if (
-        not tensor.shape
-        or tensor.shape[axis] != expected
-        or not tensor.count
-        or max(tensor.shape[1:], default=0) > MAX_ROW_ELEMENTS
-    ):
+    has_that_length = bool(tensor.shape) and tensor.shape[axis] == expected
+    if not has_that_length or not tensor.count or max(tensor.shape[1:], default=0) > MAX_ROW_ELEMENTS:
         raise HubconvError(
             f"{tensor.name} has the shape {list(tensor.shape)}, where config.json implies a side of "
             f"{expected}.",

@@ -4,25 +4,26 @@ from dataclasses import replace
 
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for
 from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint
-from hubconv_core.loaders.llama_cpp.settings import Settings
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.source.model import Model, refuse_quantized
+from hubconv_core.tables.containers import Container
 
 # What `--component` calls the language model, where it has companions.
-LANGUAGE_MODEL = "backbone"
+BACKBONE = "backbone"
 
 
 def as_llama_cpp_model(model: Model) -> Model:
     part = model.parts[0]
-    if part.weights.format == "gguf":
+    if part.weights.container is Container.GGUF:
         # Its keys carry over unchanged, so any architecture can be requantized.
         checkpoint = replace(part.checkpoint, fields=part.weights.checkpoint.fields)
         return model.with_parts([replace(part, checkpoint=checkpoint)])
     refuse_quantized(part)
-    config = Settings(part.config)
+    config = ModelConfig(part.config)
     kind = architecture_for(config)
     chosen = model.chosen_gguf_component
     result = model.with_parts([])
-    if chosen in (None, LANGUAGE_MODEL):
+    if chosen in (None, BACKBONE):
         architecture = kind.from_config(config)
         checkpoint = language_model_checkpoint(architecture.own_tensors(part), architecture, model.side_files)
         result = model.with_parts([replace(part, checkpoint=checkpoint)], *architecture.notes)

@@ -6,9 +6,9 @@ from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.hints import Hints
 from hubconv_core.loaders.llama_cpp.architecture import Companion
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for
-from hubconv_core.loaders.llama_cpp.conversion import LANGUAGE_MODEL
+from hubconv_core.loaders.llama_cpp.conversion import BACKBONE
 from hubconv_core.loaders.llama_cpp.layer_rules import LanguageModelRules, UniformRules
-from hubconv_core.loaders.llama_cpp.settings import Settings
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.writers.gguf import GgufWriter
@@ -28,7 +28,7 @@ class LlamaCppWriter(GgufWriter):
             )
         self._companions: dict[Part, Companion] = {}
         for name, part in order.model.companions.items():
-            declared = architecture_for(Settings(part.config)).companions
+            declared = architecture_for(ModelConfig(part.config)).companions
             self._companions[part] = next(each for each in declared if each.name == name)
 
     @property
@@ -74,4 +74,4 @@ class LlamaCppWriter(GgufWriter):
         """Gives what `--component` calls the part's file, in a model that becomes several."""
         if part in self._companions:
             return self._companions[part].name
-        return LANGUAGE_MODEL if part.family.gguf_components else None
+        return BACKBONE if part.family.gguf_components else None

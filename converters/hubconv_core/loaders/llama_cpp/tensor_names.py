@@ -9,7 +9,7 @@ import gguf
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.loaders.llama_cpp.architecture import Architecture
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import by_new_name, joined
+from hubconv_core.tensor_views import by_new_name, joined
 
 _EXPERTS = re.compile(r"(?:\w+\.)?experts\.(?:(\d{1,4})\.)?(\w+)(?:\.weight)?")
 _PROJECTIONS = {

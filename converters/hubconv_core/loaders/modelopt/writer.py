@@ -11,7 +11,14 @@ from hubconv_core import __version__
 from hubconv_core.dtypes import Bytes
 from hubconv_core.encoder import Encoder, WithExtras
 from hubconv_core.errors import HubconvError
-from hubconv_core.formats.calibration import DOWN, SMOOTHING, UP, Calibration, Component, read_calibration
+from hubconv_core.formats.calibration_file import (
+    DOWN,
+    SMOOTHING,
+    UP,
+    Calibration,
+    Component,
+    read_calibration,
+)
 from hubconv_core.loaders.stored import QUANTIZATION_CONFIG
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output
@@ -22,8 +29,8 @@ from hubconv_core.schemes.nvfp4 import Nvfp4
 from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import FP8, INT8, NVFP4
 from hubconv_core.tensor import Computed, Reader, Tensor
+from hubconv_core.tensor_views import Run, constant, covering_rows
 from hubconv_core.transforms.dequantize import MODEL_OPTIMIZER_METHOD
-from hubconv_core.views import Run, constant, covering_rows
 from hubconv_core.writers.base import Candidate
 from hubconv_core.writers.common import check_config_is_written
 from hubconv_core.writers.input_scales import calibrated_parts, calibration_format, input_scale, with_evidence

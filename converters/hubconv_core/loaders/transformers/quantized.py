@@ -20,7 +20,7 @@ from hubconv_core.schemes.nvfp4 import Nvfp4, describe_nvfp4
 from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import BF16, FP8, INT8, MXFP8, NVFP4
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import constant
+from hubconv_core.tensor_views import constant
 from hubconv_core.writers.base import Candidate
 from hubconv_core.writers.common import check_config_is_written
 from hubconv_core.writers.linear import (

@@ -28,8 +28,9 @@ _OTHER_KINDS = {
     "hada_": "LoHa",
     "lokr_": "LoKr",
     "oft_": "OFT",
+    "lora_mid": "Tucker LoCon",
+    "lora_embedding": "embedding LoRA",
 }
-_OTHER_KINDS |= {"lora_mid": "Tucker LoCon", "lora_embedding": "embedding LoRA"}
 # With any of these, adding up @ down to the plain base is not what PEFT computes.
 _OTHER_SETTINGS = (
     "use_dora",
@@ -81,8 +82,9 @@ def read_adapter(weights: WeightSet, name: str, strength: float) -> Adapter:
             _REMEDY,
         )
     changes = [_change(name, module, tensors, settings) for module, tensors in modules.items() if tensors]
-    is_peft = not settings and any(module.startswith("base_model.") for module in modules)
-    notes = [f"{name} has no adapter_config.json, so alpha was taken to equal the rank."] * is_peft
+    notes = []
+    if not settings and any(module.startswith("base_model.") for module in modules):
+        notes.append(f"{name} has no adapter_config.json, so alpha was taken to equal the rank.")
     return Adapter(name, strength, changes, notes, weights.tree.files)
 
 
@@ -107,14 +109,21 @@ def _settings(weights: WeightSet, name: str) -> dict[str, Any]:
             raise HubconvError(f"{name} has damaged lora_adapter_metadata.", "Save it again.") from None
     for key, value in settings.items():
         option = key.rpartition(".")[2]
-        other_base = option == "init_lora_weights" and str(value).startswith(
-            ("pissa", "olora", "corda", "loftq")
-        )
-        if other_base or (option in _OTHER_SETTINGS and value) or (option == "peft_type" and value != "LORA"):
+        if _changes_the_method(option, value):
             raise HubconvError(
                 f"{name} has {option} = {str(value)[:50]}, which hubconv cannot bake.", _REMEDY
             )
     return settings
+
+
+def _changes_the_method(option: str, value: object) -> bool:
+    """Tells whether PEFT would compute something other than the base plus up @ down."""
+    if option == "init_lora_weights":
+        # These alter the base's weights as they start.
+        return str(value).startswith(("pissa", "olora", "corda", "loftq"))
+    if option == "peft_type":
+        return value != "LORA"
+    return option in _OTHER_SETTINGS and bool(value)
 
 
 def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Change:
@@ -122,7 +131,7 @@ def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Map
     down = tensors.get("down")
     alpha = tensors.get("alpha")
     if not up and not down and tensors.keys() <= {"diff", "diff_b"}:
-        return Change(module, tensors, 1, False)
+        return Change(module, tensors, factor=1, transposed=False)
     if not up or not down:
         raise HubconvError(f"{name} lacks the up or the down matrix of {module}.", "Save it again.")
     rank = down.shape[0] if len(down.shape) > 1 and down.count else 0
@@ -140,7 +149,9 @@ def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Map
             f"The alpha of {module} in {name} is not a number.", "Correct its adapter_config.json."
         )
     divisor = math.sqrt(rank) if settings.get(f"{prefix}use_rslora") else rank
-    return Change(module, tensors, (1 if alpha else stated) / divisor, bool(settings.get("fan_in_fan_out")))
+    # An alpha tensor takes the place of the stated one, and is applied when it is read.
+    factor = (1 if alpha else stated) / divisor
+    return Change(module, tensors, factor=factor, transposed=bool(settings.get("fan_in_fan_out")))
 
 
 def _by_pattern(name: str, patterns: object, path: str, default: Any) -> Any:

@@ -12,8 +12,12 @@ from hubconv_core.transforms.renaming import NameTable, row_spans
 # Wrappers that trainers and library versions add or drop.
 _WRAPPER = re.compile(r"(?:^|_)(?:(?:base|text|diffusion)_)?model(?=_)|(?:^|_)_orig_mod(?=_)")
 _DENOISER = re.compile(r"(?:lora_unet|lora_transformer|lycoris|transformer|unet|module)_")
-_KOHYA_ENCODERS = {"lora_te": "text_encoder", "lora_te1": "text_encoder"}
-_KOHYA_ENCODERS |= {"lora_te2": "text_encoder_2", "lora_te3": "text_encoder_3"}
+_KOHYA_ENCODERS = {
+    "lora_te": "text_encoder",
+    "lora_te1": "text_encoder",
+    "lora_te2": "text_encoder_2",
+    "lora_te3": "text_encoder_3",
+}
 
 
 @dataclass(frozen=True)

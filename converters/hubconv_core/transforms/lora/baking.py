@@ -11,9 +11,9 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Computed, Reader, Tensor
+from hubconv_core.tensor_views import Run, covering_rows
 from hubconv_core.transforms.lora.adapter import Adapter, Change
 from hubconv_core.transforms.lora.addresses import Addresses, Slot
-from hubconv_core.views import Run, covering_rows
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,8 @@ class _Baked(Computed):
                 shift = term.slot.first_lora_row - rows.start
                 with np.errstate(over="ignore", invalid="ignore"):
                     delta = term.rows(reader, needed.start + shift, needed.stop + shift)
-                values[touched.start - elements.start : touched.stop - elements.start] += delta.reshape(-1)[
-                    within
-                ]
+                place = slice(touched.start - elements.start, touched.stop - elements.start)
+                values[place] += delta.reshape(-1)[within]
         return values.view(np.uint8)
 
 

@@ -1,13 +1,13 @@
 """Each `model_type` that can be written for llama.cpp."""
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.llama_cpp.architecture import Architecture, text_settings
+from hubconv_core.loaders.llama_cpp.architecture import Architecture, text_config_of
 from hubconv_core.loaders.llama_cpp.architectures.gemma import Gemma3, Gemma4
 from hubconv_core.loaders.llama_cpp.architectures.lfm2 import Lfm2
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio import Lfm2Audio
 from hubconv_core.loaders.llama_cpp.architectures.llama import Llama, Ministral3, Mistral, Mixtral
 from hubconv_core.loaders.llama_cpp.architectures.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
-from hubconv_core.loaders.llama_cpp.settings import Settings
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": Llama,
@@ -28,11 +28,11 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
 _BY_CLASS: dict[str, type[Architecture]] = {"Lfm2AudioForConditionalGeneration": Lfm2Audio}
 
 
-def architecture_for(config: Settings) -> type[Architecture]:
+def architecture_for(config: ModelConfig) -> type[Architecture]:
     classes = config.values.get("architectures")
     if isinstance(classes, list) and classes and str(classes[0]) in _BY_CLASS:
         return _BY_CLASS[classes[0]]
-    model_type = str(text_settings(config).values.get("model_type", config.values.get("model_type")))
+    model_type = str(text_config_of(config).values.get("model_type", config.values.get("model_type")))
     if architecture := ARCHITECTURES.get(model_type.removesuffix("_text")):
         return architecture
     raise HubconvError(

@@ -9,13 +9,14 @@ from gguf import MODEL_ARCH, Keys
 
 from hubconv_core.loaders.llama_cpp.architecture import ModelKeys, role_of
 from hubconv_core.loaders.llama_cpp.architectures.llama_like import LlamaLike
-from hubconv_core.loaders.llama_cpp.settings import Settings, unsupported
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, unsupported
 from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import TokenizerRules
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import constant, mapped
+from hubconv_core.tensor_views import constant, mapped
 
 # llama.cpp tells Gemma 3 27B, whose attention is scaled differently, by its depth.
 _LAYERS_OF_27B = 62
+_CAUSAL_FOR_TEXT = (False, "vision")
 
 
 class _Gemma(LlamaLike):
@@ -33,7 +34,7 @@ class _Gemma(LlamaLike):
 
     def keys(self) -> ModelKeys:
         settings = self.settings
-        settings.require("use_bidirectional_attention", False, "vision")
+        settings.require("use_bidirectional_attention", *_CAUSAL_FOR_TEXT)
         local = settings.section("rope_parameters").section("sliding_attention")
         local.require("rope_type", "default")
         keys = super().keys() | {
@@ -136,10 +137,9 @@ class Gemma4(_Gemma):
         """
         settings = self.settings
         if "per_layer_config" not in settings.values:
-            own_heads = settings.values.get("attention_k_eq_v")
-            heads = (
-                settings.count("num_global_key_value_heads", self.key_heads) if own_heads else self.key_heads
-            )
+            heads = self.key_heads
+            if settings.values.get("attention_k_eq_v"):
+                heads = settings.count("num_global_key_value_heads", self.key_heads)
             return settings.count("global_head_dim", 512, most=4096), heads
         given = {
             number.lstrip("0") or "0": own
@@ -149,7 +149,6 @@ class Gemma4(_Gemma):
         full = next((own for own, slides in zip(layers, self._sliding, strict=True) if not slides), None)
         if layers != [None if slides else full for slides in self._sliding]:
             raise unsupported("this per_layer_config")
-        own = Settings(full)
-        return own.count("head_dim", self.head_size, most=4096), own.count(
-            "num_key_value_heads", self.key_heads
-        )
+        own = ModelConfig(full)
+        size = own.count("head_dim", self.head_size, most=4096)
+        return size, own.count("num_key_value_heads", self.key_heads)

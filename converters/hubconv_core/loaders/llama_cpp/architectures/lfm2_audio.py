@@ -11,7 +11,7 @@ from hubconv_core.loaders.llama_cpp.architectures.lfm2 import Lfm2
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio_encoder import encoder_checkpoint
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio_vocoder import vocoder_checkpoint
 from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint, model_fields
-from hubconv_core.loaders.llama_cpp.settings import Settings
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import Checkpoint, Tensor
@@ -40,7 +40,7 @@ def _detokenizer(model: Model) -> Part:
 def _audio_tokenizer(_main: Part, model: Model) -> Checkpoint:
     """Gives the second, small LFM2, which turns audio codes into spectra."""
     part = _detokenizer(model)
-    settings = Settings(part.config)
+    settings = ModelConfig(part.config)
     tensors = _decoder_tensors(part)
     for name, tensor in part.checkpoint.tensors.items():
         if name.startswith("lin."):
@@ -66,7 +66,7 @@ class Lfm2Audio(Lfm2):
     )
 
     @classmethod
-    def from_config(cls, config: Settings) -> Self:
+    def from_config(cls, config: ModelConfig) -> Self:
         return cls(config.section("lfm"))
 
     def own_tensors(self, part: Part) -> dict[str, Tensor]:

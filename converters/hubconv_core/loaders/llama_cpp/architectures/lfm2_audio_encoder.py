@@ -12,10 +12,10 @@ from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFType, Keys, VisionProjectorTy
 from hubconv_core.dtypes import Bytes
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf
-from hubconv_core.loaders.llama_cpp.settings import MAX_LAYERS, Settings
+from hubconv_core.loaders.llama_cpp.model_config import MAX_LAYERS, ModelConfig
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint, Computed, Reader, Tensor
-from hubconv_core.views import Run, by_new_name
+from hubconv_core.tensor_views import Run, by_new_name
 
 _EPSILON = 1e-5
 # The last stage of subsampling is convolution 6, and gguf's name map numbers those as it does layers.
@@ -24,7 +24,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def encoder_checkpoint(main: Part) -> Checkpoint:
-    config = Settings(main.config)
+    config = ModelConfig(main.config)
     encoder = config.section("encoder")
     layers = encoder.count("n_layers", most=MAX_LAYERS)
     encoder.require("conv_norm_type", "batch_norm")

@@ -9,10 +9,10 @@ from gguf import Keys
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf
-from hubconv_core.loaders.llama_cpp.settings import MAX_LAYERS, Settings
+from hubconv_core.loaders.llama_cpp.model_config import MAX_LAYERS, ModelConfig
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint, Tensor
-from hubconv_core.views import by_new_name
+from hubconv_core.tensor_views import by_new_name
 
 _FROM_MODEL = ("depthformer", "depth_embeddings", "depth_linear", "audio_embedding")
 # The runner ignores it; llama.cpp shows it to whoever loads the file as a language model.
@@ -31,7 +31,7 @@ _LAYER_WEIGHTS = (
 
 
 def vocoder_checkpoint(main: Part, detokenizer: Part) -> Checkpoint:
-    config = Settings(main.config)
+    config = ModelConfig(main.config)
     depthformer = config.section("depthformer")
     keys: dict[str, gguf.Value] = {
         Keys.General.ARCHITECTURE: _ARCHITECTURE,
@@ -50,7 +50,7 @@ def vocoder_checkpoint(main: Part, detokenizer: Part) -> Checkpoint:
     return Checkpoint(_completed(tensors, config), {}, gguf.fields_of(keys))
 
 
-def _completed(tensors: dict[str, Tensor], config: Settings) -> dict[str, Tensor]:
+def _completed(tensors: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     """Restores tied tensors, and refuses a vocoder that lacks any other.
 
     `save_model` keeps one name of each tied pair, and the runner wants both.

@@ -9,9 +9,9 @@ from gguf import MODEL_ARCH, Keys
 
 from hubconv_core.loaders.llama_cpp.architecture import ModelKeys, check_length, role_of
 from hubconv_core.loaders.llama_cpp.architectures.llama_like import LlamaLike
-from hubconv_core.loaders.llama_cpp.settings import invalid
+from hubconv_core.loaders.llama_cpp.model_config import invalid
 from hubconv_core.tensor import Tensor
-from hubconv_core.views import Permutation, constant, reordered
+from hubconv_core.tensor_views import Permutation, constant, reordered
 
 
 class Llama(LlamaLike):

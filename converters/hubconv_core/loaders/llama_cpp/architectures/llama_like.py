@@ -12,10 +12,10 @@ from typing import ClassVar
 from gguf import Keys
 
 from hubconv_core.loaders.llama_cpp.architecture import Architecture, ModelKeys, check_length
-from hubconv_core.loaders.llama_cpp.settings import MAX_LAYERS, Settings, invalid, unsupported
+from hubconv_core.loaders.llama_cpp.model_config import MAX_LAYERS, ModelConfig, invalid, unsupported
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
+from hubconv_core.tensor_views import joined
 from hubconv_core.transforms.experts import MAX_EXPERTS
-from hubconv_core.views import joined
 
 
 class LlamaLike(Architecture):
@@ -26,7 +26,7 @@ class LlamaLike(Architecture):
     assumes: ClassVar[Mapping[str, object]] = {"hidden_act": "silu", "attention_bias": False}
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn")
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelConfig) -> None:
         super().__init__(settings)
         settings = self.settings
         self._layers = settings.count("num_hidden_layers", most=MAX_LAYERS)
@@ -90,7 +90,7 @@ class LlamaLike(Architecture):
         return self.settings.count("intermediate_size")
 
     @cached_property
-    def rope(self) -> Settings:
+    def rope(self) -> ModelConfig:
         """Gives the rope settings of the layers with full attention, from a config of transformers 4 or 5."""
         given = self.settings.section("rope_scaling").over(self.settings.section("rope_parameters").values)
         given = given.section("full_attention") if "full_attention" in given.values else given
@@ -104,7 +104,9 @@ class LlamaLike(Architecture):
         keys: ModelKeys = {Keys.Rope.FREQ_BASE: rope.number("rope_theta")}
         if (kind := rope.values["rope_type"]) in ("linear", "yarn"):
             keys |= {Keys.Rope.SCALING_TYPE: kind, Keys.Rope.SCALING_FACTOR: rope.number("factor")}
-        return keys | (self._yarn_keys() if kind == "yarn" else {})
+        if kind == "yarn":
+            keys |= self._yarn_keys()
+        return keys
 
     def _yarn_keys(self) -> ModelKeys:
         rope = self.rope
@@ -149,9 +151,10 @@ class LlamaLike(Architecture):
 
     def note_ignored_window(self) -> None:
         settings = self.settings
-        if "sliding_window" in settings.values and (
-            window := settings.count("sliding_window")
-        ) < settings.count("max_position_embeddings"):
+        if "sliding_window" not in settings.values:
+            return
+        window = settings.count("sliding_window")
+        if window < settings.count("max_position_embeddings"):
             self.notes.append(
                 f"llama.cpp has no sliding window for this architecture, so beyond {window:,} tokens its "
                 "results differ from the original's."

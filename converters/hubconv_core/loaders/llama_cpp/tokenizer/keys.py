@@ -22,6 +22,7 @@ from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import (
 MAX_TOKENIZER_BYTES = 64_000_000
 MAX_TEMPLATE_BYTES = 1_000_000
 MAX_TOKENS = 1_000_000
+_MAX_TOKENS_WITHOUT_ROWS = 1000
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _ID_KEYS = {
     "bos": Keys.Tokenizer.BOS_ID,
@@ -112,11 +113,9 @@ class _Tokenizer:
         return keys, self._notes
 
     def _json(self, name: str) -> dict[str, Any]:
-        return (
-            json_file.read_object(self._files[name], MAX_TOKENIZER_BYTES, 4 * MAX_TOKENS)
-            if name in self._files
-            else {}
-        )
+        if name not in self._files:
+            return {}
+        return json_file.read_object(self._files[name], MAX_TOKENIZER_BYTES, 4 * MAX_TOKENS)
 
     def _sentencepiece(self) -> Vocabulary:
         vocabulary = from_sentencepiece(self._files["tokenizer.model"])
@@ -130,11 +129,10 @@ class _Tokenizer:
         beyond = {number: token for number, token in vocabulary.tokens.items() if number >= self._rows}
         essential = "\0".join(essential_texts)
         # Gemma 3's template names its image token, which no text model has a row for.
-        if (
-            beyond.keys() - vocabulary.added
-            or len(beyond) > 1000
-            or any(t in essential and "image" not in t for t in beyond.values())
-        ):
+        is_needed = len(beyond) > _MAX_TOKENS_WITHOUT_ROWS or any(
+            token in essential and "image" not in token for token in beyond.values()
+        )
+        if is_needed or not beyond.keys() <= vocabulary.added:
             raise HubconvError(
                 f"The tokenizer has tokens that the embedding's {self._rows:,} rows lack: "
                 f"{some_of(beyond.values())}.",
@@ -149,19 +147,13 @@ class _Tokenizer:
         roles = {}
         for key, role in _ROLES.items():
             token = self._config.get(key) or ""
-            number = self._ids.get(
-                token["content"] if isinstance(token, dict) else token, self._model_config.get(f"{key}_id")
-            )
+            text = token["content"] if isinstance(token, dict) else token
+            number = self._ids.get(text, self._model_config.get(f"{key}_id"))
             if type(number) is int:
                 roles[role] = number
         # Generation stops at any of these. Without them a chat model's answer runs on.
-        stated = [
-            roles.get("eos"),
-            *(
-                config.get("eos_token_id")
-                for config in (self._json("generation_config.json"), self._model_config)
-            ),
-        ]
+        generation = self._json("generation_config.json")
+        stated = [roles.get("eos"), generation.get("eos_token_id"), self._model_config.get("eos_token_id")]
         listed = [number for entry in stated for number in (entry if isinstance(entry, list) else [entry])]
         stops = list(dict.fromkeys(number for number in listed if type(number) is int))
         if len(stops) > 3:
@@ -179,8 +171,10 @@ class _Tokenizer:
         before: list[int] = []
         after: list[int] = []
         for step in steps(self._post_processor):
+            if step["type"] != "TemplateProcessing":
+                continue
             side = before
-            for piece in step["single"] if step["type"] == "TemplateProcessing" else ():
+            for piece in step["single"]:
                 if "Sequence" in piece:
                     side = after
                 else:
@@ -198,8 +192,12 @@ class _Tokenizer:
         """Yields each chat template with its name. A later one replaces an earlier one of the same name."""
         for config in (self._json("chat_template.json"), self._config):
             given = config.get("chat_template") or []
-            for entry in [{"name": "default", "template": given}] if isinstance(given, str) else given:
-                yield re.sub(r"\W", "_", entry["name"]), "" + entry["template"]
+            if isinstance(given, str):
+                given = [{"name": "default", "template": given}]
+            for entry in given:
+                if not isinstance(entry["template"], str):
+                    raise TypeError("a chat template is not text")
+                yield re.sub(r"\W", "_", entry["name"]), entry["template"]
         for path, blob in self._files.items():
             if found := _TEMPLATE_FILE.fullmatch(path):
                 if blob.size > MAX_TEMPLATE_BYTES:

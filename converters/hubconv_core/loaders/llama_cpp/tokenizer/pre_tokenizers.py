@@ -4,6 +4,7 @@ The names are those of src/llama-vocab.cpp in llama.cpp b9222.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from hubconv_core.errors import HubconvError
@@ -32,20 +33,28 @@ _DEEPSEEK_WORDS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     r"| ?[\p{P}\p{S}]+[\r\n]*|" + _BLANKS
 )
-# The patterns that cut in turn, and whether a word that is in the vocabulary skips the merges.
-BYTE_LEVEL: dict[str, tuple[tuple[str, ...], bool]] = {
-    "gpt-2": ((_GPT2,), False),
-    "smollm": ((_DIGIT, _GPT2), False),
-    "llama-bpe": (_by_words(_THREE_DIGITS), True),
-    "dbrx": (_by_words(_THREE_DIGITS), False),
-    "qwen2": (_by_words(_DIGIT), False),
-    "qwen35": (_by_words(_DIGIT, r"[\p{L}\p{M}]", r"[^\s\p{L}\p{M}\p{N}]"), False),
-    "tekken": (_by_case(_DIGIT), True),
-    "gpt-4o": (_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTIONS})?"), False),
-    "deepseek-v3": ((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK_WORDS), False),
-    "deepseek-coder": (
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT),
-        False,
+
+
+@dataclass(frozen=True)
+class Split:
+    # The patterns that cut the text, in turn.
+    patterns: tuple[str, ...]
+    # Whether a word that is in the vocabulary is taken whole.
+    skips_merges: bool = False
+
+
+BYTE_LEVEL = {
+    "gpt-2": Split((_GPT2,)),
+    "smollm": Split((_DIGIT, _GPT2)),
+    "llama-bpe": Split(_by_words(_THREE_DIGITS), skips_merges=True),
+    "dbrx": Split(_by_words(_THREE_DIGITS)),
+    "qwen2": Split(_by_words(_DIGIT)),
+    "qwen35": Split(_by_words(_DIGIT, r"[\p{L}\p{M}]", r"[^\s\p{L}\p{M}\p{N}]")),
+    "tekken": Split(_by_case(_DIGIT), skips_merges=True),
+    "gpt-4o": Split(_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTIONS})?")),
+    "deepseek-v3": Split((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK_WORDS)),
+    "deepseek-coder": Split(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
     ),
 }
 CASE_SENSITIVE = ("tekken", "gpt-4o")
@@ -72,7 +81,7 @@ def byte_level_name(tokenizer: Mapping[str, Any]) -> str:
     patterns = tuple(pattern for step in steps(tokenizer["pre_tokenizer"]) for pattern in _patterns(step))
     skips_merges = bool(tokenizer["model"].get("ignore_merges"))
     for name, known in BYTE_LEVEL.items():
-        if known == (patterns, skips_merges):
+        if known == Split(patterns, skips_merges=skips_merges):
             return name
     raise no_equal(
         f"the split {' then '.join(patterns)[:300] or 'of nothing'}, with ignore_merges {skips_merges}"
@@ -85,11 +94,8 @@ def _patterns(step: Mapping[str, Any]) -> list[str]:
         return [_GPT2] if step.get("use_regex", True) else []
     if kind == "Digits" and step.get("individual_digits"):
         return [_DIGIT]
-    # Keeping only the matches is the same, for patterns that match all text.
-    if kind == "Split" and (step["behavior"], bool(step.get("invert"))) in (
-        ("Isolated", False),
-        ("Removed", True),
-    ):
+    # For patterns that match all text, keeping only the matches is the same as isolating them.
+    if kind == "Split" and step["behavior"] == ("Removed" if step.get("invert") else "Isolated"):
         return [step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")]
     raise no_equal(f"these settings of the pre-tokenizer {kind}")
 
@@ -99,7 +105,8 @@ def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
 
     It refuses one that does more than mark spaces.
     """
-    adds = marks = False
+    adds = False
+    marks = False
     for step in (*steps(tokenizer.get("normalizer")), *steps(tokenizer.get("pre_tokenizer"))):
         kind = step["type"]
         on_space = step.get("pattern") == {"String": " "}
@@ -107,9 +114,7 @@ def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
             adds = True
         elif kind == "Replace" and on_space and step["content"] == SPACE:
             marks = True
-        elif kind == "Metaspace" and not (
-            step.get("split", True) and any(SPACE in token[1:] for token in tokenizer["model"]["vocab"])
-        ):
+        elif kind == "Metaspace" and not _cuts_inside_tokens(step, tokenizer):
             marks = True
             adds = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
         elif not (kind == "Split" and on_space and marks):
@@ -117,6 +122,13 @@ def adds_space_in_front(tokenizer: Mapping[str, Any]) -> bool:
     if not marks:
         raise no_equal("BPE on plain characters")
     return bool(adds)
+
+
+def _cuts_inside_tokens(metaspace: Mapping[str, Any], tokenizer: Mapping[str, Any]) -> bool:
+    """Tells whether it splits at spaces although some tokens span one, which llama.cpp would merge."""
+    if not metaspace.get("split", True):
+        return False
+    return any(SPACE in token[1:] for token in tokenizer["model"]["vocab"])
 
 
 def no_equal(what: str) -> HubconvError:

@@ -9,16 +9,16 @@ MAX_LAYERS = 512
 _MAX_COUNT = 1 << 30
 
 
-class Settings:
+class ModelConfig:
     def __init__(self, values: object) -> None:
         given = values if isinstance(values, Mapping) else {}
         self.values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
 
-    def over(self, defaults: Mapping[str, Any]) -> "Settings":
-        return Settings({**defaults, **self.values})
+    def over(self, defaults: Mapping[str, Any]) -> "ModelConfig":
+        return ModelConfig({**defaults, **self.values})
 
-    def section(self, key: str) -> "Settings":
-        return Settings(self.values.get(key))
+    def section(self, key: str) -> "ModelConfig":
+        return ModelConfig(self.values.get(key))
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         value = self.values.get(key, default)

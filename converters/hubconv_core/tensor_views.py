@@ -151,6 +151,6 @@ def by_new_name(renamed: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 def covering_rows(elements: range, columns: int) -> tuple[range, slice]:
     """Gives the rows that these elements touch, and where the elements lie among those rows' own."""
-    rows = range(elements.start // columns, -(-elements.stop // columns))
+    rows = range(elements.start // columns, (elements.stop + columns - 1) // columns)
     start = elements.start - rows.start * columns
     return rows, slice(start, start + len(elements))

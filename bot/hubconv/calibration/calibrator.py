@@ -10,12 +10,12 @@ import torch
 
 from hubconv.api.convert import convert
 from hubconv.calibration import evidence, files
-from hubconv.calibration.fitting import quantize
 from hubconv.calibration.measuring import Measurement
 from hubconv.calibration.prompts import prompts_for
 from hubconv.calibration.request import CalibrationRequest
 from hubconv.calibration.simulation.checkpoint import Backbone, packed_state, unsaved_buffers
 from hubconv.calibration.simulation.numerics import Stored
+from hubconv.calibration.simulation.quantizing import quantize_model
 from hubconv.calibration.simulation.rebuilding import config_of
 from hubconv.calibration.subjects import (
     LANGUAGE_MODEL,
@@ -33,12 +33,14 @@ from hubconv.job.sources import Access, open_source
 from hubconv.output.staging import scratch_folder
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, UsageError, some_of
-from hubconv_core.formats.calibration import PICTURE, CalibrationRecord, difference_from
+from hubconv_core.formats.calibration_file import PICTURE, CalibrationRecord, difference_from
 from hubconv_core.globs import Globs
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part, refuse_quantized
+from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.tables.schemes import SCHEMES
 
+_USUAL_BACKBONES = ("unet", "transformer")
 _RECORDED = {
     "alpha",
     "lowrank",
@@ -56,7 +58,7 @@ class _AllCalled(HubconvError):
     """Stops a run that was needed only for its first calls."""
 
 
-class CalibrationJob:
+class Calibrator:
     """One calibration. Making it checks all that can be checked without loading the model."""
 
     def __init__(self, request: CalibrationRequest, access: Access, progress: OnProgress | None) -> None:
@@ -64,9 +66,8 @@ class CalibrationJob:
         self._access = access
         self._progress = progress
         self._device = choose_device(request.device)
-        self._source = open_source(
-            Selection.of(source=request.location, revision=request.revision, loader="diffusers"), access
-        )
+        selection = Selection.of(source=request.location, revision=request.revision)
+        self._source = open_source(selection, access, SourceForm.PIPELINE)
         self._is_pipeline = self._source.model.is_pipeline
         self._restored = files.restore(request.restore_from) if request.restore_from else None
         self._parts = self._backbones()
@@ -76,45 +77,53 @@ class CalibrationJob:
         self._notes: list[str] = []
 
     def _backbones(self) -> dict[str, Part]:
-        model = self._source.model
+        """Chooses the parts to quantize, by the names that the calibration gives them."""
         request = self._request
-        if not self._is_pipeline and (not model.parts[0].is_transformers or model.parts[0].folder):
+        available = self._components()
+        if self._restored:
+            names = list(self._restored[0].components)
+        else:
+            usual_first = [name for name in (*_USUAL_BACKBONES, *available) if name in available]
+            names = list(request.backbone) or usual_first[:1]
+        given_dtypes = [name for name in request.dtypes if name != "default" and self._is_pipeline]
+        if unknown := [name for name in (*names, *given_dtypes) if name not in available]:
+            raise UsageError(
+                f"{self._source.model.name} has no component {unknown[0][:100]}.",
+                f"Choose among: {some_of(available, 12)}.",
+            )
+        parts = {name: available[name] for name in names}
+        for name, part in parts.items():
+            refuse_quantized(part)
+            self._check_restored_fits(name, part)
+        tensor_names = [name for part in parts.values() for name in part.checkpoint.tensors]
+        for pattern in request.keep:
+            if not any(map(Globs([pattern]).match, tensor_names)):
+                raise HubconvError(
+                    Phrase("--keep={} matches no layer.", pattern), "`hubconv inspect --tensors` lists them."
+                )
+        return parts
+
+    def _components(self) -> dict[str, Part]:
+        model = self._source.model
+        if self._is_pipeline:
+            return {part.folder: part for part in model.parts}
+        if not model.parts[0].is_transformers or model.parts[0].folder:
             raise HubconvError(
                 "Calibrating runs the model, so it needs a whole diffusers pipeline or a transformers "
                 f"language model, and {model.name} is neither.",
                 "Give the repo that has model_index.json or config.json.",
             )
-        available = (
-            {part.folder: part for part in model.parts}
-            if self._is_pipeline
-            else {LANGUAGE_MODEL: model.parts[0]}
-        )
-        usual = next((name for name in ("unet", "transformer") if name in available), next(iter(available)))
-        names = list(self._restored[0].components) if self._restored else request.backbone or [usual]
-        typed = [name for name in request.dtypes if name != "default" and self._is_pipeline]
-        if unknown := [name for name in (*names, *typed) if name not in available]:
-            raise UsageError(
-                f"{model.name} has no component {unknown[0][:100]}.",
-                f"Choose among: {some_of(available, 12)}.",
+        return {LANGUAGE_MODEL: model.parts[0]}
+
+    def _check_restored_fits(self, name: str, part: Part) -> None:
+        if not self._restored:
+            return
+        record, _ = self._restored
+        if difference := difference_from(record.components[name], part.checkpoint):
+            raise HubconvError(
+                f"{self._request.restore_from} was made from another model: {difference}.",
+                "Calibrate this one.",
             )
-        for name in names:
-            refuse_quantized(available[name])
-            if self._restored and (
-                difference := difference_from(self._restored[0].components[name], available[name].checkpoint)
-            ):
-                raise HubconvError(
-                    f"{request.restore_from} was made from another model: {difference}.",
-                    "Calibrate this one.",
-                )
-        for pattern in request.keep:
-            if not any(
-                any(map(Globs([pattern]).match, available[name].checkpoint.tensors)) for name in names
-            ):
-                raise HubconvError(
-                    Phrase("--keep={} matches no layer.", pattern),
-                    "`hubconv inspect --tensors` lists them.",
-                )
-        return {name: available[name] for name in names}
 
     @torch.no_grad()
     def run(self) -> CalibrationResult:
@@ -122,34 +131,16 @@ class CalibrationJob:
         subject = self._load()
         backbones = {name: subject.backbone(name) for name in self._parts}
         record, tensors = self._restored or self._measure(subject)
-        has_convolutions = any(
-            len(layer.shape) == 4 for own in record.components.values() for layer in own.layers.values()
-        )
-        self._notes += request.idle_notes(
-            is_pipeline=self._is_pipeline, has_convolutions=has_convolutions, on_cpu=self._device == "cpu"
-        )
-        if (dtype := record.settings.get("model_dtype", request.model_dtype)) != request.model_dtype:
-            self._notes.append(
-                f"It was calibrated in {dtype}. For the same outputs, give that to --model-dtype."
-            )
+        self._note_idle_options(record)
         expected = [] if self._restored else self._outputs(subject, "judging the original")
         buffers = {name: unsaved_buffers(backbones[name]) for name in self._places.checkpoints}
         originals = {
             name: backbones[name].state_dict() for name in self._places.checkpoints if not request.compress
         }
         for name, backbone in backbones.items():
-            quantize(backbone, name, record, tensors, compress=request.compress)
+            quantize_model(backbone, name, record, tensors, compress=request.compress)
         if expected:
-            found = self._outputs(subject, "judging the result")
-            record = record.model_copy(
-                update={
-                    "evidence": (evidence.psnr if self._is_pipeline else evidence.divergence)(expected, found)
-                }
-            )
-            if self._is_pipeline:
-                tensors[PICTURE] = torch.frombuffer(
-                    bytearray(evidence.side_by_side(expected, found)), dtype=torch.uint8
-                )
+            record = self._judged(record, tensors, expected, self._outputs(subject, "judging the result"))
         # First, so that an export that fails can be repeated with --restore-from.
         if self._places.calibration:
             files.write_whole(self._places.calibration, partial(files.save_calibration, record, tensors))
@@ -176,6 +167,35 @@ class CalibrationJob:
             onnx=self._export_onnx(subject) if request.onnx_dir else [],
             notes=self._notes,
         )
+
+    def _note_idle_options(self, record: CalibrationRecord) -> None:
+        request = self._request
+        layers = (layer for component in record.components.values() for layer in component.layers.values())
+        self._notes += request.idle_notes(
+            is_pipeline=self._is_pipeline,
+            has_convolutions=any(len(layer.shape) == 4 for layer in layers),
+            on_cpu=self._device == "cpu",
+        )
+        dtype = record.settings.get("model_dtype", request.model_dtype)
+        if dtype != request.model_dtype:
+            self._notes.append(
+                f"It was calibrated in {dtype}. For the same outputs, give that to --model-dtype."
+            )
+
+    def _judged(
+        self,
+        record: CalibrationRecord,
+        tensors: Stored,
+        expected: Sequence[torch.Tensor],
+        found: Sequence[torch.Tensor],
+    ) -> CalibrationRecord:
+        """Gives the record with its evidence. A pipeline's pictures are added to `tensors`."""
+        if not self._is_pipeline:
+            return record.model_copy(update={"evidence": evidence.divergence(expected, found)})
+        record = record.model_copy(update={"evidence": evidence.psnr(expected, found)})
+        picture = evidence.side_by_side(expected, found)
+        tensors[PICTURE] = torch.frombuffer(bytearray(picture), dtype=torch.uint8)
+        return record
 
     def _load(self) -> Subject:
         source = self._source
@@ -214,7 +234,7 @@ class CalibrationJob:
             source=self._source.name,
             format=request.format,
             algorithm=request.quant_algo,
-            block_size=request.block_size if request.format == "fp4" else 16,
+            block_size=request.block_size if request.rules.has_blocks else 16,
             components={name: component for name, (component, _) in fitted.items()},
             settings={**request.model_dump(include=_RECORDED), "prompts": len(self._prompts)},
         )
@@ -222,7 +242,7 @@ class CalibrationJob:
 
     def _outputs(self, subject: Subject, stage: str) -> list[torch.Tensor]:
         report = reporter(stage, self._progress, self._access.cancel, "prompts")
-        outputs = list[torch.Tensor]()
+        outputs: list[torch.Tensor] = []
         with explaining(stage):
             for prompt in self._held_out:
                 outputs.append(subject.output(prompt, self._request.seed + len(outputs)))
@@ -234,8 +254,10 @@ class CalibrationJob:
         snapshot = self._source.snapshot
         location = self._source.record.pinned if snapshot and not snapshot.offline else request.location
         with scratch_folder() as scratch:
-            if (path := self._places.calibration) is None:
-                files.save_calibration(record, tensors, path := scratch / "calibration.safetensors")
+            path = self._places.calibration
+            if path is None:
+                path = scratch / "calibration.safetensors"
+                files.save_calibration(record, tensors, path)
             result = convert(
                 str(location),
                 next(name for name, scheme in SCHEMES.items() if scheme.calibrated_as == record.format),

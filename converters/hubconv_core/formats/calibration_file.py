@@ -1,5 +1,6 @@
 """The calibration file: what running a model on prompts found out. See docs/calibration.md."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -20,8 +21,6 @@ Format = Literal["int8", "fp8", "fp4"]
 Algorithm = Literal["max", "smoothquant", "svdquant"]
 CollectMethod = Literal["default", "global_min", "min-max", "min-mean", "mean-max"]
 BlockSize = Literal[16, 32, 64, 128]
-# What a tensor's largest magnitude is divided by to give its scale.
-RANGES: dict[Format, int] = {"int8": 127, "fp8": 448, "fp4": 6 * 448}
 SMOOTHING = "pre_quant_scale"
 UP = "svdquant_lora_b"
 DOWN = "svdquant_lora_a"
@@ -32,19 +31,40 @@ _MAX_REMOTE_SAMPLES = 24
 Peak = Annotated[float, Field(ge=0, lt=1e38)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class FormatRules:
+    """What sets one of the formats that can be calibrated apart."""
+
+    # A tensor's largest magnitude is divided by this to give its scale.
+    range: int
+    # Whether each short block has a scale of its own, below one overall scale that fused layers share.
+    has_blocks: bool = False
+    # Whether `--collect-method` decides the input scale of a Conv2d.
+    collects_by_step: bool = False
+    # The options of `hubconv calibrate` that Model-Optimizer refuses with it.
+    refuses: tuple[str, ...] = ()
+
+
+FORMAT_RULES: dict[Format, FormatRules] = {
+    "int8": FormatRules(range=127, collects_by_step=True, refuses=("quantize-mha", "compress")),
+    "fp8": FormatRules(range=448, refuses=("collect-method",)),
+    "fp4": FormatRules(range=6 * 448, has_blocks=True),
+}
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 def _one_by_one(kind: type[BaseModel]) -> BeforeValidator:
     """Validates a map up to its first fault. pydantic would collect all, and a hostile file has millions."""
-    return BeforeValidator(
-        lambda given: (
-            {key: kind.model_validate(value) for key, value in given.items()}
-            if isinstance(given, dict)
-            else given
-        )
-    )
+
+    def validate(given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {key: kind.model_validate(value) for key, value in given.items()}
+
+    return BeforeValidator(validate)
 
 
 class Layer(_Strict):
@@ -53,7 +73,7 @@ class Layer(_Strict):
     input_peak: Peak
     # Layers that loaders fuse have one group, and share their smoothing and overall fp4 scale.
     group: str
-    # Its first weights, to tell the model by.
+    # Its first weights, by which a calibration of another model is recognised.
     sample: Annotated[tuple[float, ...], FailFast()]
 
 
@@ -102,10 +122,10 @@ class Calibration:
         shape = self.record.components[component].layers[layer].shape
         rank = found[DOWN].shape[:1] if DOWN in found else ()
         expected = {SMOOTHING: shape[1:], UP: (*shape[:1], *rank), DOWN: (*rank, *shape[1:])}
-        if (UP in found) != (DOWN in found) or any(
-            len(shape) != 2 or tensor.shape != expected[kind] or tensor.dtype not in FULL_PRECISION
-            for kind, tensor in found.items()
-        ):
+        has_lone_factor = (UP in found) != (DOWN in found)
+        is_misshapen = any(len(shape) != 2 or each.shape != expected[kind] for kind, each in found.items())
+        is_quantized = any(each.dtype not in FULL_PRECISION for each in found.values())
+        if has_lone_factor or is_misshapen or is_quantized:
             raise InvalidFile(f"{self.name} has tensors that do not fit {layer}.", "Calibrate again.")
         return found
 
@@ -148,11 +168,16 @@ def difference_from(component: Component, checkpoint: Checkpoint) -> str | None:
             return f"the source has no full-precision {name} of shape {list(layer.shape)}"
         weights[name] = weight
     is_remote = any(weight.extent.blob.remote for weight in weights.values())
-    for name in list(weights)[:: -(-len(weights) // _MAX_REMOTE_SAMPLES) if is_remote else 1]:
-        found = sample_of(weights[name])
-        expected = np.array(component.layers[name].sample)
-        if found.shape != expected.shape or not np.linalg.norm(
-            found - expected
-        ) <= _SAME_WEIGHTS * np.linalg.norm(expected):
+    # Each sample from the Hub costs a request.
+    stride = math.ceil(len(weights) / _MAX_REMOTE_SAMPLES) if is_remote else 1
+    for name in list(weights)[::stride]:
+        if not _is_close(sample_of(weights[name]), component.layers[name].sample):
             return f"{name} has other weights"
     return None
+
+
+def _is_close(found: Floats, sample: tuple[float, ...]) -> bool:
+    expected = np.array(sample)
+    if found.shape != expected.shape:
+        return False
+    return bool(np.linalg.norm(found - expected) <= _SAME_WEIGHTS * np.linalg.norm(expected))

@@ -17,8 +17,9 @@ from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.weight_sets import MAX_INDEX_BYTES, MAX_TENSORS, set_name
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import TARGETS, Container
+from hubconv_core.tables.targets import TARGETS
 from hubconv_core.transforms.dequantize import QUANTIZATION_METADATA
 
 
