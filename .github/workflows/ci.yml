@@ -51,4 +51,5 @@ jobs:
         shell: bash
         # These need no outside program.
         run: >-
-          bash tests/run tests/test_{bad_input,card,encoding,files_as_saved,gguf_kernels,hub_reading,png,push,verify}.py
+          bash tests/run --quick tests/converters/{engine,kernels,source} tests/converters/formats/test_{bad_input,png}.py
+          tests/converters/verifier/test_verify.py tests/bot/{card,hub} tests/bot/publishing/test_push.py

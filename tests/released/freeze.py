@@ -24,8 +24,8 @@ from hubconv_core.tables.targets import TARGETS  # noqa: E402
 from tests.released import golden, sources, surface  # noqa: E402
 from tests.released.sources import FROZEN  # noqa: E402
 from tests.support import diffusers_models, files, lfm2_audio, llama_cpp, transformers_models  # noqa: E402
+from tests.support.language_models import CASES, WIDE  # noqa: E402
 from tests.support.space import running_space  # noqa: E402
-from tests.test_gguf_language_models import CASES, WIDE  # noqa: E402
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "tie_word_embeddings": True}
 

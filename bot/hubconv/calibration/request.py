@@ -170,7 +170,7 @@ class CalibrationRequest(CheckedOptions):
                 working = [format for format, rules in FORMAT_RULES.items() if option not in rules.refuses]
                 raise UsageError(
                     Phrase("{} is not for {}.", Setting(option), self.format),
-                    Phrase("Leave it out, or use --format={} or {}.", working[0], " or ".join(working[1:])),
+                    Phrase("Leave it out, or use --format={}.", working[0]),
                 )
         if self.collect_method != "default" and not self.collected_steps:
             raise UsageError(

@@ -6,7 +6,11 @@ import subprocess
 import sys
 import uuid
 
+import pytest
+
 from tests.support.files import cli, llama_folder
+
+pytestmark = pytest.mark.network
 
 TOKEN = os.environ.get("HUBCONV_TEST_TOKEN")
 # Opt-in: it needs an account, and it creates and deletes a private repo there.

@@ -14,7 +14,10 @@ import hubconv_core
 from tests.support.files import cli, contents, llama_folder, write
 
 COMMAND = [sys.executable, "-m", "hubconv", "convert", "source", "--to", "fp8", "-o", "out"]
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs a shell and /dev/full.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="It needs a shell and /dev/full."),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ from tests.support.files import blocks, llama_folder, ltx2, randn, save
 from tests.support.programs import program, wait_until
 from tests.support.space import Gate, running_space
 
+pytestmark = pytest.mark.browser
+
 expect.set_options(timeout=60_000)
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 

@@ -31,6 +31,8 @@ from tests.support.files import (
 )
 from tests.support.pipelines import generate, load_pipeline, quick, save_pipeline
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["a red door", "two boats", "rain", "a café at night"]
 
 

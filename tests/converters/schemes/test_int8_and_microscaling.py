@@ -87,6 +87,7 @@ def test_mxfp8_and_int8_have_comfy_kitchens_bytes():
             assert same_bytes(load_all(target)[f"{BLOCK}x.{name}"].view(expected.dtype), expected)
 
 
+@pytest.mark.slow
 def test_without_the_search_nvfp4_is_model_optimizers():
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 

@@ -210,6 +210,7 @@ def busy_workers(session):
     return [int(line.split()[0]) for line in listing.splitlines() if "ray::_run_in" in line]
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_hashes_also_when_workers_are_killed(hub, upstream, cluster):
     address, session, logs = cluster
     write("jobs.yaml", JOBS)
@@ -231,6 +232,7 @@ def test_ray_gives_the_same_hashes_also_when_workers_are_killed(hub, upstream, c
     assert not [name for name, data in contents(logs).items() if ALICE.encode() in data]
 
 
+@pytest.mark.slow
 def test_four_gguf_types_share_one_folder_on_ray(hub, cluster):
     save_model("tiny", "llama")
     hub.add("lab/tiny", Path("tiny"))
@@ -245,6 +247,7 @@ def test_four_gguf_types_share_one_folder_on_ray(hub, cluster):
     assert (verified.problems, verified.files) == ([], 4)
 
 
+@pytest.mark.slow
 def test_a_local_cluster_brings_its_own_settings_and_jobs_keep_the_real_home(upstream, ray_home, watched):
     write("jobs.yaml", "jobs: [{source: lab/model, to: fp8, output: ~/out}]")
     assert batch("--ray", "local").statuses == ["converted"]

@@ -1,4 +1,4 @@
-"""Whatever is done to a file, hubconv either works or gives its own error, and writes only where it is told.
+"""Whatever is done to a file, hubconv gives an error or a sound result, and writes only where it is told.
 
 The runs are seeded and short. `FUZZ_ROUNDS=5000` makes them long.
 """
@@ -10,19 +10,73 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 import hubconv
 from hubconv.batch.jobs_file import read_jobs
+from hubconv.job.request import Request
 from tests.support import lfm2_audio
-from tests.support.files import llama_folder, load_all, ltx2, randn, save, save_shards, write
-from tests.support.llama_cpp import save_model
+from tests.support.files import (
+    assert_same_tensors,
+    llama_folder,
+    load_all,
+    ltx2,
+    randn,
+    save,
+    save_shards,
+    write,
+)
+from tests.support.llama_cpp import save_model, tensors_of
 from tests.support.mutations import with_damaged_bytes, with_damaged_header, with_damaged_value
 
+pytestmark = pytest.mark.slow
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
 
 
 def convert(source, to, **options):
-    return partial(hubconv.convert, source, to, output="work/out", **options)
+    """Gives a function that converts, and checks the output if there is one."""
+
+    def use():
+        result = hubconv.convert(source, to, output="work/out", **options)
+        if options.get("dry_run"):
+            return
+        for output in result.outputs:
+            check_sound(output, source, options.get("lora", ()))
+
+    return use
+
+
+def check_sound(output, source, lora):
+    """Each file opens in its own library, and the values are those of the source as it is now."""
+    for file in output.files:
+        path = output.path / file.path
+        if path.suffix == ".gguf":
+            assert tensors_of(path)
+        elif path.suffix == ".safetensors":
+            assert load_file(path)
+    try:
+        result = hubconv.verify(output.path, source, lora=lora)
+    except hubconv.HubconvError as error:
+        pytest.fail(f"The output cannot be verified: {error}")
+    assert result.compared
+    # A damaged number can be a valid, huge one, which leaves no precision for the rest. The user is told.
+    if any("Test the model" in note for note in output.notes):
+        assert all("which its format does not explain" in problem for problem in result.problems)
+    else:
+        assert result.problems == []
+
+
+def with_the_same_tensors(use):
+    """For a file whose damage is either noticed, or lies in a part that decides no value."""
+    first = {}
+
+    def checked():
+        use()
+        tensors = load_all("work/out")
+        assert_same_tensors(tensors, first.setdefault("tensors", tensors))
+
+    return checked
 
 
 def safetensors():
@@ -51,12 +105,12 @@ def index():
 
 def png():
     hubconv.convert(save("in.safetensors", {"a": randn(8, 8), "b": randn(3)}), "png", output="in.png")
-    return Path("in.png"), convert("in.png", "safetensors")
+    return Path("in.png"), with_the_same_tensors(convert("in.png", "safetensors"))
 
 
 def png_manifest():
     hubconv.convert(save("in.safetensors", {"a": randn(8, 8), "b": randn(3)}), "png", output="source")
-    return next(Path("source").glob("*_png.json")), convert("source", "safetensors")
+    return next(Path("source").glob("*_png.json")), with_the_same_tensors(convert("source", "safetensors"))
 
 
 def gguf():
@@ -71,7 +125,7 @@ def receipt():
     def use():
         hubconv.verify("done", "source")
         shutil.copytree("done", "work/out")
-        hubconv.convert("source", "bf16", output="work/out", overwrite=True)
+        convert("source", "bf16", overwrite=True)()
 
     return Path("done/hubconv.json"), use
 
@@ -79,7 +133,13 @@ def receipt():
 def jobs():
     text = "defaults:\n  to: [fp8, bf16]\n  push: true\n"
     text += "jobs:\n  - source: a/b\n    keep: ['x*']\n  - {source: c/d, threads: 2}\n"
-    return write("jobs.yaml", text), partial(read_jobs, "jobs.yaml", dry_run=True)
+
+    def use():
+        for request in read_jobs("jobs.yaml", dry_run=True):
+            assert request.dry_run
+            assert Request.from_long_options(request.as_long_options()) == request
+
+    return write("jobs.yaml", text), use
 
 
 def language_model_file(model_type, name, to="gguf", **settings):
@@ -131,7 +191,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_damage_is_an_error_or_harmless(case):
+def test_damage_gives_an_error_or_a_sound_result(case):
     path, use = CASES[case]()
     intact, before, refusals = path.read_bytes(), set(Path().rglob("*")), 0
     by_value = {".json": with_damaged_value, ".safetensors": with_damaged_header}.get(path.suffix)
@@ -147,9 +207,12 @@ def test_damage_is_an_error_or_harmless(case):
         )
         try:
             use()
+            if path.suffix == ".safetensors":
+                # What the library refuses must not have been converted.
+                safe_open(path, "pt")
         except hubconv.HubconvError:
             refusals += 1
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             error.add_note(f"Seed {seed}")
             raise
     assert refusals

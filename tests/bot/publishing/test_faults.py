@@ -184,6 +184,7 @@ def test_the_next_run_clears_the_scratch_files_of_a_killed_one(hub, scratch):
     assert is_whole(hub, "push")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xet", [False, True], ids=["lfs", "xet"])
 class TestBothUploadRoutes:
     @pytest.fixture(autouse=True)

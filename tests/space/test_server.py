@@ -23,6 +23,8 @@ from tests.support.files import blocks, contents, llama_folder, save, write
 from tests.support.programs import ROOT, free_port, wait_until, web_server
 from tests.support.space import Gate, running_space
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def space(_server, tmp_path_factory):
@@ -158,6 +160,7 @@ def test_downloads_expire_and_the_oldest_make_room(tmp_path):
     wait_until(lambda: not contents(downloads.folder))
 
 
+@pytest.mark.network
 def test_the_deployed_folder_starts_by_itself_from_its_requirements(hub, upstream, real_environment):
     deploy = [sys.executable, ROOT / "space/deploy.py", "hubconv"]
     subprocess.run(deploy, env={**os.environ, "HF_TOKEN": ALICE}, check=True)

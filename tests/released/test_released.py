@@ -39,6 +39,7 @@ def test_every_target_has_a_golden_hash():
     assert {case.split()[2] for case in golden.expected()} >= TARGETS.keys()
 
 
+@pytest.mark.slow
 def test_nothing_public_is_gone_or_changed(hub, tmp_path):
     with running_space(hub, tmp_path) as space:
         today = set(surface.everything(space.url))
@@ -62,6 +63,14 @@ def test_the_jobs_file_finds_all_its_work_done(hub, released):
     assert contents("outputs") == before
     assert not hub.matching("/commit/")
     assert max(call.sent for call in hub.matching("GET /cdn/")) < 2000, "Only headers are read."
+
+
+def test_a_receipt_that_names_a_built_in_family_still_matches(released):
+    options = {"family": "llm", "output": "out"}
+    hubconv.convert("lab/small", "fp8", **options)
+    shutil.copy("receipts/fp8-with-the-llm-family.json", "out/hubconv.json")
+    (output,) = hubconv.convert("lab/small", "fp8", skip_done=True, **options).outputs
+    assert output.status == "up to date"
 
 
 def test_a_new_type_joins_a_released_folder(released):

@@ -17,6 +17,8 @@ from tests.support.files import cli, load_all, snippets
 from tests.support.llama_cpp import MIXED_TEXT, PROSE, run, tokenize, types_of
 from tests.support.programs import program
 
+pytestmark = pytest.mark.network
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -169,7 +169,7 @@ def test_prompts_as_people_save_them():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "fp8", "collect_method": "min-max"}, "only the default"),
+        ({"format": "fp8", "collect_method": "min-max"}, "--collect-method is not for fp8"),
         ({"quantize_mha": True}, "not for int8"),
         ({"compress": True}, "not for int8"),
         *(
@@ -192,6 +192,7 @@ def test_wrong_options_are_refused_before_anything_is_read(options, message, hub
     assert (hub.calls, contents(".")) == ([], {})
 
 
+@pytest.mark.slow
 def test_the_command_says_which_options_do_nothing_and_keeps_older_results():
     save_model("source", "llama")
     result = cli(
@@ -223,6 +224,7 @@ def test_the_command_says_which_options_do_nothing_and_keeps_older_results():
     assert contents(".") == before
 
 
+@pytest.mark.slow
 def test_onnxruntime_runs_a_language_model_with_half_precision_around_q_and_dq():
     save_model("source", "llama")
     (path,) = calibrate(onnx_dir="onnx", quantized_torch_ckpt_save_path="saved").onnx

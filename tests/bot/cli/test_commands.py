@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import hubconv
 from hubconv_core.tables.targets import TARGETS
 from tests.support.files import blocks, cli, llama_folder, randn, save, write
 
@@ -80,7 +81,8 @@ def test_help_lists_the_targets_and_imports_nothing_heavy():
     assert not modules & {"numpy", "numba", "huggingface_hub"}
 
 
-def test_a_conversion_never_imports_torch():
-    _, modules = imported_by("convert", llama_folder("source"), "--to", "fp8")
+def test_a_conversion_imports_nothing_that_it_does_not_need():
+    hubconv.convert(llama_folder("source"), "fp8", output="compiling-the-kernels")
+    _, modules = imported_by("convert", "source", "--to", "fp8")
     assert "numba" in modules
-    assert "torch" not in modules
+    assert not modules & {"torch", "gguf", "huggingface_hub", "scipy.linalg"}

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from hubconv_core.kernels.gguf import quantize
+from hubconv_core.tables.schemes import GGUF_SCHEMES
 
-K_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+BLOCK_TYPES = {dtype: scheme for dtype, scheme in GGUF_SCHEMES.items() if scheme.quantizes}
 
 
 def awkward_values():
@@ -31,7 +32,7 @@ def test_classic_types_equal_the_librarys_byte_for_byte(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", ["Q8_0", "Q5_1", "Q4_0", *K_TYPES])
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
 @pytest.mark.parametrize("rows", [1, 2, 513])
 def test_the_measured_error_is_that_of_the_decoded_bytes(dtype, rows):
     values = awkward_values()[:rows]
@@ -40,7 +41,7 @@ def test_the_measured_error_is_that_of_the_decoded_bytes(dtype, rows):
     assert signal == pytest.approx(np.sum(values.astype(float) ** 2), rel=1e-4)
 
 
-@pytest.mark.parametrize("dtype", K_TYPES)
+@pytest.mark.parametrize("dtype", [dtype for dtype, scheme in BLOCK_TYPES.items() if scheme.block == 256])
 def test_important_columns_come_out_better(dtype):
     generator = np.random.default_rng(0)
     values = generator.normal(size=(64, 768)).astype(np.float32)
@@ -52,3 +53,11 @@ def test_important_columns_come_out_better(dtype):
 
     assert weighted_error(importance) < 0.9 * weighted_error(None)
     assert weighted_error(importance * 0) == pytest.approx(weighted_error(None), rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+def test_the_table_has_the_librarys_block_sizes(dtype):
+    scheme = BLOCK_TYPES[dtype]
+    elements, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+    assert scheme.block == elements
+    assert 8 * len(scheme.tolerance.codes) == elements * scheme.tolerance.bits

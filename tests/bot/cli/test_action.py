@@ -56,6 +56,7 @@ def action(runner_temp):
     return run
 
 
+@pytest.mark.network
 def test_it_installs_without_torch(runner_temp):
     installed = {path.name for path in runner_temp.glob("hubconv/lib/*/site-packages/*")}
     assert "numba" in installed
@@ -64,8 +65,13 @@ def test_it_installs_without_torch(runner_temp):
 
 def test_every_option_is_an_input():
     assert ACTION["inputs"].keys() == {*(option.name for option in options_of(Request)), "job", "token"}
+    passed = {
+        f"INPUT_{name.upper().replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in ACTION["inputs"]
+    }
+    assert CONVERT["env"] == passed
 
 
+@pytest.mark.network
 def test_a_schedule_converts_only_when_the_source_has_changed(hub, upstream, action):
     write("numpy.py", "raise SystemExit('The workspace was imported.')")
     inputs = {"source": "lab/model", "to": "FP8", "push": "true", "pr": "false", "token": ALICE}
@@ -82,6 +88,7 @@ def test_a_schedule_converts_only_when_the_source_has_changed(hub, upstream, act
     assert f"[published]({first.outputs['url']})" in first.summary
 
 
+@pytest.mark.network
 class TestOidc:
     @pytest.fixture
     def publish(self, action):
@@ -114,6 +121,7 @@ class TestOidc:
         assert result.stderr.startswith("Error: Signing in with OIDC failed.")
 
 
+@pytest.mark.network
 def test_shell_characters_stay_text(upstream, action):
     hostile = "$(touch hit) `touch hit`; ' \" | & > * \\ --help"
     done = action(source="lab/model", to="fp16", output=hostile, keep="*.0.*\r\n\r\n*.1.*\n")
@@ -130,6 +138,7 @@ def test_shell_characters_stay_text(upstream, action):
     assert action(to="fp8").returncode == 2
 
 
+@pytest.mark.network
 def test_it_runs_each_entry_of_a_batch_matrix(hub, upstream, action):
     write(
         "jobs.yaml",

@@ -49,6 +49,7 @@ def test_fp8_computes_what_the_original_does(model_type):
     assert fp8_share_of_linears(language_model, load_all("out")) > 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", RECIPES)
 def test_kept_layers_load_under_the_loaders_own_names(model_type):
     first_block = (

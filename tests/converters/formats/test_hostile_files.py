@@ -7,6 +7,8 @@ import pytest
 from benchmarks.hostile_files import FILES, arguments_for
 from tests.support.files import cli
 
+pytestmark = pytest.mark.slow
+
 resource = pytest.importorskip("resource")
 _CAP = 700 << 20
 

@@ -107,6 +107,7 @@ def test_a_duplicate_that_someone_added_a_file_to_stays_open(hub, tiny):
     assert open_numbers(tiny) == [1, 2]
 
 
+@pytest.mark.slow
 def test_fifteen_pushes_to_one_repo(hub, tiny):
     names = [f"copy{number}.gguf" for number in range(15)]
     for name in names:
