@@ -131,7 +131,7 @@ class SourceOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Generic[File]):
-    """The options that change an output's bytes. Writers read them, and the receipt records them."""
+    """How the weights are converted. These change an output's bytes, so the receipt records them."""
 
     keep: tuple[str, ...] = declare(
         Kind.TEXTS, "Leave these tensors as they are.", metavar="GLOB", tidy=_tidy_globs
@@ -164,7 +164,7 @@ class Recipe(Generic[File]):
     )
     max_shard_size: int | None = declare(
         Kind.SIZE,
-        "The largest shard, such as 2GB or 500MiB. Default: 5GB, where the loader reads safetensors shards.",
+        "The largest shard, such as 2GB or 500MiB. Default: 5GB for safetensors, and no split for GGUF.",
         metavar="SIZE",
         makes_another_result=False,
     )

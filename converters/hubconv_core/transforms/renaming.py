@@ -1,4 +1,7 @@
-"""A family's table between diffusers' names and the original ones, which ComfyUI reads."""
+"""A family's table between diffusers' names and the original ones, which ComfyUI reads.
+
+The tables agree with the converters in loaders/single_file_utils.py of diffusers 0.43.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

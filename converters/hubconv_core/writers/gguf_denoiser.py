@@ -1,4 +1,8 @@
-"""A denoiser as GGUF, by the rules that ComfyUI-GGUF and diffusers share."""
+"""A denoiser as GGUF, by the rules that ComfyUI-GGUF and diffusers share.
+
+Which tensors stay wide, and which get finer types, follows tools/convert.py of city96/ComfyUI-GGUF and its
+tools/lcpp.patch for llama.cpp b3962.
+"""
 
 import re
 from collections.abc import Iterable

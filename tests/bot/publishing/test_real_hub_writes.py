@@ -1,4 +1,4 @@
-"""Publishes to the real Hub, for whoever sets HUBCONV_TEST_TOKEN to a write token. See docs/publishing.md."""
+"""Publishes to the real Hub, for whoever sets HUBCONV_TEST_TOKEN to a write token. See docs/support.md."""
 
 import json
 import os
