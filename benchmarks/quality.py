@@ -52,7 +52,7 @@ def quality(folder: Path, _rounds: int) -> None:
         (output,) = hubconv.convert(
             SMOLLM2, target, scale_search=search, output=folder / f"smol-{number}"
         ).outputs
-        name = target + " --no-scale-search" * (search is False)
+        name = f"{target} --no-scale-search" if search is False else target
         snr = -20 * math.log10(output.error.relative)
         print(
             f"| `{name}` | {output.weight_bytes / 1e6:.0f} | {snr:.2f} | "

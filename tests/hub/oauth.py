@@ -33,9 +33,8 @@ def authorize(hub, call):
     links = []
     for token, account in hub.accounts.items():
         answer = urlencode({"code": f"{token}:{call.query['nonce']}", "state": call.query["state"]})
-        links += [
-            f'<a href="{call.query["redirect_uri"]}&{answer}">Continue as {account.name}</a>'
-        ] * account.can_write
+        if account.can_write:
+            links.append(f'<a href="{call.query["redirect_uri"]}&{answer}">Continue as {account.name}</a>')
     return 200, {"Content-Type": "text/html"}, " ".join(links).encode()
 
 
@@ -55,7 +54,8 @@ def issue_token(hub, call):
     if call.headers.get("content-type") == "application/json":
         return _exchange(hub, call)
     token, nonce = dict(parse_qsl(call.body.decode()))["code"].split(":")
-    name, now = hub.accounts[token].name, int(time.time())
+    name = hub.accounts[token].name
+    now = int(time.time())
     claims = {"iss": hub.url, "aud": CLIENT_ID, "sub": name, "iat": now, "exp": now + 3600, "nonce": nonce}
     claims |= {"name": name, "preferred_username": name, "profile": "", "picture": ""}
     signed = ".".join(_encoded(json.dumps(part).encode()) for part in ({"alg": "HS256", "kid": "1"}, claims))

@@ -86,7 +86,8 @@ def _ranged(call, data, headers):
     if "range" not in call.headers:
         return 200, headers, data
     first, last = call.headers["range"].removeprefix("bytes=").split("-")
-    start, stop = int(first), min(int(last or len(data)) + 1, len(data))
+    start = int(first)
+    stop = min(int(last or len(data)) + 1, len(data))
     headers = {**headers, "Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}
     return 206, headers, memoryview(data)[start:stop]
 

@@ -15,7 +15,9 @@ from tests.hub import oauth, reading, writing, xet
 from tests.hub.state import Account, Refusal, Repo
 
 ROUTES = [*reading.ROUTES, *writing.ROUTES, *xet.ROUTES, *oauth.ROUTES]
-ALICE, ALICE_READ_ONLY, BOB = "hf_aliceSecretWrite", "hf_aliceSecretRead", "hf_bobSecretWrite"
+ALICE = "hf_aliceSecretWrite"
+ALICE_READ_ONLY = "hf_aliceSecretRead"
+BOB = "hf_bobSecretWrite"
 ACCOUNTS = {
     ALICE: Account("alice", orgs=("acme",)),
     ALICE_READ_ONLY: Account("alice", can_write=False),
@@ -65,8 +67,12 @@ class LoopbackHub:
         self.url, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
 
     def reset(self):
-        self.repos, self.objects, self.parts, self.xorbs = {}, {}, {}, {}
-        self.calls, self.faults = [], []
+        self.repos = {}
+        self.objects = {}
+        self.parts = {}
+        self.xorbs = {}
+        self.calls = []
+        self.faults = []
         self.page_size = 7
         self.latency = 0
         self.accounts = ACCOUNTS
@@ -155,7 +161,8 @@ class _Handler(BaseHTTPRequestHandler):
         return b"".join(pieces)
 
     def _serve(self):
-        hub, url = self.server.hub, urlsplit(self.path)
+        hub = self.server.hub
+        url = urlsplit(self.path)
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         headers = {name.lower(): value for name, value in self.headers.items()}
         call = Call(self.command, url.path, dict(parse_qsl(url.query)), headers, self._body(), token)
@@ -172,7 +179,8 @@ class _Handler(BaseHTTPRequestHandler):
                 raise Refusal(kind, f"Injected fault for {self.headers.get('Authorization')}")
             status, headers, body = hub.answer(call)
         except Refusal as refusal:
-            status, body = refusal.status, {"error": refusal.message, **refusal.body}
+            status = refusal.status
+            body = {"error": refusal.message, **refusal.body}
             headers = {"X-Error-Message": refusal.message, **(fault.headers if fault else {})}
             headers |= {"X-Error-Code": refusal.code} if refusal.code else {}
         if kind == "lose reply":
@@ -182,13 +190,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, call, status, headers, body, kind):
         if isinstance(body, dict | list):
-            headers, body = {**headers, "Content-Type": "application/json"}, json.dumps(body).encode()
+            headers = {**headers, "Content-Type": "application/json"}
+            body = json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if kind in ("cut", "stall"):
-            body, self.close_connection = body[: len(body) // 2], True
+            body = body[: len(body) // 2]
+            self.close_connection = True
         if self.command != "HEAD":
             call.sent = len(body)
             self.wfile.write(body)

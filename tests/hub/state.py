@@ -10,7 +10,10 @@ _serial = itertools.count()
 
 class Refusal(Exception):
     def __init__(self, status, message, code=None, **body):
-        self.status, self.message, self.code, self.body = status, message, code, body
+        self.status = status
+        self.message = message
+        self.code = code
+        self.body = body
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def create(hub, call):
     repo = Repo(f"{request['organization'] or call.account.name}/{request['name']}")
     if not call.account.can_write or not repo.owned_by(call.account):
         raise Refusal(403, "You don't have the rights to create a model under this namespace")
-    url = f"{hub.url}/{'spaces/' * (request.get('type') == 'space')}{repo.id}"
+    section = "spaces/" if request.get("type") == "space" else ""
+    url = f"{hub.url}/{section}{repo.id}"
     if repo.id in hub.repos:
         raise Refusal(409, "You already created this model repo", url=url)
     repo.private = request.get("visibility") == "private"
@@ -74,7 +75,8 @@ def preupload(hub, call, repo_id, revision):
     files = writable(hub, call, repo_id, revision).at(revision).files
     answers = []
     for file in call.json["files"]:
-        path, lfs = file["path"], is_lfs(file["path"], file["size"])
+        path = file["path"]
+        lfs = is_lfs(file["path"], file["size"])
         oid = path in files and (hub.sha256(files[path]) if lfs else git_oid(files[path]))
         mode = "lfs" if lfs else "regular"
         answers.append({"path": path, "uploadMode": mode, "shouldIgnore": False, "oid": oid or None})
@@ -117,7 +119,8 @@ def _store(hub, oid, data):
 def commit(hub, call, repo_id, revision):
     repo = writable(hub, call, repo_id, revision)
     header, *operations = (json.loads(line) for line in call.body.splitlines())
-    header, branch = header["value"], repo.branch(revision)
+    header = header["value"]
+    branch = repo.branch(revision)
     base = repo.at(header.get("parentCommit", revision))
     if base is not branch[-1] and not call.query.get("create_pr"):
         raise Refusal(412, "A commit has happened since. Please refresh and try again.")

@@ -9,7 +9,8 @@ from tests.hub.reading import MODEL
 from tests.hub.writing import writable
 
 _RECORD = 48
-_HAS_VERIFICATION, _HAS_SHA256 = 1 << 31, 1 << 30
+_HAS_VERIFICATION = 1 << 31
+_HAS_SHA256 = 1 << 30
 
 
 def write_token(hub, call, repo_id, revision):
@@ -21,19 +22,24 @@ def write_token(hub, call, repo_id, revision):
 
 def put_xorb(hub, call, name):
     """A run of chunks, each after an 8-byte header: version, stored size, compression, plain size."""
-    body, chunks, offset = call.body, [], 0
+    body = call.body
+    chunks = []
+    offset = 0
     while offset < len(body) and body[offset] == 0:
-        size, compression = int.from_bytes(body[offset + 1 : offset + 4], "little"), body[offset + 4]
+        size = int.from_bytes(body[offset + 1 : offset + 4], "little")
+        compression = body[offset + 4]
         data = body[offset + 8 : offset + 8 + size]
         data = lz4.frame.decompress(data) if compression else data
         chunks.append(_interleave(data) if compression == 2 else data)
         offset += 8 + size
-    hub.xorbs[name], call.body = chunks, b""
+    hub.xorbs[name] = chunks
+    call.body = b""
     return 200, {}, {"was_inserted": True}
 
 
 def _interleave(grouped):
-    plain, start = bytearray(len(grouped)), 0
+    plain = bytearray(len(grouped))
+    start = 0
     for lane in range(4):
         count = len(range(lane, len(grouped), 4))
         plain[lane::4] = grouped[start : start + count]
@@ -43,7 +49,8 @@ def _interleave(grouped):
 
 def put_shard(hub, call):
     """After its header, a shard lists each file as ranges of chunks, in 48-byte records."""
-    body, offset = call.body, _RECORD
+    body = call.body
+    offset = _RECORD
     while body[offset : offset + 32] != b"\xff" * 32:
         flags, count = struct.unpack_from("<II", body, offset + 32)
         chunks = []
@@ -52,7 +59,11 @@ def put_shard(hub, call):
             chunks += hub.xorbs["".join(f"{word:016x}" for word in words)][first:stop]
         data = b"".join(chunks)
         hub.objects[hub.sha256(data)] = data
-        offset += _RECORD * (1 + count + count * bool(flags & _HAS_VERIFICATION) + bool(flags & _HAS_SHA256))
+        offset += _RECORD * (1 + count)
+        if flags & _HAS_VERIFICATION:
+            offset += _RECORD * count
+        if flags & _HAS_SHA256:
+            offset += _RECORD
     return 200, {}, {"result": 1}
 
 

@@ -45,7 +45,8 @@ def _stored(name, dtype, count):
 
 
 def _safetensors(tensors):
-    header, data = {}, bytearray()
+    header = {}
+    data = bytearray()
     for name, (dtype, shape) in tensors.items():
         start = len(data)
         data += _stored(name, dtype, math.prod(shape))

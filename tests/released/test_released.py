@@ -81,7 +81,8 @@ def test_a_new_type_joins_a_released_folder(released):
 
 def test_the_picture_is_a_source(released):
     hubconv.convert("outputs/png", "fp32", output="out")
-    found, expected = load_all("out"), load_all("unknown")
+    found = load_all("out")
+    expected = load_all("unknown")
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[name].float(), expected[name].float()) for name in expected)
 

@@ -95,7 +95,8 @@ def test_paste_a_url_see_the_plan_convert_and_open_the_result(hub, upstream, vis
 
 @pytest.mark.parametrize("how", ["button", "closing the page"])
 def test_cancel_really_stops_the_work(hub, upstream, space, visit, how):
-    gate, page = Gate(hub), visit("bob")
+    gate = Gate(hub)
+    page = visit("bob")
     choose(page, "lab/model")
     status = convert(page)
     expect(status.get_by_role("progressbar").first).to_be_visible()

@@ -226,11 +226,10 @@ def joyai_transformer(width=64):
         for stream in ("img", "txt"):
             layers[f"{stream}_mod"] = nn.ParameterDict({"modulate_table": torch.randn(1, 6, width)})
             layers[f"{stream}_attn_qkv"] = nn.Linear(width, 3 * width)
-            layers[f"{stream}_attn_q_norm"], layers[f"{stream}_attn_k_norm"] = nn.RMSNorm(16), nn.RMSNorm(16)
-            layers[f"{stream}_attn_proj"], layers[f"{stream}_mlp"] = (
-                nn.Linear(width, width),
-                FeedForward(width),
-            )
+            layers[f"{stream}_attn_q_norm"] = nn.RMSNorm(16)
+            layers[f"{stream}_attn_k_norm"] = nn.RMSNorm(16)
+            layers[f"{stream}_attn_proj"] = nn.Linear(width, width)
+            layers[f"{stream}_mlp"] = FeedForward(width)
         return nn.ModuleDict(layers)
 
     return nn.ModuleDict(

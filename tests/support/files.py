@@ -35,7 +35,8 @@ def write(path, content):
 
 
 def save_shards(folder, tensors, count, stem="model"):
-    names, weight_map = list(tensors), {}
+    names = list(tensors)
+    weight_map = {}
     for number in range(count):
         file = f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
         save(Path(folder) / file, {name: tensors[name] for name in names[number::count]})

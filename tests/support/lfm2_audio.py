@@ -19,7 +19,8 @@ def _random(shapes):
 
 
 def encoder():
-    width, channels = ENCODER_WIDTH, 32
+    width = ENCODER_WIDTH
+    channels = 32
     layer = {
         f"norm_{name}": (width,) for name in ("feed_forward1", "feed_forward2", "conv", "self_att", "out")
     }

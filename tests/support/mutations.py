@@ -36,7 +36,8 @@ _VALUES = (
 def with_damaged_bytes(data, rng, within=None):
     data = bytearray(data)
     for _ in range(rng.choice((1, 1, 2, 5))):
-        place, kind = rng.randrange(min(within or len(data), len(data)) or 1), rng.random()
+        place = rng.randrange(min(within or len(data), len(data)) or 1)
+        kind = rng.random()
         if kind < 0.7:
             data[place : place + 1] = [rng.choice(_BYTES) if kind < 0.5 else rng.randrange(256)]
         elif kind < 0.8:
@@ -50,7 +51,8 @@ def with_damaged_bytes(data, rng, within=None):
 
 def with_damaged_value(text, rng):
     root = json.loads(text)
-    places, pending = [], [root]
+    places = []
+    pending = [root]
     while pending:
         parent = pending.pop()
         # A few of each level, so that one long list does not take all the damage.

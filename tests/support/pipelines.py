@@ -31,7 +31,8 @@ def _vae():
 
 
 def _flux():
-    transformer, t5 = build("flux")[0], hf.T5EncoderModel(hf.T5Config(d_model=32, **_T5))
+    transformer = build("flux")[0]
+    t5 = hf.T5EncoderModel(hf.T5Config(d_model=32, **_T5))
     encoders = _clip(hf.CLIPTextModel, 32), _tokenizer(), t5, _tokenizer()
     return d.FluxPipeline(d.FlowMatchEulerDiscreteScheduler(), _vae(), *encoders, transformer), {
         "max_sequence_length": 8

@@ -215,7 +215,8 @@ def test_ray_gives_the_same_hashes_also_when_workers_are_killed(hub, upstream, c
     address, session, logs = cluster
     write("jobs.yaml", JOBS)
     alone = batch()
-    expected, published = contents("out"), hub.repos.pop("alice/model-FP8").files
+    expected = contents("out")
+    published = hub.repos.pop("alice/model-FP8").files
     Path("out").rename("first")
     killed = []
 

@@ -86,7 +86,8 @@ def test_transformers_applies_the_input_scales(format, limit):
     loaded, report = AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
     assert not any(report.values())
     assert hubconv.verify("out", "source").problems == []
-    simulated, values = hubconv.load_quantized("saved"), torch.randn(9, 64).to(loaded.dtype)
+    simulated = hubconv.load_quantized("saved")
+    values = torch.randn(9, 64).to(loaded.dtype)
     output_of(loaded)
     layers = [model.model.layers[0].self_attn.q_proj for model in (loaded, simulated)]
     with torch.no_grad():
@@ -99,7 +100,8 @@ def test_transformers_applies_the_input_scales(format, limit):
 def test_filtered_layers_are_not_smoothed_and_other_loaders_refuse_smoothing():
     save_model("source", "llama")
     calibrate(quant_algo="smoothquant", keep="*.layers.0", hf_ckpt_dir="hf")
-    stored, source = load_all("hf"), load_all("source")
+    stored = load_all("hf")
+    source = load_all("source")
     assert all(same_bytes(tensor, source[name]) for name, tensor in stored.items() if ".layers.0." in name)
     assert same_bytes(*(stored[f"model.layers.1.self_attn.{name}_proj.pre_quant_scale"] for name in "qv"))
     refused("smoothing or low-rank", to="int8", loader="transformers", calibration=FILE)
@@ -121,7 +123,8 @@ def test_a_calibration_of_another_model_is_refused():
 def test_damaged_and_newer_files():
     save_model("source", "llama")
     calibrate(quant_algo="svdquant")
-    record, tensors = record_of(FILE), load_all(".", FILE)
+    record = record_of(FILE)
+    tensors = load_all(".", FILE)
     for change, kept, message in (
         ({"version": 2}, tensors, "newer hubconv"),
         ({"format": "fp3"}, tensors, "not a valid calibration"),

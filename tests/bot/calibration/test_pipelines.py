@@ -68,7 +68,8 @@ def test_with_max_scaling_the_export_is_model_optimizers(format):
     mtq.quantize(pipeline.transformer, config, run)
     mtq.disable_quantizer(pipeline.transformer, lambda name: "transformer_blocks" not in name)
     export_hf_checkpoint(pipeline.transformer, export_dir="theirs")
-    ours, theirs = load_all("ours/transformer"), load_all("theirs")
+    ours = load_all("ours/transformer")
+    theirs = load_all("theirs")
     assert sum(name.endswith("input_scale") for name in ours) == 20
     assert_same_tensors(ours, theirs)
     configs = [
@@ -136,7 +137,8 @@ def test_each_export_loads_back(name, options):
     assert Image.open(next(Path("hf").glob("hubconv-evidence-*.png"))).size == (32, 48)
     assert hubconv.verify("hf", "source").problems == []
 
-    model, original = hubconv.load_quantized("saved"), generate("source", arguments)
+    model = hubconv.load_quantized("saved")
+    original = generate("source", arguments)
     picture = generate("source", arguments, **{backbone: model})
     assert 0 < relative_error(picture, original) < 0.15
     from_folder = generate("hf", arguments, **{backbone: hubconv.load_quantized("hf")})
@@ -220,7 +222,8 @@ def test_collect_methods(method, whole, half):
 
 
 def test_collect_methods_change_only_convolutions():
-    arguments, scales = save_pipeline("sdxl", "source"), []
+    arguments = save_pipeline("sdxl", "source")
+    scales = []
     for method in ("default", "global_min"):
         hubconv.calibrate(
             "source",
@@ -251,7 +254,8 @@ def test_calibrate_once_then_convert_and_publish(hub, scratch):
     hubconv.convert(
         "lab/flux", "fp8", loader="comfyui", calibration="calibration.safetensors", output="comfy"
     )
-    stored, layer = load_all("comfy"), "model.diffusion_model.double_blocks.0.img_attn.qkv."
+    stored = load_all("comfy")
+    layer = "model.diffusion_model.double_blocks.0.img_attn.qkv."
     assert same_bytes(stored[f"{layer}input_scale"], plain["transformer_blocks.0.attn.to_q.input_scale"])
     assert json.loads(bytes(stored[f"{layer}comfy_quant"])) == {"format": "float8_e4m3fn"}
     assert hubconv.verify("comfy").problems == []

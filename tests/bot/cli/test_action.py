@@ -75,7 +75,8 @@ def test_every_option_is_an_input():
 def test_a_schedule_converts_only_when_the_source_has_changed(hub, upstream, action):
     write("numpy.py", "raise SystemExit('The workspace was imported.')")
     inputs = {"source": "lab/model", "to": "FP8", "push": "true", "pr": "false", "token": ALICE}
-    first, second = action(**inputs), action(**inputs)
+    first = action(**inputs)
+    second = action(**inputs)
     upstream.update({"notes.txt": b"new"})
     assert [run.outputs.get("changed") for run in (first, second, action(**inputs))] == [
         "true",

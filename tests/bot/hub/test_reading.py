@@ -25,7 +25,8 @@ def model(hub, monkeypatch):
 
 def same_as_local(folder, to="fp8"):
     hubconv.convert("source", to, output="local", overwrite=True)
-    found, expected = contents(folder), contents("local")
+    found = contents(folder)
+    expected = contents("local")
     return all(found[name] == expected[name] for name in expected.keys() - {"README.md", "hubconv.json"})
 
 

@@ -150,7 +150,8 @@ sys.addaudithook(watch)
 hubconv.convert("source", "safetensors", output="out", overwrite=True, max_shard_size=9000)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
-    left, fresh = contents("out"), contents("fresh")
+    left = contents("out")
+    fresh = contents("fresh")
     visible = {name: content for name, content in left.items() if not name.startswith(".")}
     assert visible.items() <= older.items() or visible.items() <= fresh.items()
     assert "hubconv.json" not in visible or visible in (older, fresh)

@@ -51,7 +51,8 @@ def test_two_runs_with_one_name_each_publish_their_own_weights(hub):
 
 @pytest.mark.parametrize("source", ["source", "lab/model"])
 def test_two_loras_with_one_name_are_told_apart(hub, upstream, source):
-    cats, dogs = llama_lora("cats/checkpoint-500", seed=1), llama_lora("dogs/checkpoint-500", seed=5)
+    cats = llama_lora("cats/checkpoint-500", seed=1)
+    dogs = llama_lora("dogs/checkpoint-500", seed=5)
     first = push(source, lora=cats, output="out")
     assert push(source, lora=cats, output="out").status == "up to date"
     for options in ({"output": "out", "repo": "dogs"}, {}):

@@ -128,7 +128,7 @@ def test_two_jobs_at_once_both_end_on_the_card(hub):
     ],
 )
 def test_lasting_faults(hub, scratch, pattern, kind, message):
-    hub.fail(pattern, kind, times=999, skip=2 * ("cdn" in pattern))
+    hub.fail(pattern, kind, times=999, skip=2 if "cdn" in pattern else 0)
     with failing(message) as caught:
         publish(max_shard_size=9000)
     assert ALICE not in str(caught.value)

@@ -57,7 +57,8 @@ def test_malformed_files(message, content):
 
 def test_no_damaged_header_passes_that_the_real_library_rejects():
     intact = save("intact.safetensors", {"a": randn(2, 3), "b": torch.arange(4)}, {"k": "v"}).read_bytes()
-    rng, verdicts = random.Random(0), set()
+    rng = random.Random(0)
+    verdicts = set()
     for _ in range(300):
         damaged = bytearray(intact)
         damaged[rng.randrange(len(intact) - 44)] = rng.choice(b'0123456789,"[]{}-. \xff')

@@ -193,7 +193,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_damage_gives_an_error_or_a_sound_result(case):
     path, use = CASES[case]()
-    intact, before, refusals = path.read_bytes(), set(Path().rglob("*")), 0
+    intact = path.read_bytes()
+    before = set(Path().rglob("*"))
+    refusals = 0
     by_value = {".json": with_damaged_value, ".safetensors": with_damaged_header}.get(path.suffix)
     use()
     for seed in range(ROUNDS):

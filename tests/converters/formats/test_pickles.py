@@ -50,7 +50,7 @@ def test_a_sharded_repo_with_tied_weights_streams_from_the_hub(hub, model_type):
     model = transformers_models.build(model_type, tie_word_embeddings=True, vocab_size=4000)
     model.config.save_pretrained("source")
     state = model.state_dict()
-    shard_of = {name: f"pytorch_model-0000{1 + ('.1.' in name)}-of-00002.bin" for name in state}
+    shard_of = {name: f"pytorch_model-0000{2 if '.1.' in name else 1}-of-00002.bin" for name in state}
     for file in set(shard_of.values()):
         pickled(f"source/{file}", {name: t for name, t in state.items() if shard_of[name] == file})
     repo = hub.add("lab/old", write("source/pytorch_model.bin.index.json", {"weight_map": shard_of}).parent)

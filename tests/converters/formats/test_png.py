@@ -137,12 +137,10 @@ def test_a_lossless_copy_works_with_its_manifest_and_not_without():
 
 def test_damage_anywhere_is_an_error_or_harmless():
     hubconv.convert(save("in.safetensors", blocks(width=8)), "png", output="x.png")
-    intact, expected, rng, errors = (
-        Path("x.png").read_bytes(),
-        {n: t.clone() for n, t in back("x.png").items()},
-        random.Random(0),
-        0,
-    )
+    intact = Path("x.png").read_bytes()
+    expected = {n: t.clone() for n, t in back("x.png").items()}
+    rng = random.Random(0)
+    errors = 0
     for _ in range(150):
         damaged = bytearray(intact[: rng.choice([len(intact), rng.randrange(1, len(intact))])])
         damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)

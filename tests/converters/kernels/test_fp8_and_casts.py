@@ -53,7 +53,8 @@ def test_every_value_encodes_as_torch_does_after_a_clamp(fp8_type, mantissa_bits
         else every_value({"BF16": torch.bfloat16, "F16": torch.float16}[dtype])
     )
     largest = torch.finfo(fp8_type).max
-    scales, codes = np.array([scale], np.float32), np.empty((1, len(values)), np.uint8)
+    scales = np.array([scale], np.float32)
+    codes = np.empty((1, len(values)), np.uint8)
     typed = scalars.elements(values.view(torch.uint8).numpy(), dtype).reshape(1, -1)
     _, signal, _ = fp8.encode(typed, scales, codes, mantissa_bits, largest)
     expected = (values.float() / torch.from_numpy(scales)).clamp(-largest, largest)

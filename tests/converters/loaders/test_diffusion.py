@@ -111,7 +111,8 @@ def test_comfyui_is_refused_names_that_it_would_remap_without_their_scales():
 
 
 def test_a_joyai_layout_loads_strictly_under_the_name_that_its_loader_wants():
-    model, loaded = joyai_transformer().bfloat16(), joyai_transformer().bfloat16()
+    model = joyai_transformer().bfloat16()
+    loaded = joyai_transformer().bfloat16()
     save("source/transformer/transformer.safetensors", model.state_dict())
     save("source/vae/Wan2.1_VAE.safetensors", {"conv.weight": files.randn(8, 8, 3, 3)})
     files.llama_folder("source/JoyAI-Image-Und")

@@ -52,7 +52,8 @@ def test_diffusers_runs_them(family):
         .eval()
     )
     model.save_pretrained("source")
-    expected, errors = diffusers_models.output_of(model, inputs), []
+    expected = diffusers_models.output_of(model, inputs)
+    errors = []
     for dtype, limit in {"f16": 0.0003, "q8_0": 0.005, "q6_k": 0.013, "q4_k_s": 0.055, "q4_0": 0.094}.items():
         path = to_gguf("source", dtype, loader="diffusers")
         stored = tensors_of(path).values()
@@ -106,7 +107,7 @@ def test_mixes_fallbacks_and_overrides():
     }
     save(
         "in.safetensors",
-        {f"model.diffusion_model.{name}" * ("vae" not in name) or name: t for name, t in source.items()},
+        {name if "vae" in name else f"model.diffusion_model.{name}": t for name, t in source.items()},
     )
     types = types_of(
         to_gguf("in.safetensors", "Q4-K-M", tensor_type=["*.ff.net.0.proj=q2_k", "*0.ff.*=q8_0"])
@@ -157,7 +158,8 @@ def test_what_gguf_refuses():
 
 def language_model(path, **options):
     """A tiny Llama as llama.cpp's converter would write it."""
-    writer, generator = gguf.GGUFWriter(path, "llama", **options), np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    generator = np.random.default_rng(0)
     sizes = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
     for key, value in {**sizes, "attention.head_count": 4, "attention.head_count_kv": 4}.items():
         writer.add_uint32(f"llama.{key}", value)
@@ -211,10 +213,8 @@ def test_a_denoisers_gguf_becomes_safetensors_again():
 
 def test_verify_finds_a_damaged_block():
     to_gguf(save("in.safetensors", ltx2(256)), "q4_k_s")
-    data, offset = (
-        bytearray(Path("out.gguf").read_bytes()),
-        tensors_of("out.gguf")[f"{BLOCK}attn1.to_q.weight"].data_offset,
-    )
+    data = bytearray(Path("out.gguf").read_bytes())
+    offset = tensors_of("out.gguf")[f"{BLOCK}attn1.to_q.weight"].data_offset
     data[offset + 1] ^= 4
     write("out.gguf", bytes(data))
     assert any(
@@ -223,11 +223,9 @@ def test_verify_finds_a_damaged_block():
 
 
 def test_a_damaged_header_is_an_error_or_still_a_gguf():
-    intact, rng, errors = (
-        Path(to_gguf(save("in.safetensors", ltx2(32)), "q8_0")).read_bytes(),
-        random.Random(0),
-        0,
-    )
+    intact = Path(to_gguf(save("in.safetensors", ltx2(32)), "q8_0")).read_bytes()
+    rng = random.Random(0)
+    errors = 0
     for _ in range(300):
         damaged = bytearray(intact[: rng.choice([len(intact), len(intact), rng.randrange(1, len(intact))])])
         damaged[rng.randrange(min(700, len(damaged)))] = rng.choice([0, 1, 9, 255])

@@ -76,7 +76,10 @@ def test_k_quants_err_no_more_than_ggmls_on_real_weights(outputs, dtype):
         "layers.29.mlp.up_proj",
     ):
         values = tensors[f"model.{name}.weight"].float().flatten()[: 256 * 301].reshape(-1, 256).numpy()
-        values[0], values[1], values[2], values[3, :32] = 0, 0.5, -0.25, 0
+        values[0] = 0
+        values[1] = 0.5
+        values[2] = -0.25
+        values[3, :32] = 0
         outs = quantize(values.ravel(), dtype)[0], ggml.quantize(program("llama-quantize"), values, dtype)
         ours, theirs = (
             gguf.dequantize(out.ravel(), gguf.GGMLQuantizationType[dtype]).reshape(-1, 256) - values

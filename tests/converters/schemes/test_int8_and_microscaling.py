@@ -30,11 +30,9 @@ ERRORS = {"int8": 0.011, "int8-convrot": 0.011, "nvfp4": 0.085, "mxfp8": 0.03}
 
 
 def decoded_by_comfy_kitchen(tensors, layer):
-    marker, codes, scale = (
-        json.loads(bytes(tensors[layer + "comfy_quant"])),
-        tensors[layer + "weight"],
-        tensors[layer + "weight_scale"],
-    )
+    marker = json.loads(bytes(tensors[layer + "comfy_quant"]))
+    codes = tensors[layer + "weight"]
+    scale = tensors[layer + "weight_scale"]
     if marker["format"] == "nvfp4":
         return comfy_kitchen.dequantize_nvfp4(codes, tensors[layer + "weight_scale_2"], scale, torch.float32)
     if marker["format"] == "mxfp8":
@@ -47,7 +45,8 @@ def decoded_by_comfy_kitchen(tensors, layer):
 def awkward(rows, columns, dtype=torch.bfloat16):
     """Rows of very different sizes, with zero blocks."""
     weight = randn(rows, columns, dtype=torch.float32) * torch.logspace(-5, 0, rows)[:, None]
-    weight[3], weight[-1, :32] = 0, 0
+    weight[3] = 0
+    weight[-1, :32] = 0
     return weight.to(dtype)
 
 
@@ -62,13 +61,14 @@ def test_comfy_kitchen_decodes_what_we_do(target, hub, monkeypatch):
     (output,) = hubconv.convert("lab/ltx", target, output="out").outputs
     assert hubconv.verify("out").problems == []
     hubconv.convert("out", "fp32", output="wide")
-    stored, ours = load_all("out"), load_all("wide")
+    stored = load_all("out")
+    ours = load_all("wide")
     layers = [name.removesuffix("comfy_quant") for name in stored if name.endswith("comfy_quant")]
     assert (len(layers), ours.keys()) == (5, source.keys())
     theirs = [decoded_by_comfy_kitchen(stored, layer) for layer in layers]
     for layer, decoded in zip(layers, theirs, strict=True):
         torch.testing.assert_close(
-            ours[layer + "weight"], decoded, rtol=0, atol=2e-7 * (target == "int8-convrot")
+            ours[layer + "weight"], decoded, rtol=0, atol=2e-7 if target == "int8-convrot" else 0
         )
     flat = [
         torch.cat([tensor.flatten().float() for tensor in side])

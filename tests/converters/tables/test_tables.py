@@ -3,6 +3,7 @@
 These cases come from the tables, so a new entry gets one. The outside judges are in the tests of each loader.
 """
 
+import ast
 import inspect
 import json
 import shlex
@@ -22,6 +23,7 @@ from hubconv_core.tables.schemes import SCHEMES
 from hubconv_core.tables.targets import TARGETS
 from tests.released import sources
 from tests.support.files import failing, refused, write
+from tests.support.programs import ROOT
 
 # The options with which each loader takes a model of its own kind. Any other gets the denoiser.
 MODELS = {
@@ -134,3 +136,15 @@ def test_an_option_is_recorded_only_for_the_targets_that_it_concerns():
     result = hubconv.convert(sources.build("wide"), "gguf,fp8", tensor_type="*.ffn_up=q4_0", output="out")
     cards = [(output.path / "README.md").read_text() for output in result.outputs]
     assert ["--tensor-type" in card for card in cards] == [True, False]
+
+
+def test_no_code_compares_the_name_of_a_loader_a_target_or_a_block_type():
+    names = {*LOADERS, *TARGETS, *(scheme.dtype for scheme in SCHEMES.values() if scheme.fallback), "fp4"}
+    found = set()
+    for path in (path for folder in ("converters", "bot", "space") for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Compare | ast.MatchValue):
+                constants = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
+                found |= {(path.name, name) for name in constants & names}
+    # There they are Python packages, whose code a pipeline may use.
+    assert found == {("subjects.py", "diffusers"), ("subjects.py", "transformers")}

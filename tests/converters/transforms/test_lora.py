@@ -23,7 +23,8 @@ from tests.support.files import (
     write,
 )
 
-UP, DOWN = "blocks.0.fc.lora_up.weight", "blocks.0.fc.lora_down.weight"
+UP = "blocks.0.fc.lora_up.weight"
+DOWN = "blocks.0.fc.lora_down.weight"
 
 
 def bake(source, lora, to="fp32", **options):
@@ -133,10 +134,8 @@ def test_a_text_encoders_keys_are_baked_or_refused(flux):
     transformers_models.build("t5").save_pretrained("source/text_encoder_2")
     index = json.loads(Path("source/model_index.json").read_text())
     write("source/model_index.json", {**index, "text_encoder_2": ["transformers", "T5EncoderModel"]})
-    module, name = (
-        "lora_te2_encoder_block_0_layer_0_SelfAttention_q",
-        "encoder.block.0.layer.0.SelfAttention.q.weight",
-    )
+    module = "lora_te2_encoder_block_0_layer_0_SelfAttention_q"
+    name = "encoder.block.0.layer.0.SelfAttention.q.weight"
     lora = save(
         "te.safetensors",
         {f"{module}.lora_up.weight": torch.ones(64, 1), f"{module}.lora_down.weight": torch.ones(1, 64)},
@@ -153,7 +152,8 @@ def test_the_sum_is_rounded_once_across_many_chunks(hub):
         "norm.weight": randn(9),
     }
     # Small integers, so that the product is exact in any order of summing.
-    up, down = (randn(1500, 4) * 40).round(), (randn(4, 1000) * 40).round()
+    up = (randn(1500, 4) * 40).round()
+    down = (randn(4, 1000) * 40).round()
     extras = {"blocks.0.fc.diff_b": randn(1500, seed=3), "norm.diff": randn(9, seed=4)}
     hub.add("lab/style", save("style/x.safetensors", {UP: up, DOWN: down, **extras}).parent)
     bake(save("in.safetensors", source), [f"lab/style:{2**-13:.13f}"] * 2, "safetensors")

@@ -135,9 +135,12 @@ def test_what_cannot_be_merged(base):
 
 def scaled(tensors, form):
     """ComfyUI's three ways to mark scaled fp8, and the values that it computes with."""
-    stored, values, layers = dict(tensors), dict(tensors), {}
+    stored = dict(tensors)
+    values = dict(tensors)
+    layers = {}
     for name in [name for name, t in tensors.items() if "blocks" in name and name.endswith("weight")]:
-        layer, scale = name.removesuffix("weight"), tensors[name].float().abs().max() / 448
+        layer = name.removesuffix("weight")
+        scale = tensors[name].float().abs().max() / 448
         stored[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
         values[name] = stored[name].float() * scale
         scales = ("scale_weight", "scale_input") if form == "legacy" else ("weight_scale", "input_scale")
@@ -199,7 +202,8 @@ def test_transformers_fp8_comes_back_as_transformers_reads_it(form):
 
 
 def test_partial_blocks_at_the_edges():
-    codes, scale = (randn(300, 200) * 100).to(torch.float8_e4m3fn), torch.arange(1.0, 7).reshape(3, 2)
+    codes = (randn(300, 200) * 100).to(torch.float8_e4m3fn)
+    scale = torch.arange(1.0, 7).reshape(3, 2)
     tensors, _ = run(save("in.safetensors", {"a.weight": codes, "a.weight_scale_inv": scale}), "fp32")
     assert torch.equal(
         tensors["a.weight"],
@@ -210,7 +214,8 @@ def test_partial_blocks_at_the_edges():
 def test_everything_chains_in_one_pass_and_credits_every_source(hub, base):
     write("base/README.md", "---\nlicense: other\nlicense_name: ltx\n---\n")
     hub.add("lab/base", write("base/LICENSE", "Base terms.").parent)
-    up, down = randn(64, 4, seed=1), randn(4, 64, seed=2)
+    up = randn(64, 4, seed=1)
+    down = randn(4, 64, seed=2)
     keys = {f"diffusion_model.{QUERY}lora_B.weight": up, f"diffusion_model.{QUERY}lora_A.weight": down}
     hub.add(
         "acme/style",

@@ -30,7 +30,8 @@ def convert(to, **options):
 
 
 def problems_after_rehashing():
-    receipt, files = json.loads(Path("out/hubconv.json").read_text()), contents("out")
+    receipt = json.loads(Path("out/hubconv.json").read_text())
+    files = contents("out")
     (output,) = receipt["outputs"]
     for file in output["files"]:
         file.update(bytes=len(files[file["path"]]), sha256=hashlib.sha256(files[file["path"]]).hexdigest())
@@ -98,7 +99,8 @@ def test_most_values_zeroed_under_an_importance_matrix(through):
     if through == "scales":
         blocks[chosen, 108:] = 0
     else:
-        blocks[chosen, :32], blocks[chosen, 32:96] = 0xFF, 0
+        blocks[chosen, :32] = 0xFF
+        blocks[chosen, 32:96] = 0
     tensor = tensors_of(path)[GGUF_WEIGHT]
     assert np.mean(gguf.dequantize(tensor.data, tensor.tensor_type) == 0) >= 0.8
     assert f"Tensor {GGUF_WEIGHT}" in problems_after_rehashing()
@@ -110,7 +112,8 @@ def awkward_rows(generator):
     rows[:, ::37] *= 100
     rows[32:64] *= generator.random((32, 256)) < 0.03
     rows[64:96] = np.abs(rows[64:96])
-    rows[96:100], rows[100:104] = 0.25, 0
+    rows[96:100] = 0.25
+    rows[100:104] = 0
     rows[128:] *= 10.0 ** generator.uniform(-7, 1, (128, 1))
     return torch.tensor(rows, dtype=torch.float32)
 

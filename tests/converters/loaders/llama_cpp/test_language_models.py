@@ -147,7 +147,8 @@ def test_an_importance_matrix_fits_as_well_as_in_llama_quantize(form, hub):
             "-o",
             f"imatrix.{kind}",
         )
-    sums, original = tensors_of("imatrix.gguf"), tensors_of(wide)
+    sums = tensors_of("imatrix.gguf")
+    original = tensors_of(wide)
     hub.add("lab/data", {"sub/imatrix.dat": Path(f"imatrix.{form}").read_bytes()})
 
     def weighted_error(path):
@@ -201,7 +202,8 @@ def test_a_missing_head_is_not_taken_for_a_tied_one():
 def test_an_fp8_source_with_a_lora():
     model = save_model("original", "llama")
     hubconv.convert("original", "fp8", output="source")
-    up, down = randn(64, 4, dtype=torch.float32) * 8, randn(4, 64, dtype=torch.float32) * 8
+    up = randn(64, 4, dtype=torch.float32) * 8
+    down = randn(4, 64, dtype=torch.float32) * 8
     module = "base_model.model.model.layers.1.self_attn.q_proj"
     save("lora.safetensors", {f"{module}.lora_B.weight": up, f"{module}.lora_A.weight": down})
     path = convert(lora="lora.safetensors")

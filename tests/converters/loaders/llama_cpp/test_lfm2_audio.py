@@ -118,7 +118,8 @@ def test_a_whole_release_by_default(hub):
 def test_the_folded_batch_norm_equals_torchs():
     models.save_release("source")
     hubconv.convert("source", "gguf:f32", component="mmproj", output="out.gguf")
-    stored, norm = tensors_of("out.gguf"), torch.nn.BatchNorm1d(models.ENCODER_WIDTH).eval()
+    stored = tensors_of("out.gguf")
+    norm = torch.nn.BatchNorm1d(models.ENCODER_WIDTH).eval()
     prefix = "conformer.layers.0.conv.batch_norm."
     norm.load_state_dict(
         {n.removeprefix(prefix): t for n, t in models.encoder().items() if n.startswith(prefix)}

@@ -74,8 +74,10 @@ def test_each_byte_level_split(name):
     [("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35"), ("GPT2Tokenizer", "gpt-2")],
 )
 def test_transformers_own_splits_are_recognised(maker, name):
-    tokenizer, real = byte_level_tokenizer(), getattr(transformers, maker)().backend_tokenizer
-    tokenizer.pre_tokenizer, tokenizer.normalizer = real.pre_tokenizer, real.normalizer
+    tokenizer = byte_level_tokenizer()
+    real = getattr(transformers, maker)().backend_tokenizer
+    tokenizer.pre_tokenizer = real.pre_tokenizer
+    tokenizer.normalizer = real.normalizer
     assert_same_tokens(tokenizer)
     assert fields_of("out.gguf")["tokenizer.ggml.pre"] == name
 
@@ -96,7 +98,8 @@ def test_sentencepiece_as_tokenizer_json(style):
         tokenizer.pre_tokenizer = None
     elif style != "llama":
         real = transformers.GemmaTokenizer().backend_tokenizer
-        tokenizer.normalizer, tokenizer.pre_tokenizer = real.normalizer, real.pre_tokenizer
+        tokenizer.normalizer = real.normalizer
+        tokenizer.pre_tokenizer = real.pre_tokenizer
         save_model(
             "source",
             f"{style}_text",
