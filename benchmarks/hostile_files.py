@@ -75,9 +75,9 @@ FILES: dict[str, Callable[[], dict[str, bytes]]] = {
     "GGUF: 2^60 tensors": lambda: _gguf(1 << 60, 0, b""),
     "GGUF: empty strings to the limit": lambda: _gguf(1, 1, _STRINGS + bytes(8 * gguf.MAX_ARRAY_STRINGS)),
     "GGUF: one name throughout": lambda: _gguf(
-        gguf.MAX_LINES_AND_ENTRIES,
+        gguf.MAX_ENTRIES,
         0,
-        struct.pack("<Q1sIQIQ", 1, b"t", 1, 0, 0, 0) * gguf.MAX_LINES_AND_ENTRIES,
+        struct.pack("<Q1sIQIQ", 1, b"t", 1, 0, 0, 0) * gguf.MAX_ENTRIES,
     ),
     "PNG: 2^31 pixels on a side": lambda: _png(2**31 - 1, 2**31 - 1),
     "PNG: a million empty chunks": lambda: _png(1, 1, *[(b"tEXt", b"")] * 1_000_000),
