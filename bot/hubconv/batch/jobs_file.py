@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from hubconv.batch.overlaps import could_replace, is_in_output
+from hubconv.batch.overlaps import Footprint
 from hubconv.hub.address import is_url
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Request, long_option
@@ -59,7 +59,7 @@ def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
         raise UsageError(f"In {path}, `defaults:` must hold options, such as `to: fp8`.")
     if len(document["jobs"]) > MAX_JOBS:
         raise UsageError(f"{path} has over {MAX_JOBS:,} jobs.", "Split it.")
-    requests: list[Request] = []
+    jobs: list[Footprint] = []
     problems = []
     for number, entry in enumerate(document["jobs"], 1):
         try:
@@ -69,16 +69,16 @@ def read_jobs(path: str, *, dry_run: bool = False) -> list[Request]:
             options = {**defaults, **options}
             if dry_run:
                 options["dry-run"] = True
-            request = Request.from_long_options(options)
-            _check(request, requests)
-            requests.append(request)
+            job = Footprint(Request.from_long_options(options))
+            _check(job, jobs)
+            jobs.append(job)
         except HubconvError as error:
             problems.append(f"  Job {number}: {error.worded(as_key)}")
     if problems:
         raise UsageError(
             "\n".join([f"{path} has mistakes, so no job was started:", *problems[:_MAX_PROBLEMS]])
         )
-    return requests
+    return [job.request for job in jobs]
 
 
 def _parse(path: Path) -> object:
@@ -109,14 +109,15 @@ def _parse(path: Path) -> object:
         ) from None
 
 
-def _check(request: Request, earlier: Sequence[Request]) -> None:
+def _check(job: Footprint, earlier: Sequence[Footprint]) -> None:
+    request = job.request
     if request.family:
         load_family(request.family)
-    for text in request.inputs:
+    for text, place in job.input_places.items():
         is_path = not is_url(text) and Path(text).expanduser().exists()
-        if not is_path and not any(is_in_output(text, other) for other in earlier):
+        if not is_path and not any(other.writes(place) for other in earlier):
             hub_address(text)
-    if any(could_replace(request, other) for other in earlier):
+    if any(job.could_replace(other) for other in earlier):
         raise UsageError(
             "It could overwrite an earlier job's result, which goes to the same place under the same name.",
             f"Give it its own {'repo' if request.publishes and (not request.output) else 'output or repo'}.",

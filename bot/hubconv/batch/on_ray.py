@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hubconv.batch import local_cluster
 from hubconv.batch.one_job import Announce, Caller, failed, run_job
-from hubconv.batch.overlaps import touch_same_files
+from hubconv.batch.overlaps import Footprint
 from hubconv.job.request import Request
 from hubconv.job.results import JobResult
 from hubconv.job.sources import Access
@@ -29,9 +29,10 @@ def run_on_ray(
 ) -> list[JobResult]:
     # An argument, since Ray's dashboard and logs show a task's environment.
     caller = replace(caller, token=Access().hub.token or False)
+    jobs = [Footprint(request) for request in requests]
     waits_for = {
-        index: {earlier for earlier in range(index) if touch_same_files(request, requests[earlier])}
-        for index, request in enumerate(requests)
+        index: {earlier for earlier in range(index) if job.must_wait_for(jobs[earlier])}
+        for index, job in enumerate(jobs)
     }
     with _connected_to(address):
         import ray

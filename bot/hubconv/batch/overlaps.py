@@ -8,25 +8,44 @@ from hubconv.job.request import Request
 from hubconv_core.tables.targets import format_of
 
 
-def touch_same_files(request: Request, earlier: Request) -> bool:
-    """Tells whether the job must wait until the earlier one has ended."""
-    if request.output or earlier.output:
-        same_output = _output(request) == _output(earlier)
-        return same_output or any(is_in_output(text, earlier) for text in request.inputs)
-    if request.publishes or earlier.publishes:
-        return False
-    # All GGUF types of a model share one folder.
-    shared_formats = {format_of(target) for target in request.to} & set(map(format_of, earlier.to))
-    return _name(request.source) == _name(earlier.source) and bool(shared_formats)
+class Footprint:
+    """What a job reads and writes. Every pair of jobs is compared, so it is worked out once for each."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.input_places = {text: _place(text) for text in request.inputs}
+        self._output = _place(request.output) if request.output else None
+        self._formats = {format_of(target) for target in request.to}
+        self._source_name = _name(request.source)
+        # All that default folders, repos and files are named after.
+        self._names = (
+            [_name(text) for text in request.inputs],
+            request.file,
+            request.component,
+            request.loader,
+        )
+
+    def writes(self, place: Path) -> bool:
+        """Tells whether that place is the job's output, or inside it."""
+        return self._output is not None and place.is_relative_to(self._output)
+
+    def must_wait_for(self, earlier: "Footprint") -> bool:
+        if self._output or earlier._output:
+            return self._output == earlier._output or any(map(earlier.writes, self.input_places.values()))
+        if self.request.publishes or earlier.request.publishes:
+            return False
+        # All GGUF types of a model share one folder.
+        return self._source_name == earlier._source_name and bool(self._formats & earlier._formats)
+
+    def could_replace(self, earlier: "Footprint") -> bool:
+        """Tells whether the job could take the earlier one's result for an older version of its own."""
+        if self.request.overwrite and self._output and self._output == earlier._output:
+            return True
+        return self._names == earlier._names and _could_replace_namesake(self.request, earlier.request)
 
 
-def could_replace(request: Request, earlier: Request) -> bool:
-    """Tells whether the job could take the earlier one's result for an older version of its own."""
-    if request.overwrite and request.output and _output(request) == _output(earlier):
-        return True
-    if not set(request.to) & set(earlier.to) or _names(request) != _names(earlier):
-        return False
-    if replace(request, to=()) == replace(earlier, to=()):
+def _could_replace_namesake(request: Request, earlier: Request) -> bool:
+    if not set(request.to) & set(earlier.to) or replace(request, to=()) == replace(earlier, to=()):
         return False
     if not request.publishes:
         return request.overwrite and not (request.output or earlier.output or earlier.publishes)
@@ -35,28 +54,14 @@ def could_replace(request: Request, earlier: Request) -> bool:
     return _destination(request) == _destination(earlier) and (request.overwrite or is_other_source)
 
 
-def is_in_output(text: str, job: Request) -> bool:
-    output = _output(job)
-    return bool(output and _place(text).is_relative_to(output))
-
-
 def _destination(request: Request) -> tuple[object, ...]:
     # With no `repo`, each source gets a pull request of its own.
     repo = request.repo or (request.source.partition("@")[0] if request.pr else "")
     return request.push, request.pr, repo.lower(), request.file_name
 
 
-def _names(request: Request) -> tuple[object, ...]:
-    """Gives all that default folders, repos and files are named after."""
-    return [_name(text) for text in request.inputs], request.file, request.component, request.loader
-
-
 def _name(source: str) -> str:
     return Path(source.partition("@")[0]).name.lower()
-
-
-def _output(request: Request) -> Path | None:
-    return request.output and _place(request.output)
 
 
 def _place(path: str | Path) -> Path:

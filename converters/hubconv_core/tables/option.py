@@ -85,7 +85,16 @@ def declare(kind: Kind, help: str, **details: Any) -> Any:
     return field(default=option.default, metadata={Option: option})
 
 
+# Every request asks for its options several times, and a batch has up to a thousand requests.
+_OPTIONS_BY_GROUP: dict[type, tuple[Option, ...]] = {}
+
+
 def options_of(*groups: type) -> tuple[Option, ...]:
     """Lists the options that these dataclasses declare, in order."""
-    declared = (each for group in groups for each in fields(group) if Option in each.metadata)
-    return tuple(replace(each.metadata[Option], argument=each.name) for each in declared)
+    for group in groups:
+        if group not in _OPTIONS_BY_GROUP:
+            declared = (each for each in fields(group) if Option in each.metadata)
+            _OPTIONS_BY_GROUP[group] = tuple(
+                replace(each.metadata[Option], argument=each.name) for each in declared
+            )
+    return tuple(option for group in groups for option in _OPTIONS_BY_GROUP[group])
