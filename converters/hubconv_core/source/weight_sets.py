@@ -95,8 +95,7 @@ class WeightSet:
             raise HubconvError(
                 f"{self.label} lists {some_of(absent)}, which no shard holds.", "Download the model again."
             )
-        is_tied = "model_type" in self.config and self.config.get("tie_word_embeddings", True)
-        if self.container is Container.PICKLE and is_tied:
+        if self.container is Container.PICKLE and _ties_embeddings(self.config):
             tensors = _without_tied_copies(tensors)
         return Checkpoint(tensors, metadata, fields)
 
@@ -150,6 +149,10 @@ class WeightSet:
         before = first[: numbers.start(1)]
         after = first[numbers.end(1) :]
         return [join(folder, f"{before}{number:0{digits}}{after}") for number in range(start, start + count)]
+
+
+def _ties_embeddings(config: dict[str, Any]) -> bool:
+    return "model_type" in config and bool(config.get("tie_word_embeddings", True))
 
 
 def _without_tied_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
