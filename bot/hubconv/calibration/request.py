@@ -164,9 +164,10 @@ class CalibrationRequest(CheckedOptions):
 
     @model_validator(mode="after")
     def _method_fits_format(self) -> Self:
+        # A restored calibration brings its own format, so the default one rules nothing out.
+        is_format_known = self._is_given("format") or not self.restore_from
         for option in self.rules.refuses:
-            # A restored calibration brings its own format.
-            if self._is_given(argument_name(option)) and not self.restore_from:
+            if is_format_known and self._is_given(argument_name(option)):
                 working = [format for format, rules in FORMAT_RULES.items() if option not in rules.refuses]
                 raise UsageError(
                     Phrase("{} is not for {}.", Setting(option), self.format),

@@ -173,6 +173,7 @@ def test_prompts_as_people_save_them():
     ("options", "message"),
     [
         ({"format": "fp8", "collect_method": "min-max"}, "--collect-method is not for fp8"),
+        ({"format": "fp8", "collect_method": "min-max", "restore_from": "."}, "is not for fp8"),
         ({"quantize_mha": True}, "not for int8"),
         ({"compress": True}, "not for int8"),
         *(
