@@ -8,6 +8,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from benchmarks.census.report import census
 from benchmarks.gguf_targets import gguf_quality, kernels, llama
 from benchmarks.hostile_files import hostile_files
 from benchmarks.quality import calibration, quality
@@ -34,6 +35,7 @@ BENCHMARKS = {
         gguf_quality,
         calibration,
         real_repos,
+        census,
         hostile_files,
     )
 }

@@ -19,7 +19,7 @@ PACKAGES = (ROOT / "converters/hubconv_core", ROOT / "bot/hubconv", ROOT / "spac
 def space_files() -> dict[str, Path]:
     files = {name: ROOT / "space" / name for name in ("README.md", "app.py", "requirements.txt")}
     for package in PACKAGES:
-        sources = (path for path in package.rglob("*") if path.suffix in (".py", ".toml", ".css"))
+        sources = (path for path in package.rglob("*") if path.suffix in (".py", ".toml", ".gz", ".css"))
         files |= {path.relative_to(package.parent).as_posix(): path for path in sorted(sources)}
     return {**files, "LICENSE": ROOT / "LICENSE"}
 

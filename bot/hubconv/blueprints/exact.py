@@ -1,0 +1,109 @@
+"""Builds one config's model without weights, and draws a blueprint that holds for that config alone."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+import transformers
+
+from hubconv.blueprints.drafting import draft_section
+from hubconv.blueprints.observing import observe
+from hubconv_core.loaders.transformers.quantized import QUANTIZED_WRITERS
+from hubconv_core.models.blueprint import ALWAYS, Blueprint, Formula, ModelClass
+from hubconv_core.models.placement import class_in
+from hubconv_core.tensor import Spec
+
+MAX_BLOCKS = 10_000
+_COUNTS_BLOCKS = re.compile(r"(layers?|depths?|experts|blocks|labels)$")
+# These would have transformers fetch or run code, or build quantized layers.
+_IGNORED_KEYS = re.compile(r"_.*|auto_map|custom_pipelines|.*_implementation|quantization_config|use_kernels")
+
+
+class _AsSeen:
+    """Explains everything by the one model that was seen."""
+
+    def size(self, seen: Mapping[int, int]) -> Formula:
+        return str(seen[0])
+
+    def condition(self, is_there: Mapping[int, bool]) -> str | None:
+        return ALWAYS
+
+
+def exact_blueprint(config: Mapping[str, Any], tensors: Mapping[str, Spec]) -> Blueprint | None:
+    try:
+        with _quietly(), _at_most_parameters(4 * len(tensors) + MAX_BLOCKS):
+            model = _without_weights(config)
+            observation = observe(model, {name: tensor.shape for name, tensor in tensors.items()})
+    except Exception:
+        # A stranger's config can make a model's constructor fail in any way.
+        return None
+    sections = [draft_section(owner, [owned], _AsSeen()) for owner, owned in observation.owners.items()]
+    kind = ModelClass(sections=tuple(range(len(sections))), base_prefix=observation.base_prefix)
+    return Blueprint(
+        model_type=config["model_type"],
+        sections=tuple(sections),
+        classes={type(model).__name__: kind},
+        unused=observation.unused,
+        expert_names=observation.expert_names,
+        has_transposed_experts=observation.has_transposed_experts,
+        failing_targets=() if observation.may_be_quantized else tuple(QUANTIZED_WRITERS),
+        is_exact=True,
+    )
+
+
+def _without_weights(config: Mapping[str, Any]) -> transformers.PreTrainedModel:
+    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_harmless(config))
+    kind: Any = getattr(transformers, class_in(config), None) or _registered_class(class_in(config))
+    if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
+        kind = transformers.MODEL_MAPPING[type(settings)]
+    with torch.device("meta"):
+        return kind._from_config(settings, attn_implementation="eager")
+
+
+def _registered_class(name: str) -> type | None:
+    """Finds a model class that the calling program has defined."""
+    pending = [transformers.PreTrainedModel]
+    while pending:
+        kind: type = pending.pop()
+        if kind.__name__ == name:
+            return kind
+        pending += kind.__subclasses__()
+    return None
+
+
+def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in config.items():
+        if _COUNTS_BLOCKS.search(key) and isinstance(value, int) and value > MAX_BLOCKS:
+            raise ValueError(f"{key} is over {MAX_BLOCKS}")
+        if not _IGNORED_KEYS.fullmatch(key):
+            kept[key] = _harmless(value) if isinstance(value, dict) else value
+    return kept
+
+
+@contextmanager
+def _at_most_parameters(limit: int) -> Iterator[None]:
+    """Stops building a model that is far larger than its checkpoint."""
+    made = count()
+
+    def check(*_: object) -> None:
+        if next(made) > limit:
+            raise ValueError("the model has too many parameters")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(check):
+        yield
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

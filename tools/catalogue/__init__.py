@@ -1,0 +1,1 @@
+"""Generates the catalogue of blueprints from the installed transformers."""
