@@ -14,6 +14,8 @@ from hubconv_core.dtypes import Bytes, Floats, size_of, to_float32
 CHUNK_ELEMENTS = 1 << 20
 # Longer rows are cut anywhere, so they cannot have a scale of their own.
 MAX_ROW_ELEMENTS = 1 << 22
+# Each expert of a fused tensor may be planned as a tensor of its own.
+MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -143,11 +145,12 @@ class Tensor(Spec):
 class Reader:
     """Serves one tensor's chunks, and holds the small inputs that they share for as long as it lives."""
 
-    __slots__ = ("_lock", "_wholes", "fetch")
+    __slots__ = ("_lock", "_used", "_wholes", "fetch")
 
     def __init__(self, fetch: Callable[[Extent], Bytes] = read_directly) -> None:
         self.fetch = fetch
         self._wholes: dict[Tensor, Bytes] = {}
+        self._used: dict[Tensor, int] = {}
         self._lock = threading.RLock()
 
     def whole(self, tensor: Tensor) -> Bytes:
@@ -155,6 +158,13 @@ class Reader:
             if tensor not in self._wholes:
                 self._wholes[tensor] = tensor.read(self, range(tensor.count))
             return self._wholes[tensor]
+
+    def used(self, whole: Tensor, count: int) -> None:
+        """Counts elements of a large input that are not needed again. It is let go after the last."""
+        with self._lock:
+            self._used[whole] = self._used.get(whole, 0) + count
+            if self._used[whole] == whole.count:
+                del self._wholes[whole]
 
     def whole_values(self, tensor: Tensor) -> Floats:
         return to_float32(self.whole(tensor), tensor.read_dtype)

@@ -16,6 +16,7 @@ from hubconv_core.tensor import Computed, Reader, Tensor
 
 Run = tuple[Tensor, range]
 Permutation = NDArray[np.intp]
+RowEdit = Callable[..., Floats]
 
 
 class _Joined(Computed):
@@ -98,6 +99,30 @@ def reordered(tensor: Tensor, unit: int, order: Permutation) -> Tensor:
     return replace(tensor, computed=_Reordered(tensor, unit, order))
 
 
+class _Transposed(Computed):
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = matrix
+        self.dtype = matrix.read_dtype
+        self.wholes = (matrix,)
+
+    def settings(self) -> Sequence[object]:
+        return "transposed", self._matrix
+
+    def inputs(self, elements: range) -> Iterator[Run]:
+        yield from ()
+
+    def read(self, reader: Reader, elements: range) -> Bytes:
+        stored = reader.whole(self._matrix).view(f"u{size_of(self.dtype, 1)}").reshape(self._matrix.shape)
+        reader.used(self._matrix, len(elements))
+        rows, within = covering_rows(elements, self._matrix.shape[0])
+        return stored[:, rows.start : rows.stop].T.ravel()[within].view(np.uint8)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    """Swaps a matrix's sides. The whole matrix is in memory while it is being read."""
+    return Tensor(matrix.name, matrix.dtype, matrix.shape[::-1], matrix.extent, _Transposed(matrix))
+
+
 class _Mapped(Computed):
     dtype = "F32"
     _PROBES = np.array([-1.5, -0.25, 0, 0.5, 3], np.float32)
@@ -119,6 +144,46 @@ class _Mapped(Computed):
 
 def mapped(tensor: Tensor, function: Callable[[Floats], Floats]) -> Tensor:
     return replace(tensor, dtype="F32", computed=_Mapped(tensor, function))
+
+
+class _Edited(Computed):
+    dtype = "F32"
+
+    def __init__(
+        self, tensor: Tensor, label: object, wholes: Sequence[Tensor], edit: RowEdit, columns: int
+    ) -> None:
+        self._tensor = tensor
+        self._label = label
+        self._edit = edit
+        self._columns = columns
+        self.wholes = wholes
+
+    def settings(self) -> Sequence[object]:
+        return "edited", self._label, self._tensor, list(self.wholes)
+
+    def inputs(self, elements: range) -> Iterator[Run]:
+        yield self._tensor, elements
+
+    def read(self, reader: Reader, elements: range) -> Bytes:
+        rows, within = covering_rows(elements, self._columns)
+        values = np.zeros((len(rows), self._columns), np.float32)
+        values.ravel()[within] = self._tensor.values(reader, elements)
+        arrays = [reader.whole_values(each).reshape(each.shape) for each in self.wholes]
+        with np.errstate(all="ignore"):
+            result = self._edit(values, slice(rows.start, rows.stop), *arrays)
+        return np.ascontiguousarray(result, np.float32).ravel()[within].view(np.uint8)
+
+
+def edited(
+    tensor: Tensor, label: object, wholes: Sequence[Tensor], edit: RowEdit, *, columns: int | None = None
+) -> Tensor:
+    """Changes each value by itself, with the help of small tensors. `label` tells this edit from others.
+
+    `edit` gets a run of rows, their place in the matrix, and the values of each of `wholes`. A row has
+    `columns` values, which by default are all but the first axis.
+    """
+    computed = _Edited(tensor, label, wholes, edit, columns or tensor.count // tensor.shape[0])
+    return replace(tensor, dtype=tensor.dtype.replace("F64", "F32"), computed=computed)
 
 
 def constant(name: str, values: ArrayLike) -> Tensor:

@@ -15,9 +15,9 @@ from hubconv_core.tensor import Spec
 # The largest code times the largest block scale. The search needs room for scales above the usual one.
 _RANGE = 6 * 448
 _SEARCHED_RANGE = 6 * 256
-_LEVELS = np.array([sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+LEVELS = np.array([sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 # The two values of each byte, the low nibble's first.
-_PAIRS = np.stack([np.tile(_LEVELS, 16), np.repeat(_LEVELS, 16)], axis=1)
+_PAIRS = np.stack([np.tile(LEVELS, 16), np.repeat(LEVELS, 16)], axis=1)
 _LOW_FIRST = Packing("low nibble first", 2, lambda raw: _PAIRS.take(raw, axis=0).ravel())
 _HIGH_FIRST = Packing("high nibble first", 2, lambda raw: _PAIRS[:, ::-1].take(raw, axis=0).ravel())
 
