@@ -96,7 +96,8 @@ def _models() -> Iterator[str]:
     yield "## Model families"
     yield (
         "A transformers model is recognised by the `model_type` in its `config.json`, and a denoiser by its "
-        "tensor names. [Describe a new model](families.md) explains the entries."
+        "tensor names. [Describe a new model](families.md) explains the entries. The `transformers` family "
+        "covers every other type in [the catalogue](models.md)."
     )
     rows = [(_code(name), family.title, _codes(family.model_types)) for name, family in built_in().items()]
     yield table(("`--family`", "Models", "`model_type`"), rows)

@@ -21,6 +21,12 @@ class Hints:
     expert_names: tuple[str, ...] = ()
     text_encoder: bool = False
     custom_code: bool = False
+    # What its class does, as a blueprint names it.
+    task: str = ""
+    # The class of sentence-transformers that loads it, if it was made for that library.
+    sentence_class: str = ""
+    # Whether it has no scales, although its target usually has them for this loader.
+    is_unscaled: bool = False
     bits_per_weight: str = ""
     # Which of a model's several GGUF files were written, in the order of the files.
     components: tuple[str, ...] = ()

@@ -4,13 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hubconv_core.blob import Blob, LocalBlob
+from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import lfs
 from hubconv_core.loaders.base import NO_TRANSFORMS, loader_named, writer_for
 from hubconv_core.loaders.choice import choose_loader, loaders_for
+from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.plan import Output
+from hubconv_core.source.checking import check_source
 from hubconv_core.source.model import Model, refuse_quantized
+from hubconv_core.source.surroundings import advice_on_layout
 from hubconv_core.tables.containers import Container
+from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.schemes import FP8_PLAIN
 from hubconv_core.tables.targets import Target
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.writers.common import source_size
@@ -28,6 +34,20 @@ class Planner:
         self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None = None
     ) -> Output:
         """Plans one target's files. With `file_name`, the output is that one weights file."""
+        advice = advice_on_layout(self._chain.model)
+        try:
+            output = self._plan(target, loader, recipe, file_name)
+        except HubconvError as refusal:
+            if advice is None or isinstance(refusal, UsageError):
+                raise
+            raise HubconvError(refusal.cause, advice, *refusal.remedies) from refusal
+        return replace(output, notes=[*output.notes, advice.worded(as_flag)]) if advice else output
+
+    def _plan(
+        self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None
+    ) -> Output:
+        takes_any_tensors = loader is not None and LOADERS[loader].takes_any_tensors
+        findings = [] if takes_any_tensors else self._check_source(target)
         loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)
         model = self.model_for(target, loader, one_file=file_name is not None)
         for part in model.primary_parts:
@@ -40,7 +60,7 @@ class Planner:
         _refuse_lfs_pointers(output)
         base = self._chain.base
         base_size = sum(map(source_size, base.primary_parts)) if base else 0
-        notes = [*output.notes, *self._notes(writer.order)]
+        notes = [*findings, *output.notes, *self._notes(writer.order)]
         return replace(output, source_size=max(output.source_size, base_size), notes=notes)
 
     def model_for(self, target: Target, loader: str, *, one_file: bool = False) -> Model:
@@ -52,6 +72,21 @@ class Planner:
             primary_only=one_file or not holds_other_parts,
             copies=target.scheme is None,
         )
+
+    def _check_source(self, target: Target) -> list[str]:
+        """Refuses a source that no loader would compute rightly with, and gives notes on an unusual one."""
+        needs_layers = target.container is Container.GGUF or (
+            target.quantizes and target.scheme is not FP8_PLAIN
+        )
+        if needs_layers and any(part.is_adapter for part in self._chain.model.primary_parts):
+            raise HubconvError(
+                f"{self._chain.model.name} is an adapter, and does not name its base model.",
+                Phrase("Convert the base model, and give the adapter to --lora."),
+            )
+        model = self._chain.as_read(primary_only=False, copies=target.scheme is None)
+        return [
+            note for part in model.primary_parts for note in check_source(part, needs_layers=needs_layers)
+        ]
 
     def _as_loaders_see_it(self) -> Model:
         """Gives the model after any merge, since a fine-tune may be recognisable only with its base."""

@@ -67,7 +67,7 @@ def test_the_jobs_file_finds_all_its_work_done(hub, released):
 
 def test_a_receipt_that_names_a_built_in_family_still_matches(released):
     options = {"family": "llm", "output": "out"}
-    hubconv.convert("lab/small", "fp8", **options)
+    shutil.copytree("outputs/transformers/fp8", "out")
     shutil.copy("receipts/fp8-with-the-llm-family.json", "out/hubconv.json")
     (output,) = hubconv.convert("lab/small", "fp8", skip_done=True, **options).outputs
     assert output.status == "up to date"

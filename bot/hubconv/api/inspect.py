@@ -4,10 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
+from hubconv.job.adapter_base import BaseNotFound
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Selection
 from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
-from hubconv.job.sources import Access, Source, open_source
+from hubconv.job.sources import Access, Source, open_alone, open_source
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.choice import WrongLoader
 from hubconv_core.source.model import Part, sign_of_quantization
@@ -37,7 +38,15 @@ def inspect(
 
 @explaining_os_errors()
 def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -> Inspection:
-    source = open_source(selection, access)
+    try:
+        source = open_source(selection, access)
+    except BaseNotFound as refusal:
+        adapter = open_alone(selection, access)
+        return Inspection(
+            source=adapter.record,
+            parts=[_part_summary(part, list_tensors=tensors) for part in adapter.model.parts],
+            targets=[TargetSummary.refused(name, refusal.message) for name in TARGETS],
+        )
     try:
         model = source.model
     except AmbiguousSource as ambiguity:

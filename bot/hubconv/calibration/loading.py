@@ -12,7 +12,7 @@ from hubconv.calibration.simulation.checkpoint import load_backbone
 from hubconv.calibration.simulation.rebuilding import rebuild
 from hubconv.calibration.subjects import explaining, local_folder
 from hubconv.job.request import Selection
-from hubconv.job.sources import Access, open_source
+from hubconv.job.sources import Access, open_alone
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.transforms.dequantize import is_model_optimizers
@@ -43,7 +43,7 @@ def _from_checkpoint(path: Path, dtype: torch.dtype | None, *, compress: bool | 
 def _from_exported_layout(
     location: str, component: str | None, dtype: torch.dtype | None, access: Access, *, compress: bool
 ) -> nn.Module:
-    source = open_source(Selection.of(source=location, component=component), access, SourceForm.PIPELINE)
+    source = open_alone(Selection.of(source=location, component=component), access, SourceForm.PIPELINE)
     quantized = {part.weights.folder: part for part in source.model.parts if is_model_optimizers(part.config)}
     part = _only(quantized, location)
     if not component and part.folder:

@@ -127,9 +127,7 @@ class Measurement:
         is_vae = "vae" in backbone
         if part.is_transformers or not self._preset:
             names = [
-                name
-                for name in layers
-                if not part.match.family.reason_to_keep(part.checkpoint.tensors[f"{name}.weight"], "")
+                name for name in layers if not part.reason_to_keep(part.checkpoint.tensors[f"{name}.weight"])
             ]
         else:
             names = [

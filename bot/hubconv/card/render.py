@@ -198,7 +198,7 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
         # The Hub has no relation for a copy, and would otherwise call it a fine-tune.
         metadata["base_model_relation"] = "quantized" if plain else "merge"
     is_gguf = TARGETS[records[0].target].container is Container.GGUF
-    metadata["library_name"] = "gguf" if is_gguf else loader_named(records[0].loader).library_name
+    metadata["library_name"] = "gguf" if is_gguf else loader_named(records[0].loader).library_of(records[0])
     if any(TARGETS[record.target].quantizes for record in records):
         tags.append("quantized")
     metadata["tags"] = list(dict.fromkeys([*tags, "hubconv"]))

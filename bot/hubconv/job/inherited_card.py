@@ -18,6 +18,8 @@ class Inherited:
     # The only sign, in a downloaded copy, that its repo is gated.
     asks_for_terms: bool = False
     notes: list[str] = field(default_factory=list)
+    # Its `library_name`, which says how people load the model.
+    library: str = ""
 
 
 def inherited_fields(tree: Tree) -> Inherited:
@@ -43,7 +45,8 @@ def inherited_fields(tree: Tree) -> Inherited:
             value = [item for item in value[:300] if _is_word(item) and item not in _FORMAT_TAGS]
         if value and (isinstance(value, list) or _is_word(value)):
             fields[key] = value
-    return Inherited(fields, asks_for_terms=any(key.startswith("extra_gated") for key in data))
+    asks_for_terms = any(key.startswith("extra_gated") for key in data)
+    return Inherited(fields, asks_for_terms, library=str(data.get("library_name", ""))[:100].lower())
 
 
 def _is_word(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Opens whatever SOURCE names: a local file or folder, or a place on the Hub."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hubconv.blueprints.asking import ask_transformers
 from hubconv.hub.address import Address, is_url, parse_address
+from hubconv.job.adapter_base import BaseNotFound, hub_base, is_usable_folder, stated_base
 from hubconv.job.inherited_card import Inherited, inherited_fields
 from hubconv.job.request import Selection
 from hubconv_core.blob import Blob, LocalBlob, sha256_of
-from hubconv_core.errors import HubconvError, UsageError, some_of
+from hubconv_core.errors import Cancelled, HubconvError, UsageError, some_of
 from hubconv_core.formats.png import manifest_path
 from hubconv_core.models.family import built_in, load_family
 from hubconv_core.phrases import Phrase
@@ -25,11 +28,12 @@ from hubconv_core.source.model import Model
 from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, as_text, local_tree
-from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, set_of
+from hubconv_core.source.weight_sets import ADAPTER_CONFIG, STANDARD_STEMS, WeightSet, set_of
 from hubconv_core.tables.loaders import LOADERS, SourceForm
 from hubconv_core.tables.options import split_lora
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.lora.adapter import read_adapter
+from hubconv_core.transforms.lora.peft_files import files_for_model
 from hubconv_core.units import format_size
 
 if TYPE_CHECKING:
@@ -66,9 +70,12 @@ class Source:
     # The folder that was named, if it is local.
     folder: Path | None = None
     snapshot: "Snapshot | None" = None
+    # What it is merged onto, or for an adapter, the model that it is baked into.
     base: "Source | None" = None
     # Each with its strength.
     loras: "tuple[tuple[Source, float], ...]" = ()
+    # Whether an installed transformers may be asked about it. A public server builds no stranger's model.
+    may_ask_library: bool = True
 
     @property
     def with_others(self) -> "list[Source]":
@@ -81,7 +88,10 @@ class Source:
         contents = [content_of(_files_of(part.weights for part in model.primary_parts)) for model in models]
         for weights in self._lora_weights:
             # LoRAs are small. With their hashes known, a rerun need not fetch a model from the Hub.
-            for blob in [*_files_of([weights]), *licences_of(weights.tree.files).values()]:
+            beside = licences_of(weights.tree.files)
+            if weights.is_adapter:
+                beside |= files_for_model(weights.tree.files, weights.folder)
+            for blob in [*_files_of([weights]), *beside.values()]:
                 blob.digest = blob.digest or sha256_of(blob)
             contents.append(content_of(_files_of([weights])))
         loras = [LoraRecord(source=lora.record, strength=strength) for lora, strength in self.loras]
@@ -101,7 +111,24 @@ class Source:
             read_adapter(weights, lora.name, strength)
             for weights, (lora, strength) in zip(self._lora_weights, self.loras, strict=True)
         ]
-        return Planner(Chain(replace(model, suffix=self.suffix), base, adapters))
+        if base and self.adapter:
+            adapters.insert(0, read_adapter(self.adapter, self.name, 1))
+            model = replace(base, name=model.name)
+            base = None
+        library = next((each._card.library for each in self.with_others if each._card.library != "peft"), "")
+        model = replace(model, suffix=self.suffix, card_library=library)
+        return Planner(Chain(model, base, adapters, ask_transformers if self.may_ask_library else None))
+
+    @property
+    def adapter(self) -> WeightSet | None:
+        """Gives the source's weights, if they are a PEFT adapter."""
+        if not any(path.endswith(ADAPTER_CONFIG) for path in self.tree.files):
+            return None
+        try:
+            weights = self.model.primary_parts[0].weights
+        except AmbiguousSource:
+            return None
+        return weights if weights.is_adapter else None
 
     @cached_property
     def _lora_weights(self) -> list[WeightSet]:
@@ -171,18 +198,44 @@ def open_source(selection: Selection, access: Access, prefers: SourceForm | None
     """Opens the model, with its merge base and LoRAs. `prefers` applies if no loader is named."""
     if selection.loader:
         prefers = LOADERS[selection.loader].prefers
-    source = _open_one(selection, access, prefers)
+    source = open_alone(selection, access, prefers)
     base = None
     if selection.onto:
-        base = _open_one(Selection.of(source=selection.onto), access, SourceForm.SINGLE_FILE)
+        base = open_alone(Selection.of(source=selection.onto), access, SourceForm.SINGLE_FILE)
+    elif not (selection.loader and LOADERS[selection.loader].takes_any_tensors):
+        base = _base_of_adapter(source, access)
+    if base and source.adapter:
+        base = replace(base, choice=replace(base.choice, family=source.choice.family))
     loras = [
-        (_open_one(Selection.of(source=text), access), strength)
+        (open_alone(Selection.of(source=text), access), strength)
         for text, strength in map(split_lora, selection.lora)
     ]
-    return replace(source, base=base, loras=tuple(loras))
+    return replace(source, base=base, loras=tuple(loras), may_ask_library=not access.hub_only)
 
 
-def _open_one(selection: Selection, access: Access, prefers: SourceForm | None = None) -> Source:
+def _base_of_adapter(source: Source, access: Access) -> Source | None:
+    stated = stated_base(source.adapter) if source.adapter else None
+    if stated is None:
+        return None
+    choice = Choice(allows_pickles=not access.hub_only)
+    # A repo on the Hub must not choose a folder on this machine.
+    if not source.snapshot and os.path.exists(stated):
+        if not is_usable_folder(Path(stated)):
+            raise BaseNotFound(source.name, stated)
+        return _open_local(Path(stated), choice)
+    repo = hub_base(stated)
+    if repo is None:
+        raise BaseNotFound(source.name, stated)
+    try:
+        return _open_hub(hub_address(repo), choice, access)
+    except Cancelled:
+        raise
+    except HubconvError as error:
+        raise BaseNotFound(source.name, stated, error.message) from error
+
+
+def open_alone(selection: Selection, access: Access, prefers: SourceForm | None = None) -> Source:
+    """Opens only what the source itself names: no base, and no LoRA."""
     if access.hub_only and selection.family and selection.family.lower() not in built_in():
         raise UsageError(f"The family must be one of: {', '.join(built_in())}.")
     choice = Choice(
@@ -230,14 +283,16 @@ def _open_local(path: Path, choice: Choice) -> Source:
     if not path.is_file():
         raise HubconvError(f"{path} is not a regular file.", "Save the weights to disk first.")
     own_set = set_of(path.name)
-    if path.name in ("config.json", "model_index.json"):
+    if path.name in ("config.json", "model_index.json", ADAPTER_CONFIG):
         return _open_local(path.parent, choice)
     choice = replace(choice, file=as_text(path.name))
-    if own_set and own_set[0].partition(".")[0] in STANDARD_STEMS and (path.parent / "config.json").is_file():
+    stem = own_set[0].partition(".")[0] if own_set else ""
+    config_name = ADAPTER_CONFIG if stem == "adapter_model" else "config.json"
+    if stem in (*STANDARD_STEMS, "adapter_model") and (path.parent / config_name).is_file():
         return Source(_folder_name(path.parent), local_tree(path.parent, recursive=False), choice)
     describing = [manifest_path(path.name)]
     if path.name.startswith("adapter_model"):
-        describing.append("adapter_config.json")
+        describing.append(ADAPTER_CONFIG)
     # The other neighbours of a loose file, in Downloads say, are no part of it.
     shards = [
         p for p in path.parent.iterdir() if (own_set and set_of(p.name) == own_set) or p.name in describing

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hubconv.job.request import Selection
 from hubconv.job.results import OnProgress, reporter
-from hubconv.job.sources import Access, open_source
+from hubconv.job.sources import Access, open_alone
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase
@@ -34,7 +34,7 @@ def open_output(output: str, access: Access) -> tuple[Tree, list[OutputRecord]]:
     path = Path(output).expanduser()
     if path.is_file():
         return _open_file(path.absolute())
-    source = open_source(Selection.of(source=output), access)
+    source = open_alone(Selection.of(source=output), access)
     prefix = f"{source.choice.component}/" if source.choice.component else ""
     files = {
         name.removeprefix(prefix): blob for name, blob in source.tree.files.items() if name.startswith(prefix)

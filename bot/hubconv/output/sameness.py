@@ -3,7 +3,7 @@
 from hubconv_core.errors import some_of
 from hubconv_core.models.family import built_in
 from hubconv_core.phrases import Phrase, Setting
-from hubconv_core.receipt.records import GivenFile, OutputRecord
+from hubconv_core.receipt.records import FileRecord, GivenFile, OutputRecord
 from hubconv_core.tables.option import options_of
 from hubconv_core.tables.options import Recipe
 
@@ -22,14 +22,23 @@ def may_be_the_same(old: OutputRecord, planned: OutputRecord) -> bool:
     """Tells whether the bytes could be the same, so that a local model must be converted again to know."""
     if planned.key is not None or old.identity != planned.identity or _contents_differ(old, planned):
         return False
-    sizes = {file.path: file.bytes for file in old.files}
-    if sizes.keys() != {file.path for file in planned.files}:
+    before = {file.path: file for file in old.files}
+    if before.keys() != {file.path for file in planned.files}:
         return False
-    return all(file.estimated or file.bytes == sizes[file.path] for file in planned.files)
+    compared = [
+        file for file in planned.files if not file.estimated and not _will_do(before[file.path], planned)
+    ]
+    return all(file.bytes == before[file.path].bytes for file in compared)
 
 
 def has_the_same_bytes(old: OutputRecord, finished: OutputRecord) -> bool:
-    return old.identity == finished.identity and _hashes(old) == _hashes(finished)
+    hashes = _hashes(finished)
+    hashes |= {file.path: file.sha256 for file in old.files if _will_do(file, finished)}
+    return old.identity == finished.identity and _hashes(old) == hashes
+
+
+def _will_do(old: FileRecord, new: OutputRecord) -> bool:
+    return new.earlier_config is not None and old.sha256 == new.earlier_config
 
 
 def _hashes(record: OutputRecord) -> dict[str, str | None]:

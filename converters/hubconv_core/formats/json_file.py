@@ -1,7 +1,7 @@
 """JSON from a stranger: bounded, and with errors that name the file."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 from hubconv_core.blob import Blob
 from hubconv_core.errors import InvalidFile
@@ -11,11 +11,20 @@ from hubconv_core.units import format_size
 MAX_CONFIG_BYTES = 16_000_000
 MAX_CONFIG_VALUES = 300_000
 MAX_DEPTH = 64
+_Container = TypeVar("_Container", dict[str, Any], list[Any])
 
 
 def read_object(
     blob: Blob, limit: int = MAX_CONFIG_BYTES, most_values: int = MAX_CONFIG_VALUES
 ) -> dict[str, Any]:
+    return _read(blob, dict, limit, most_values)
+
+
+def read_list(blob: Blob) -> list[Any]:
+    return _read(blob, list, MAX_CONFIG_BYTES, MAX_CONFIG_VALUES)
+
+
+def _read(blob: Blob, kind: type[_Container], limit: int, most_values: int) -> _Container:
     if blob.size > limit:
         raise InvalidFile(
             f"{blob.name} is {format_size(blob.size)}, over the limit of {format_size(limit)}.",
@@ -26,8 +35,8 @@ def read_object(
     try:
         check_value_count(text, most_values)
         value = json.loads(text)
-        if not isinstance(value, dict):
-            raise ValueError("it is not an object")
+        if not isinstance(value, kind):
+            raise ValueError("it is not an object" if kind is dict else "it is not a list")
         _check_depth(value)
     except (ValueError, RecursionError) as error:
         raise InvalidFile(
@@ -50,7 +59,7 @@ def check_value_count(text: bytes, most: int) -> None:
         raise ValueError(f"it has over {most:,} values")
 
 
-def _check_depth(value: dict[str, Any]) -> None:
+def _check_depth(value: object) -> None:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         level = [

@@ -15,6 +15,7 @@ from hubconv_core.tensor import Checkpoint, Spec, Tensor
 from hubconv_core.units import format_size
 
 # Room for about 200,000 tensors in one file. The Hub's own parser stops at 25 MB.
+MLX_FORMAT = "mlx"
 MAX_HEADER_BYTES = 32_000_000
 MAX_HEADER_VALUES = 2_000_000
 MAX_DIMENSIONS = 16
@@ -137,8 +138,9 @@ def arrange(specs: Iterable[Spec]) -> list[Spec]:
 
 
 def header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
-    # accelerate and huggingface_hub reject any other `format`.
-    entries: dict[str, object] = {"__metadata__": dict(sorted({**metadata, "format": "pt"}.items()))}
+    # accelerate and huggingface_hub reject most other formats. MLX's is the only sign of its changed values.
+    format = MLX_FORMAT if metadata.get("format") == MLX_FORMAT else "pt"
+    entries: dict[str, object] = {"__metadata__": dict(sorted({**metadata, "format": format}.items()))}
     offset = 0
     for spec in specs:
         if spec.name in entries:

@@ -40,7 +40,7 @@ class Loader(ABC):
     # A writer for each target that it reads. Every other target is refused.
     writers: ClassVar[Mapping[str, NewWriter]]
     layout: ClassVar[Layout]
-    # The card's `library_name`, unless the output is a GGUF.
+    # What `library_of` usually gives.
     library_name: ClassVar[str]
     # Whether its outputs are laid out as the source is, so that they need no further name in a repo.
     keeps_source_layout: ClassVar[bool] = False
@@ -61,6 +61,10 @@ class Loader(ABC):
     @abstractmethod
     def usage(self, record: OutputRecord, location: Location) -> str:
         """Gives Markdown with a snippet that runs as written: against the repo, or in the output's folder."""
+
+    def library_of(self, record: OutputRecord) -> str:
+        """Gives the card's `library_name` for an output that is not a GGUF."""
+        return self.library_name
 
     def tags(self, record: OutputRecord) -> list[str]:
         """Gives further tags for the card."""

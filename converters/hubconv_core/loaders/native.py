@@ -26,8 +26,8 @@ class _OwnNames(Layout):
         return stem + suffix if self.names_say_the_target(part) else stem
 
     def names_say_the_target(self, part: Part) -> bool:
-        # Code that reads a config.json, or a part beside the denoiser, expects the name that it had.
-        return part.primary and not part.config
+        # Code that reads a config, or a part beside the denoiser, expects the name that it had.
+        return part.primary and not part.config and not part.is_adapter
 
 
 def _png_writer(order: Order) -> Writer:

@@ -18,6 +18,7 @@ from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 MAX_FAMILY_BYTES = 100_000
 _BUILT_IN_FILES = {path.stem: path for path in sorted(Path(__file__).with_name("families").glob("*.toml"))}
 CONVOLUTION = "convolution"
+ROUTER = "router or gate"
 NOT_UNDERSTOOD = "not known to be a Linear layer"
 
 
@@ -121,14 +122,20 @@ class Family(_Entry):
         if len(tensor.shape) < 2 or tensor.count == 0:
             return "bias, norm or other vector"
         name = tensor.name.removeprefix(prefix)
-        if self._all_keep_globs.match(name):
-            return next(reason for reason, globs in self._keep_globs.items() if globs.match(name))
+        if reason := self.reason_by_name(name):
+            return reason
         is_weight = name.rpartition(".")[2] == "weight"
         if is_weight and len(tensor.shape) > 2 and "expert" not in name:
             return CONVOLUTION
         if is_weight and len(tensor.shape) == 2 and self._linear_globs.match(name):
             return None if tensor.shape[1] <= MAX_ROW_ELEMENTS else "rows too long"
         return NOT_UNDERSTOOD
+
+    def reason_by_name(self, name: str) -> str | None:
+        """Gives the reason under which `keep` lists the name, if it does."""
+        if not self._all_keep_globs.match(name):
+            return None
+        return next(reason for reason, globs in self._keep_globs.items() if globs.match(name))
 
     def fused_group(self, weight_name: str) -> str | None:
         """Gives a label that is the same for all the weights that a loader joins into one matrix."""
@@ -165,6 +172,11 @@ class Family(_Entry):
 @cache
 def built_in() -> dict[str, Family]:
     return {name: _read(path) for name, path in _BUILT_IN_FILES.items()}
+
+
+def catalogue_family() -> Family:
+    """Gives the family of every model that has a blueprint and no family of its own."""
+    return built_in()["transformers"]
 
 
 def load_family(name_or_path: str) -> Family:

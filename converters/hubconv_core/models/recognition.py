@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hubconv_core.models.family import Family, NameStyle, built_in
+from hubconv_core.models.blueprint import Blueprint
+from hubconv_core.models.catalogue import catalogued
+from hubconv_core.models.family import Family, NameStyle, built_in, catalogue_family
 
 # ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
 _COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
@@ -31,17 +33,28 @@ class Match:
     wrapped_comfyui: bool = False
     # The family is a fallback: nothing identified the model.
     guessed: bool = False
+    # What transformers builds for it. A model with a family of the user's choice has none.
+    blueprint: Blueprint | None = None
+
+    def with_blueprint(self, blueprint: Blueprint) -> "Match":
+        family = catalogue_family().with_traits_of(self.family) if self.guessed else self.family
+        return replace(self, family=family, guessed=False, blueprint=blueprint)
 
 
 def recognise(names: Container[str], config: Mapping[str, Any], chosen: Family | None = None) -> Match:
     """Finds the family by the config's model type, or else by tensor names. `chosen` overrides both."""
     known = _by_model_type(config)
-    if known and not chosen:
-        return Match(known)
-    match = (_by_signature(chosen, names) or Match(chosen)) if chosen else _by_names(names, config)
-    if known := known or relative_of(config):
-        return replace(match, family=match.family.with_traits_of(known))
-    return match
+    if chosen:
+        match = _by_signature(chosen, names) or Match(chosen)
+    else:
+        match = Match(known) if known else _by_names(names, config)
+    if (traits := known or relative_of(config)) and traits is not match.family:
+        match = replace(match, family=match.family.with_traits_of(traits))
+    replaces_catalogue = chosen is not None and chosen is not catalogue_family()
+    if replaces_catalogue or match.is_denoiser or not is_transformers(config):
+        return match
+    blueprint = catalogued(config["model_type"])
+    return match.with_blueprint(blueprint) if blueprint else match
 
 
 def relative_of(config: Mapping[str, Any]) -> Family | None:

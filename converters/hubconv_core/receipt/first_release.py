@@ -1,11 +1,15 @@
 """The hash by which receipts of hubconv 0.1.0 are matched. Nothing that goes into it may change."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 
-from hubconv_core.plan import Output
+from hubconv_core.formats import json_file
+from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.receipt.fingerprint import digest_of
 from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.tables.schemes import BF16, MXFP8, NVFP4
+from hubconv_core.tables.targets import TARGETS
 
 # The built-in families' hashes at that release. A later change to their rules shows in the headers.
 _FAMILY_HASHES = {
@@ -54,6 +58,32 @@ def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mappi
         "selection": [source.name, source.file, source.component],
         "others": [[other.name, other.commit, other.file, other.component, share] for other, share in others],
     }
-    heads = [hashlib.sha256(file.head).hexdigest() for file in output.files]
+    heads = [hashlib.sha256(_head_then(file, output)).hexdigest() for file in output.files]
     blobs = {extent.blob for item in output.items for extent in item.tensor.planned_reads()}
     return digest_of([recipe, heads, {blob.name: hashes.get(blob.name) for blob in blobs}])
+
+
+def config_as_first_released(output: Output) -> str | None:
+    """Gives the SHA-256 of the config.json that that release wrote, if it differs and is just as good."""
+    for file in output.files:
+        if (head := _head_then(file, output)) != file.head:
+            return hashlib.sha256(head).hexdigest()
+    return None
+
+
+def _head_then(file: PlannedFile, output: Output) -> bytes:
+    """Gives a file's head without the setting that makes transformers expand weights on load.
+
+    That release lacked it. Its language models generate text all the same, so they need no new conversion.
+    """
+    generates_text = output.hints.class_name.endswith("ForCausalLM") and not output.hints.sentence_class
+    if not generates_text or file.path != "config.json" or not file.head:
+        return file.head
+    config = json.loads(file.head)
+    if not isinstance(config.get("quantization_config"), dict):
+        return file.head
+    config["quantization_config"].pop("dequantize", None)
+    if TARGETS[output.target].scheme in (NVFP4, MXFP8):
+        # It always asked for bf16 with these, in the config's first key.
+        config = {"dtype": None, **config} | {"dtype": BF16.torch_name}
+    return json_file.dump(config)

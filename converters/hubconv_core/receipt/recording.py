@@ -9,7 +9,7 @@ from hubconv_core.encoder import Deviation
 from hubconv_core.engine.sink import Written
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.receipt.fingerprint import digest_of, fingerprint_of
-from hubconv_core.receipt.first_release import inputs_as_first_released
+from hubconv_core.receipt.first_release import config_as_first_released, inputs_as_first_released
 from hubconv_core.receipt.records import (
     ErrorRecord,
     FileRecord,
@@ -45,6 +45,7 @@ def planned_record(output: Output, origin: Origin, options: RecordedRecipe[Given
     record = OutputRecord(
         key=fingerprint.digest if fingerprint.is_exact else None,
         recipe=fingerprint.digest,
+        earlier_config=config_as_first_released(output),
         contents=list(origin.contents),
         model_keys=output.model_keys,
         target=output.target,

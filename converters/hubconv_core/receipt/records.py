@@ -116,6 +116,8 @@ class OutputRecord(Record):
     recipe: str
     # Only plans and the receipts of hubconv 0.1.0 have it. Those receipts are matched by it.
     inputs: str | None = None
+    # Only plans have it: the SHA-256 of a config.json of hubconv 0.1.0 that would do in place of this one's.
+    earlier_config: Annotated[str | None, Field(exclude=True)] = None
     # A hash of the weights of each of `sources`.
     contents: list[str] = []
     # A hash of the settings and tokenizer that a GGUF takes from its source, the same for every type.

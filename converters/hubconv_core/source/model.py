@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import NARROW_FLOATS, is_in_blocks
 from hubconv_core.errors import HubconvError
-from hubconv_core.models.family import Family
+from hubconv_core.models.blueprint import Blueprint, Role
+from hubconv_core.models.comparison import Differences, compare
+from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD, Family
+from hubconv_core.models.layer_choice import LayerChoice
+from hubconv_core.models.placement import Placement
 from hubconv_core.models.recognition import Match, is_transformers
+from hubconv_core.models.settings import sub_config
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint, Tensor
 
@@ -45,6 +51,74 @@ class Part:
         has_other_names = self.match.is_denoiser and not self.match.has_diffusers_names
         return "_class_name" in self.config and not has_other_names
 
+    @property
+    def is_adapter(self) -> bool:
+        return self.weights.is_adapter
+
+    @property
+    def has_own_code(self) -> bool:
+        """Tells whether the repo has a model class of its own, which transformers loads if it is trusted."""
+        classes = self.config.get("auto_map")
+        return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
+
+    @cached_property
+    def placement(self) -> Placement | None:
+        """Finds each tensor's place in the blueprint, if there is one."""
+        blueprint = self.match.blueprint
+        if blueprint is None:
+            return None
+        named = Placement(blueprint, self.config, self.checkpoint.tensors)
+        return _as_saved(named, self.checkpoint) or named
+
+    @cached_property
+    def differences(self) -> Differences:
+        """Compares the tensors with those that the config implies."""
+        return compare(self.placement, self.checkpoint.tensors) if self.placement else Differences()
+
+    def reason_to_keep(self, tensor: Tensor) -> str | None:
+        """Says why a quantizer must leave this tensor alone. The family decides first, then the blueprint."""
+        if tensor not in self._reasons:
+            self._reasons[tensor] = self._find_reason(tensor)
+        return self._reasons[tensor]
+
+    @cached_property
+    def _reasons(self) -> dict[Tensor, str | None]:
+        """Remembers the answers, since each target asks again."""
+        return {}
+
+    def _find_reason(self, tensor: Tensor) -> str | None:
+        reason = self.family.reason_to_keep(tensor, self.match.prefix)
+        if reason not in (NOT_UNDERSTOOD, CONVOLUTION) or not self.placement:
+            return reason
+        place = self.placement.place_of(tensor.name)
+        return self._layer_choice.reason_to_keep(tensor, place) if place else reason
+
+    def role_of(self, tensor: Tensor) -> Role | None:
+        place = self.placement.place_of(tensor.name) if self.placement else None
+        return place.slot.role if place else None
+
+    @property
+    def expert_names(self) -> tuple[str, ...]:
+        """Names the matrices that fused experts are split into. It is empty if they cannot be split."""
+        if self._experts_blueprint:
+            return self._experts_blueprint.expert_names
+        return self.family.expert_names if self.family.fused_experts else ()
+
+    @property
+    def has_transposed_experts(self) -> bool:
+        return bool(self._experts_blueprint and self._experts_blueprint.has_transposed_experts)
+
+    @cached_property
+    def _experts_blueprint(self) -> Blueprint | None:
+        """Finds the blueprint that has the experts, which may be that of a sub-model."""
+        sections = self.placement.sections if self.placement else ()
+        return next((each.blueprint for each in sections if each.names and each.blueprint.expert_names), None)
+
+    @cached_property
+    def _layer_choice(self) -> LayerChoice:
+        assert self.placement is not None
+        return LayerChoice(self.placement, self.checkpoint.tensors)
+
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Part":
         return replace(self, checkpoint=Checkpoint(tensors, self.checkpoint.metadata))
 
@@ -68,6 +142,8 @@ class Model:
     companions: Mapping[str, Part] = field(default_factory=dict)
     # One of the family's `gguf_components`, if only that file is wanted.
     chosen_gguf_component: str | None = None
+    # The `library_name` on the source's card.
+    card_library: str = ""
 
     @property
     def is_pipeline(self) -> bool:
@@ -86,8 +162,36 @@ class Model:
         return replace(self, parts=tuple(parts), notes=(*self.notes, *notes))
 
 
+def _as_saved(named: Placement, checkpoint: Checkpoint) -> Placement | None:
+    """Finds the class that was saved, if it was the model below the one that the config names."""
+    main = named.main
+    is_bare = main.prefix == (f"{main.module}." if main.module else "")
+    if not is_bare or not compare(named, checkpoint.tensors).missing:
+        return None
+    for name, kind in named.blueprint.classes.items():
+        if kind.base_prefix:
+            continue
+        other = Placement(named.blueprint, named.config, checkpoint.tensors, name)
+        has_spare_tensors = any(each.names for each in other.sections if not each.is_expected)
+        if not has_spare_tensors and not compare(other, checkpoint.tensors).are_faults:
+            return other
+    return None
+
+
+def quantization_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives the `quantization_config`, which a multimodal model may state for its language model alone."""
+    return sub_config(config, "quantization_config") or sub_config(config, "text_config.quantization_config")
+
+
+def without_quantization_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in ("quantization_config", "quantization")}
+    if text_config := sub_config(config, "text_config"):
+        kept["text_config"] = without_quantization_settings(text_config)
+    return kept
+
+
 def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> str | None:
-    if config.get("quantization_config") or config.get("quantization"):
+    if quantization_settings(config) or config.get("quantization"):
         return "config.json has a quantization_config"
     for tensor in checkpoint.tensors.values():
         if tensor.dtype in NARROW_FLOATS or is_in_blocks(tensor.dtype):
@@ -100,7 +204,9 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
 def refuse_quantized(part: Part) -> None:
     """Refuses a part that is still quantized, because dequantizing did not know its form."""
     if sign := sign_of_quantization(part.checkpoint, part.config):
+        method = quantization_settings(part.config).get("quant_method")
+        named = f", by {str(method)[:50]}" if method else ""
         raise HubconvError(
-            f"{part.weights.label} is already quantized ({sign}), in a form that hubconv cannot read.",
+            f"{part.weights.label} is already quantized ({sign}{named}), in a form that hubconv cannot read.",
             "Convert the full-precision original.",
         )

@@ -12,7 +12,8 @@ from hubconv_core.models.family import Family, built_in
 from hubconv_core.models.recognition import Match, recognise, relative_of
 from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.source.model import Model, Part, sign_of_quantization
-from hubconv_core.source.side_files import in_duplicate_folder, is_pickle, sort_side_files
+from hubconv_core.source.side_files import in_duplicate_folder, is_export, is_pickle, sort_side_files
+from hubconv_core.source.surroundings import notes_on_other_weights, tokenizer_at_the_top, under_standard_name
 from hubconv_core.source.tree import Tree, join
 from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name, set_of
 from hubconv_core.tables.containers import Container
@@ -62,12 +63,14 @@ class Choice:
 class AmbiguousSource(HubconvError):
     """The source holds several models. `candidates` has the setting that chooses each, and its size."""
 
-    def __init__(self, name: str, candidates: dict[Setting, int]) -> None:
+    def __init__(
+        self, name: str, candidates: dict[Setting, int], problem: str = "holds several models"
+    ) -> None:
         lines = [Phrase("{}  ({})", setting, format_size(size)) for setting, size in candidates.items()]
         if len(lines) > _MAX_LISTED:
             lines[_MAX_LISTED:] = [Phrase("and {} more", len(lines) - _MAX_LISTED)]
         heading = Phrase("Choose one with --file or --component:")
-        super().__init__(f"{name} holds several models.", Phrase.joining("\n  ", [heading, *lines]))
+        super().__init__(f"{name} {problem}.", Phrase.joining("\n  ", [heading, *lines]))
         self.source = name
         self.candidates = candidates
 
@@ -98,6 +101,7 @@ class _Selection:
         self.sets = find_weight_sets(tree)
         if not choice.allows_pickles:
             self.sets = [weights for weights in self.sets if weights.container is not Container.PICKLE]
+        self._all_sets = self.sets
 
     def model(self) -> Model:
         if self.choice.file:
@@ -110,6 +114,8 @@ class _Selection:
         prefix = self._narrow_to(base)
         if join(base, "model_index.json") in self.tree.files:
             return self._from_pipeline(base)
+        if len(self.sets) == 1:
+            self.sets = [under_standard_name(self.sets[0])]
         standard = self._standard_sets()
         if base in standard and standard[base].config:
             main = standard.pop(base)
@@ -147,7 +153,7 @@ class _Selection:
         return prefix
 
     def _from_file(self, path: str) -> Model:
-        weights = self._set_of_file(path)
+        weights = under_standard_name(self._set_of_file(path))
         if weights.config:
             return self._assemble([weights], [], weights.folder, weights.folder)
         return self._assemble([weights], [], "", None)
@@ -265,15 +271,27 @@ class _Selection:
             for path, reason in sorted(self.tree.withheld.items())
             if beside and path.startswith(prefix)
         )
+        if parts[0].is_transformers and beside:
+            notes += tuple(notes_on_other_weights(primary[0], self._all_sets, left_out))
+            carried |= tokenizer_at_the_top(self.tree, carried) if base else {}
         return Model(self.name, parts, carried, left_out, notes)
 
     def _no_weights(self, prefix: str) -> HubconvError:
+        elsewhere = _in_best_container(self._all_sets)
+        if elsewhere and not is_pickle(prefix):
+            return AmbiguousSource(self.name, _options(elsewhere), "has weights only in other folders")
         pickles = [path for path in self.tree.files if path.startswith(prefix) and is_pickle(path)]
         if pickles:
             return HubconvError(
                 f"{self.name} has these weights only as PyTorch pickles ({some_of(pickles)}), which this "
                 "server refuses.",
                 "Convert them with hubconv on your own machine.",
+            )
+        if exports := list(filter(is_export, self.tree.files)):
+            return HubconvError(
+                f"{self.name} has its weights only in a form that hubconv does not read "
+                f"({some_of(exports)}).",
+                f"Convert the model that they were exported from; hubconv reads {_FORMATS}.",
             )
         return HubconvError(
             f"{self.name} has no weights.", f"Check that it is the model's folder; hubconv reads {_FORMATS}."
@@ -331,7 +349,7 @@ def _options(sets: Iterable[WeightSet]) -> dict[Setting, int]:
 
 
 def _setting_for(weights: WeightSet) -> Setting:
-    if weights.folder and weights.name in STANDARD_STEMS:
+    if weights.folder and (weights.name in STANDARD_STEMS or weights.is_adapter):
         return Setting("component", weights.folder)
     return Setting("file", weights.label)
 

@@ -20,6 +20,7 @@ from hubconv_core.tensor import Checkpoint, Tensor
 MAX_INDEX_BYTES = 64_000_000
 MAX_TENSORS = 500_000
 MAX_SHARDS = 10_000
+ADAPTER_CONFIG = "adapter_config.json"
 STANDARD_STEMS = ("model", "diffusion_pytorch_model")
 
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.|$)")
@@ -52,6 +53,11 @@ class WeightSet:
     def label(self) -> str:
         """Gives the path that `--file` takes for this set."""
         return self.index or self.files[0]
+
+    @property
+    def is_adapter(self) -> bool:
+        """Tells whether it is an adapter as PEFT saves one."""
+        return self.name == "adapter_model" and join(self.folder, ADAPTER_CONFIG) in self.tree.files
 
     @property
     def size(self) -> int:

@@ -23,6 +23,8 @@ class LoaderEntry:
     prefers: SourceForm | None = None
     # Whether it reads only calibrated models. A calibration then makes it the default.
     needs_calibration: bool = False
+    # Whether asking for it takes the tensors as they are: unchecked, and an adapter without its base.
+    takes_any_tensors: bool = False
 
     @property
     def module(self) -> str:
@@ -44,6 +46,7 @@ LOADERS = {
             "its own code",
             "The source's own names, for the model's own code",
             SourceForm.SINGLE_FILE,
+            takes_any_tensors=True,
         ),
         LoaderEntry("llama.cpp", "llama.cpp", "GGUF for llama.cpp and the apps built on it, such as Ollama"),
         LoaderEntry(

@@ -1,4 +1,4 @@
-"""Applies a job's transforms in order: dequantize, rename, merge, bake. No weights are read."""
+"""Applies a job's transforms in order: tidy, dequantize, rename, merge, bake. No weights are read."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,8 +10,14 @@ from hubconv_core.source.side_files import licences_of
 from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.lora.adapter import Adapter
-from hubconv_core.transforms.lora.baking import bake
+from hubconv_core.transforms.lora.peft_model import baked_into
 from hubconv_core.transforms.merge import merged_onto
+from hubconv_core.transforms.tidying import (
+    AskLibrary,
+    tidied,
+    with_fitting_blueprints,
+    without_quantizer_files,
+)
 
 Transform = Callable[[Model], Model]
 
@@ -47,7 +53,14 @@ class Chain:
     then reads once.
     """
 
-    def __init__(self, model: Model, base: Model | None = None, adapters: Sequence[Adapter] = ()) -> None:
+    def __init__(
+        self,
+        model: Model,
+        base: Model | None = None,
+        adapters: Sequence[Adapter] = (),
+        ask_library: AskLibrary | None = None,
+    ) -> None:
+        self._ask_library = ask_library
         self.model = model
         self.base = base
         self.adapters = adapters
@@ -58,12 +71,7 @@ class Chain:
 
         With `copies`, quantized tensors stay as they are stored, unless something must change them.
         """
-        steps: list[Transform] = []
-        if primary_only or self.base:
-            steps.append(_only_primary_parts)
-        is_gguf = any(part.weights.container is Container.GGUF for part in self.model.parts)
-        if not copies or is_gguf or self.base or self.adapters:
-            steps.append(dequantize_primary_parts)
+        steps = self._reading(primary_only=primary_only, copies=copies)
         steps += [self._merge] if self.base else own.renaming
         if self.adapters:
             steps.append(self._bake)
@@ -71,6 +79,23 @@ class Chain:
         if self.base:
             steps.append(_as_one_file)
         return self._with_other_licences(self._after(tuple(steps)))
+
+    def as_read(self, *, primary_only: bool, copies: bool) -> Model:
+        """Gives the model that `transformed` starts from, before any merge, LoRA or renaming."""
+        return self._after(tuple(self._reading(primary_only=primary_only, copies=copies)))
+
+    def _reading(self, *, primary_only: bool, copies: bool) -> list[Transform]:
+        steps: list[Transform] = [tidied]
+        is_gguf = any(part.weights.container is Container.GGUF for part in self.model.parts)
+        if not copies or is_gguf or self.base or self.adapters:
+            steps.append(dequantize_primary_parts)
+        steps += [without_quantizer_files, self._look]
+        if primary_only or self.base:
+            steps.append(_only_primary_parts)
+        return steps
+
+    def _look(self, model: Model) -> Model:
+        return with_fitting_blueprints(model, self._ask_library) if self._ask_library else model
 
     def _after(self, steps: tuple[Transform, ...]) -> Model:
         if steps not in self._results:
@@ -88,8 +113,7 @@ class Chain:
         return merged_onto(model, self.base) if self.base else model
 
     def _bake(self, model: Model) -> Model:
-        parts, reports = bake(model.parts, self.adapters)
-        return model.with_parts(parts, *reports)
+        return baked_into(model, self.adapters)
 
     def _with_other_licences(self, model: Model) -> Model:
         side_files = dict(model.side_files)

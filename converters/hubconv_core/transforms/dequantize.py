@@ -11,8 +11,10 @@ from hubconv_core.blob import MemoryBlob
 from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
+from hubconv_core.schemes.imported import decoded_layers
 from hubconv_core.schemes.scaled import Codes, Scaled, Scales, StoredLayer
-from hubconv_core.source.model import Part
+from hubconv_core.source.model import Part, quantization_settings, without_quantization_settings
+from hubconv_core.source.tree import join
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import SCHEMES
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Tensor
@@ -61,17 +63,38 @@ def dequantized(part: Part) -> Part:
         }
         checkpoint = Checkpoint({**tensors, **widened}, part.checkpoint.metadata)
         return replace(part, checkpoint=checkpoint, was_quantized=bool(widened))
-    decoded = dequantize(part.checkpoint, part.config)
+    decoded = dequantize(part.checkpoint, _with_quantizer_settings(part))
     if decoded is None:
         return part
-    config = {key: value for key, value in part.config.items() if key != "quantization_config"}
-    return replace(part, checkpoint=decoded, config=config, was_quantized=True)
+    config = without_quantization_settings(part.config)
+    return _without_added_biases(replace(part, checkpoint=decoded, config=config, was_quantized=True), part)
+
+
+def _with_quantizer_settings(part: Part) -> Mapping[str, Any]:
+    """Gives the config, with the settings that the first GPTQ and AWQ models have in a file of their own."""
+    files = part.weights.tree.files
+    paths = [join(part.weights.folder, name) for name in ("quantize_config.json", "quant_config.json")]
+    blob = next((files[path] for path in paths if path in files), None)
+    if quantization_settings(part.config) or not blob:
+        return part.config
+    return {**part.config, "quantization_config": json_file.read_object(blob)}
+
+
+def _without_added_biases(part: Part, quantized: Part) -> Part:
+    """Drops the biases of zeros that GPTQ tools give to layers that have none."""
+    stored = quantized.checkpoint.tensors
+    layers = {name.removesuffix("qweight") for name in stored if name.endswith(".qweight")}
+    if not layers:
+        return part
+    added = {name for name in part.differences.unused if name.removesuffix("bias") in layers}
+    return part.with_tensors(
+        {name: each for name, each in part.checkpoint.tensors.items() if name not in added}
+    )
 
 
 def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint | None:
     """Applies each layer's scales, or returns None if no layer has any. Forms that are not known stay."""
-    settings = config.get("quantization_config")
-    settings = settings if isinstance(settings, dict) else {}
+    settings = quantization_settings(config)
     if settings.get("transform_config"):
         # The weights were rotated first, so codes times scales are not the weights.
         return None
@@ -91,6 +114,10 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint 
                 del tensors[used.name]
             weight = f"{layer}{dot}weight"
             tensors[weight] = Tensor(weight, dtype, scaled.codes.shape, stored.extent, scaled)
+    for decoded in list(decoded_layers(tensors, settings, dtype)):
+        for used in decoded.replaces:
+            del tensors[used.name]
+        tensors[decoded.weight.name] = decoded.weight
     if tensors.keys() == checkpoint.tensors.keys():
         return None
     metadata = {key: value for key, value in checkpoint.metadata.items() if key != QUANTIZATION_METADATA}

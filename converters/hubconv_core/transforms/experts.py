@@ -2,28 +2,36 @@
 
 from collections.abc import Sequence
 
-from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import joined
+from hubconv_core.models.blueprint import EXPERT_PIECES
+from hubconv_core.tensor import MAX_EXPERTS, Tensor
+from hubconv_core.tensor_views import joined, transposed
 
-MAX_EXPERTS = 4096
 
-
-def split_experts(fused: Tensor, gate_up_down: Sequence[str]) -> list[Tensor]:
+def split_experts(fused: Tensor, gate_up_down: Sequence[str], *, is_transposed: bool = False) -> list[Tensor]:
     """Cuts [experts, rows, columns] into matrices named `experts.N.NAME.weight`.
 
     It gives nothing for a tensor of another form.
     """
     module, _, kind = fused.name.rpartition(".")
-    projections = {"gate_up_proj": gate_up_down[:2], "down_proj": gate_up_down[2:]}.get(kind)
-    if not projections or len(fused.shape) != 3 or fused.count == 0:
+    if kind not in EXPERT_PIECES or len(fused.shape) != 3 or fused.count == 0 or fused.shape[0] > MAX_EXPERTS:
         return []
-    experts, rows, columns = fused.shape
-    if rows % len(projections) or experts > MAX_EXPERTS:
+    projections = [gate_up_down[position] for position in EXPERT_PIECES[kind]]
+    experts, *matrix = fused.shape
+    rows, columns = reversed(matrix) if is_transposed else matrix
+    if rows % len(projections):
         return []
     shape = (rows // len(projections), columns)
     count = shape[0] * columns
-    names = [f"{module}.{expert}.{name}.weight" for expert in range(experts) for name in projections]
-    return [
-        joined(name, shape, [(fused, range(number * count, (number + 1) * count))])
-        for number, name in enumerate(names)
-    ]
+    pieces = []
+    for expert in range(experts):
+        whole = fused
+        start = expert * rows * columns
+        if is_transposed:
+            whole = transposed(
+                joined(fused.name, (columns, rows), [(fused, range(start, start + rows * columns))])
+            )
+            start = 0
+        for number, name in enumerate(projections):
+            run = range(start + number * count, start + (number + 1) * count)
+            pieces.append(joined(f"{module}.{expert}.{name}.weight", shape, [(whole, run)]))
+    return pieces

@@ -184,7 +184,10 @@ class Verifier:
             if name in stored:
                 expected[name] = tensor
             elif not excluded.match(name, part.match.prefix):
-                experts = split_experts(tensor, expert_names) if expert_names else []
+                is_transposed = part.has_transposed_experts
+                experts = (
+                    split_experts(tensor, expert_names, is_transposed=is_transposed) if expert_names else []
+                )
                 expected.update({piece.name: piece for piece in experts or [tensor]})
         if missing := [name for name in expected if name not in stored]:
             self.problems.append(

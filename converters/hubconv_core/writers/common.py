@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from hubconv_core.errors import HubconvError
 from hubconv_core.hints import Hints
+from hubconv_core.models.placement import class_in
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, PlannedFile
 from hubconv_core.source.model import Model, Part
+from hubconv_core.source.sentence_models import sentence_class
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.writers.order import Order
 
@@ -79,16 +81,19 @@ def hints_for(model: Model) -> Hints:
     """Collects what a loading snippet needs to know about the model."""
     parts = [*model.primary_parts, *model.companions.values()]
     config = parts[0].config
-    family = parts[0].family
-    classes = config.get("architectures")
-    name = classes[0] if isinstance(classes, list) and classes else config.get("_class_name")
+    placement = parts[0].placement
+    name = placement.class_name if placement else class_in(config) or config.get("_class_name")
     hints = Hints(
-        family=family.title,
+        family=parts[0].family.title,
         class_name=name[:200] if isinstance(name, str) else "",
         pipeline=model.pipeline_class or "",
-        expert_names=family.expert_names if family.fused_experts else (),
+        expert_names=parts[0].expert_names,
         text_encoder=parts[0].is_transformers and parts[0].match.has_comfyui_names,
         custom_code="auto_map" in config,
+        task=placement.task if placement else "",
+        sentence_class=sentence_class(model.side_files, config, model.card_library)
+        if parts[0].is_transformers
+        else "",
     )
     if not all(part.folder for part in parts):
         return hints

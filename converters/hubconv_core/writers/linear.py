@@ -10,10 +10,13 @@ from hubconv_core.encoder import Encoder, WithExtras
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.calibration_file import read_calibration
 from hubconv_core.globs import Globs
+from hubconv_core.models.blueprint import Role
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD
+from hubconv_core.models.layer_choice import FUSED_EXPERTS, NOT_LINEAR, UNSCALABLE
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
+from hubconv_core.tables.schemes import FP8
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.experts import split_experts
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate
@@ -23,7 +26,10 @@ from hubconv_core.writers.safetensors import SafetensorsWriter
 
 NOT_CALIBRATED = "not calibrated"
 GUESSED_NOTE = "The model was not recognised, so generic rules chose the layers."
-DESCRIBE_LAYERS = Phrase(
+_INSTALL_TRANSFORMERS = (
+    "If a newer transformers has this model type, hubconv can ask it: pip install -U transformers torch."
+)
+_DESCRIBE_LAYERS = Phrase(
     "Describe its layers in a file for --family (see docs/families.md), or use --to=fp8-plain or bf16."
 )
 
@@ -72,13 +78,12 @@ class LinearWriter(SafetensorsWriter):
         return f"Linear weights in {self.weights_description}{ending}"
 
     def candidates(self, part: Part) -> Iterable[Candidate]:
-        family = part.family
-        fused = Globs(family.fused_experts if self.splits_experts else ())
+        fused = Globs(part.family.fused_experts)
         for tensor in self.order.tensors(part):
-            obstacle = family.reason_to_keep(tensor, part.match.prefix)
-            is_fused = obstacle == NOT_UNDERSTOOD and fused.match(tensor.name)
-            if is_fused and (experts := split_experts(tensor, family.expert_names)):
-                yield Candidate(tensor, pieces=experts)
+            obstacle = part.reason_to_keep(tensor)
+            is_fused = self.splits_experts and obstacle in (NOT_UNDERSTOOD, FUSED_EXPERTS)
+            if is_fused and (fused.match(tensor.name) or part.role_of(tensor) is Role.EXPERTS):
+                yield from _expert_candidates(part, tensor, obstacle)
             else:
                 yield Candidate(tensor, obstacle)
 
@@ -112,10 +117,25 @@ class LinearWriter(SafetensorsWriter):
         return with_evidence(output, self.order, calibration)
 
 
-def unknown_matrices(items: Sequence[Item]) -> list[Tensor]:
-    """Lists the tensors that the family does not know, the largest first."""
-    unknown = (item.tensor for item in items if item.kept == NOT_UNDERSTOOD)
-    return sorted(unknown, key=lambda tensor: -tensor.size)
+def _expert_candidates(part: Part, fused: Tensor, obstacle: str | None) -> list[Candidate]:
+    pieces = split_experts(fused, part.expert_names, is_transposed=part.has_transposed_experts)
+    if not pieces:
+        return [Candidate(fused, obstacle)]
+    # In a quantized model the loader reads these only one by one, even if they are kept.
+    if part.has_transposed_experts:
+        return [Candidate(piece) for piece in pieces]
+    return [Candidate(fused, pieces=pieces)]
+
+
+def kept_as(items: Sequence[Item], *reasons: str) -> list[Tensor]:
+    """Lists the tensors that are kept for one of these reasons, the largest first."""
+    return sorted((item.tensor for item in items if item.kept in reasons), key=lambda tensor: -tensor.size)
+
+
+def remedies_for_unknown_layers(part: Part) -> list[str | Phrase]:
+    if part.is_transformers and part.match.guessed:
+        return [_INSTALL_TRANSFORMERS, _DESCRIBE_LAYERS]
+    return [_DESCRIBE_LAYERS]
 
 
 def with_shapes(tensors: Iterable[Tensor]) -> str:
@@ -146,8 +166,17 @@ def check_coverage(order: Order, part: Part, items: Sequence[Item]) -> None:
     if sizes[NOT_UNDERSTOOD] > converted:
         raise HubconvError(
             f"Most matrices of {subject} would stay unconverted, because they are not known to be Linear "
-            f"layers that {order.loader} can load quantized: {with_shapes(unknown_matrices(items))}.",
-            DESCRIBE_LAYERS,
+            f"layers that {order.loader} can load quantized: {with_shapes(kept_as(items, NOT_UNDERSTOOD))}.",
+            *remedies_for_unknown_layers(part),
+        )
+    if sum(sizes[reason] for reason in UNSCALABLE) > converted:
+        reason = max(UNSCALABLE, key=sizes.__getitem__)
+        # Only fp8 can do without scales, and it leaves alone what may not be a weight at all.
+        others = "bf16" if reason == NOT_LINEAR or order.scheme is FP8 else "fp8 or bf16"
+        raise HubconvError(
+            f"Most matrices of {subject} would stay unconverted ({reason}): "
+            f"{with_shapes(kept_as(items, reason))}.",
+            Phrase(f"Use --to={others}."),
         )
     if not converted:
         reasons = "; ".join(str(reason) for reason, _ in sizes.most_common(3))

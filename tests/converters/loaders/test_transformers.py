@@ -9,8 +9,17 @@ import torch
 import transformers as hf
 
 import hubconv
+from benchmarks.census.judging import saved_subject
 from hubconv_core.models.family import built_in
-from tests.support.files import failing, fp8_share_of_linears, load_all, relative_error, save, snippets
+from tests.support.files import (
+    failing,
+    fp8_share_of_linears,
+    load_all,
+    refused,
+    relative_error,
+    save,
+    snippets,
+)
 from tests.support.transformers_models import ENCODERS, MIXTURES, RECIPES, SMALL, build, output_of
 
 
@@ -99,24 +108,84 @@ def test_a_new_task_head_is_not_taken_for_quantized():
 
 
 def test_an_unknown_type_with_llamas_names_converts_and_says_so():
-    assert 0 < error_after_fp8(build("stablelm")) < 0.2
+    build("llama").save_pretrained("source")
+    config = Path("source/config.json")
+    config.write_text(config.read_text().replace('"llama"', '"unheard-of"'))
+    hubconv.convert("source", "fp8", output="out")
     assert "generic rules" in Path("out/README.md").read_text()
+    assert (
+        relative_error(output_of(hf.LlamaForCausalLM.from_pretrained("out")), output_of(build("llama"))) < 0.2
+    )
 
 
-@pytest.mark.parametrize(
-    ("model_type", "options", "reason"),
-    [
-        ("gpt2", {}, "Conv1D"),
-        ("gpt_neox", {}, "not known to be Linear"),
-        ("gpt_oss", {"num_local_experts": 4}, "gate_up_proj"),
-        ("starcoder2", {}, "mlp.c_"),
-    ],
-)
-def test_models_that_are_not_understood_are_refused_with_the_reason(model_type, options, reason):
-    build(model_type, **options).save_pretrained("source")
-    with failing(reason):
-        hubconv.convert("source", "fp8", output="out")
-    assert not Path("out").exists()
+def test_fused_experts_that_take_no_scale_are_refused_and_the_remedy_works():
+    model = build("gpt_oss", num_local_experts=4)
+    model.save_pretrained("source")
+    refused("fused experts, which take no scale.*gate_up_proj.*--to fp8 or", to="int8")
+    hubconv.convert("source", "fp8", output="out")
+    assert hubconv.verify("out", "source").problems == []
+    assert load_all("out")["model.layers.0.mlp.experts.gate_up_proj"].dtype == torch.float8_e4m3fn
+    assert 0 < relative_error(output_of(reload(model, "out")), output_of(model)) < 0.2
+    card = Path("out/README.md").read_text()
+    assert "its weights have none" in card
+    assert "compressed-tensors" not in card
+
+
+@pytest.mark.parametrize("target", ["int8", "nvfp4"])
+def test_experts_that_are_kept_one_by_one_are_refused_beside_packed_weights(target):
+    model = build("qwen3_moe")
+    model.save_pretrained("source")
+    refused("cannot load model.layers.0.mlp.experts unquantized.*--to fp8", to=target, keep="*layers.0")
+    model.save_pretrained("fused", save_original_format=False)
+    hubconv.convert("fused", target, keep="*layers.0", output="out")
+    assert relative_error(output_of(reload(model, "out", "auto")), output_of(model)) < 0.3
+
+
+def test_llama_4s_experts_are_split_even_where_they_are_kept():
+    model = build("llama4_text", num_local_experts=4, intermediate_size_mlp=96)
+    model.save_pretrained("source")
+    hubconv.convert("source", "fp8", keep="*layers.0", output="out")
+    assert hubconv.verify("out", "source").problems == []
+    assert 0 < relative_error(output_of(reload(model, "out")), output_of(model)) < 0.2
+
+
+@pytest.mark.parametrize("model_type", ["opt", "vit", "llava", "smolvlm", "mixtral", "deit"])
+def test_the_ignore_list_is_right_for_a_loader_that_expands_weights_later(model_type):
+    """Older versions of transformers do, and so does this one on request."""
+    subject = saved_subject(model_type, Path("source"))
+    first_block = next(
+        name for name in load_all("source") if ".0.attention" in name or ".0.self_attn" in name
+    )
+    hubconv.convert("source", "fp8", keep=first_block.partition(".0.")[0] + ".0", output="out")
+    expected = reload(subject.model, "out")(**subject.inputs)[0]
+    config = Path("out/config.json")
+    config.write_text(config.read_text().replace('"dequantize": true', '"dequantize": false'))
+    assert relative_error(reload(subject.model, "out")(**subject.inputs)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("target", ["fp8", "int8", "nvfp4"])
+@pytest.mark.parametrize("model_type", ["t5", "whisper"])
+def test_an_encoder_decoder_generates(model_type, target):
+    model = build(model_type, decoder_start_token_id=1)
+    model.generation_config.begin_suppress_tokens = None
+    model.save_pretrained("source")
+    hubconv.convert("source", target, output="out")
+    first = torch.ones(1, 8, 20) if model_type == "whisper" else torch.arange(3, 9)[None]
+    assert (
+        type(model).from_pretrained("out").generate(first, min_new_tokens=3, max_new_tokens=3).shape[1] >= 3
+    )
+
+
+def test_an_fp32_models_8_bit_form_is_smaller_than_its_16_bit_one():
+    build("qwen3_moe", vocab_size=4096).save_pretrained("source")
+    small, half = hubconv.convert("source", ["fp8", "fp16"], output="out").outputs
+    assert sum(file.bytes for file in small.files) < sum(file.bytes for file in half.files)
+    stored = load_all("out/fp8")
+    assert stored["model.embed_tokens.weight"].dtype == torch.bfloat16
+    assert (
+        stored["model.norm.weight"].dtype == stored["model.layers.0.mlp.gate.weight"].dtype == torch.float32
+    )
+    assert hf.AutoModelForCausalLM.from_pretrained("out/fp8").dtype == torch.float32
 
 
 def test_a_family_file_teaches_a_new_model():

@@ -21,8 +21,9 @@ def test_each_entry_is_recognised_by_all_that_it_lists(name):
         traits = recognise((), {"architectures": list(family.relatives)}).family
         assert traits.gguf_components == family.gguf_components != ()
     elif not found:
-        fallbacks = [recognise((), config).family for config in ({}, {"model_type": "unheard-of"})]
-        assert any(fallback is family for fallback in fallbacks)
+        configs = ({}, {"model_type": "unheard-of"}, {"model_type": "opt"})
+        fallbacks = [recognise((), config).family for config in configs]
+        assert family in fallbacks
     assert all(each is family for each in found)
 
 

@@ -188,7 +188,7 @@ def error_in_transformers(model_type, target):
     ["llama", "qwen3_5", "gemma3", "lfm2", "mixtral", "qwen3_moe", "deepseek_v3", "bert", "t5", "whisper"],
 )
 def test_transformers_applies_every_scale_or_is_refused(model_type, target):
-    if (target == "mxfp8" and model_type in MIXTURES) or (model_type, target) == ("t5", "nvfp4"):
+    if target == "mxfp8" and model_type in MIXTURES:
         build(
             model_type,
             **{"moe_intermediate_size": 64} if "moe_intermediate_size" in RECIPES[model_type][1] else {},

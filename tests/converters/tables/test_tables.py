@@ -146,5 +146,9 @@ def test_no_code_compares_the_name_of_a_loader_a_target_or_a_block_type():
             if isinstance(node, ast.Compare | ast.MatchValue):
                 constants = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
                 found |= {(path.name, name) for name in constants & names}
-    # There they are Python packages, whose code a pipeline may use.
-    assert found == {("subjects.py", "diffusers"), ("subjects.py", "transformers")}
+    # There they are Python packages.
+    assert found == {
+        ("subjects.py", "diffusers"),
+        ("subjects.py", "transformers"),
+        ("asking.py", "transformers"),
+    }

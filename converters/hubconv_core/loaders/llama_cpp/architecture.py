@@ -98,7 +98,7 @@ class Architecture(ABC):
         """Yields the tensors that come from the config, and not from the source's weights."""
         yield from ()
 
-    def own_tensors(self, part: Part) -> dict[str, Tensor]:
+    def own_tensors(self, part: Part, *, needs_head: bool = True) -> dict[str, Tensor]:
         """Gives the language model's tensors, named as if it had been saved alone."""
         config = ModelConfig(part.config)
         inside, others = self._sorted_out(part.checkpoint.tensors)
@@ -110,7 +110,7 @@ class Architecture(ABC):
                 "Choose a target other than GGUF.",
             )
         is_tied = any(each.values.get("tie_word_embeddings") for each in (config, self.settings))
-        if f"{self.head}.weight" not in inside and not is_tied:
+        if needs_head and f"{self.head}.weight" not in inside and not is_tied:
             raise HubconvError(
                 f"{part.weights.label} has no {self.head}, and its embeddings are not tied, so it cannot "
                 "predict tokens.",

@@ -14,13 +14,16 @@ from hubconv_core.tensor import Checkpoint, Tensor
 
 
 def language_model_checkpoint(
-    source: Mapping[str, Tensor], architecture: Architecture, files: Mapping[str, Blob] | None
+    source: Mapping[str, Tensor],
+    architecture: Architecture,
+    files: Mapping[str, Blob] | None,
+    further_keys: ModelKeys | None = None,
 ) -> Checkpoint:
     """Gives a language model's tensors and keys as its GGUF holds them.
 
     `files` hold the tokenizer, if the model has one. Notes for the user go to `architecture.notes`.
     """
-    keys = architecture.keys()
+    keys = architecture.keys() | (further_keys or {})
     named = with_gguf_names(source, architecture)
     _check_complete(named, architecture)
     architecture.check_shapes(named)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for
 from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
-from hubconv_core.source.model import Model, refuse_quantized
+from hubconv_core.loaders.llama_cpp.pooling import pooling_keys
+from hubconv_core.source.model import Model, Part, refuse_quantized
 from hubconv_core.tables.containers import Container
 
 # What `--component` calls the language model, where it has companions.
@@ -25,7 +26,9 @@ def as_llama_cpp_model(model: Model) -> Model:
     result = model.with_parts([])
     if chosen in (None, BACKBONE):
         architecture = kind.from_config(config)
-        checkpoint = language_model_checkpoint(architecture.own_tensors(part), architecture, model.side_files)
+        pooling = pooling_keys(model.side_files)
+        tensors = architecture.own_tensors(_without_ignored_biases(part), needs_head=not pooling)
+        checkpoint = language_model_checkpoint(tensors, architecture, model.side_files, pooling)
         result = model.with_parts([replace(part, checkpoint=checkpoint)], *architecture.notes)
     companions = {
         companion.name: replace(part, checkpoint=companion.build(part, model))
@@ -33,3 +36,14 @@ def as_llama_cpp_model(model: Model) -> Model:
         if chosen in (None, companion.name)
     }
     return replace(result, companions=companions)
+
+
+def _without_ignored_biases(part: Part) -> Part:
+    """Drops the biases that the config turns off. transformers ignores them, and llama.cpp would add them."""
+    ignored = {name for name in part.differences.unused if name.endswith(".bias")}
+    placed = ignored.difference(part.placement.unplaced) if part.placement else set()
+    if not placed:
+        return part
+    return part.with_tensors(
+        {name: each for name, each in part.checkpoint.tensors.items() if name not in placed}
+    )

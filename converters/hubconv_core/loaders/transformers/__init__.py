@@ -1,50 +1,38 @@
 """transformers: a folder with a config.json. It applies scales through compressed-tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.errors import some_of
 from hubconv_core.loaders.base import NO_TRANSFORMS, Fit, Loader
 from hubconv_core.loaders.snippets import (
     Location,
-    class_name,
-    model_id_line,
-    python_block,
-    subfolder_argument,
 )
 from hubconv_core.loaders.stored import QUANTIZATION_CONFIG, StoredPart, differing_keys, flattened
-from hubconv_core.loaders.transformers.ignored_layers import check_experts_agree
-from hubconv_core.loaders.transformers.quantized import QUANT_METHOD, QUANTIZED_WRITERS
-from hubconv_core.phrases import Phrase
+from hubconv_core.loaders.transformers.ignored_layers import ending_of, endings_in
+from hubconv_core.loaders.transformers.quantized import EXPANDS_ON_LOAD, QUANT_METHOD, QUANTIZED_WRITERS
+from hubconv_core.loaders.transformers.stacked_experts import check_experts_agree
+from hubconv_core.loaders.transformers.unscaled import PlainWriter, fp8_writer
+from hubconv_core.loaders.transformers.usage import transformers_usage
 from hubconv_core.plan import Item
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part
-from hubconv_core.source.tree import join
-from hubconv_core.tables.schemes import FP8_PLAIN
-from hubconv_core.tables.targets import TARGETS, Target
+from hubconv_core.source.sentence_models import SENTENCE_LIBRARY
+from hubconv_core.tables.schemes import FP8, FP8_PLAIN
+from hubconv_core.tables.targets import Target
 from hubconv_core.transforms.chain import LoaderTransforms
-from hubconv_core.writers.base import Candidate
 from hubconv_core.writers.layout import Layout
-from hubconv_core.writers.unscaled import LargeTensorWriter
 from hubconv_core.writers.whole_model import COPY_AND_CAST_WRITERS
 
 
-class _UnscaledWriter(LargeTensorWriter):
-    def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
-        items = super().assign(part, candidates)
-        cast = [item.tensor for item in items if not item.kept]
-        convolutions = sum(tensor.size for tensor in cast if len(tensor.shape) == 4)
-        if convolutions > 0.9 * sum(tensor.size for tensor in cast):
-            raise HubconvError(
-                f"{part.weights.label} is nearly all convolutions, and unscaled fp8 can ruin such a network.",
-                Phrase("Use --to=fp16, or --for=native to cast it anyway."),
-            )
-        return items
-
-
 class Transformers(Loader):
-    writers = {**QUANTIZED_WRITERS, FP8_PLAIN.name: _UnscaledWriter, **COPY_AND_CAST_WRITERS}
+    writers = {
+        **QUANTIZED_WRITERS,
+        FP8.name: fp8_writer,
+        FP8_PLAIN.name: PlainWriter,
+        **COPY_AND_CAST_WRITERS,
+    }
     layout = Layout()
     library_name = "transformers"
     keeps_source_layout = True
@@ -61,30 +49,13 @@ class Transformers(Loader):
         return NO_TRANSFORMS
 
     def usage(self, record: OutputRecord, location: Location) -> str:
-        remarks = []
-        if record.target in QUANTIZED_WRITERS:
-            remarks.append(
-                "Install `compressed-tensors` beside `transformers`. It expands the weights at the first "
-                "forward pass; vLLM reads the same format and keeps them small."
-            )
-        elif TARGETS[record.target].quantizes:
-            remarks.append("transformers upcasts these weights on load, so they save disk and no memory.")
-        if record.hints.custom_code:
-            remarks.append(
-                "The repo has model code of its own. Read it before you pass `trust_remote_code=True`."
-            )
-        name = class_name(record)
-        subfolder = subfolder_argument(join(location.folder, record.folder))
-        lines = [
-            f"from transformers import {name}",
-            "",
-            model_id_line(location),
-            f"model = {name}.from_pretrained(model_id{subfolder})",
-        ]
-        return "\n\n".join([*remarks, python_block(lines)])
+        return transformers_usage(record, location, is_scaled=_is_scaled(record))
+
+    def library_of(self, record: OutputRecord) -> str:
+        return SENTENCE_LIBRARY if record.hints.sentence_class else self.library_name
 
     def tags(self, record: OutputRecord) -> list[str]:
-        return [QUANT_METHOD] if record.target in QUANTIZED_WRITERS else []
+        return [QUANT_METHOD] if _is_scaled(record) else []
 
     def scale_problems(
         self, stored: StoredPart, scaled: Mapping[str, Scaled], source: Part | None
@@ -100,15 +71,33 @@ class Transformers(Loader):
             Item(tensor, kept=None if name in scaled else "stored without a scale")
             for name, tensor in stored.decoded.tensors.items()
         ]
-        check_experts_agree(items)
+        check_experts_agree(source, items)
         expected = QUANTIZED_WRITERS[output.target].quantization_config(
-            source.family, items, has_input_scales=output.options.calibration is not None
+            source, items, has_input_scales=output.options.calibration is not None
         )
-        if keys := differing_keys(_in_any_order(stored.quantization_config), _in_any_order(expected)):
+        found = _without_optional_settings(stored.quantization_config, expected["ignore"], scaled)
+        if keys := differing_keys(_in_any_order(found), _in_any_order(expected)):
             yield (
                 f"The {QUANTIZATION_CONFIG} in {stored.config_path} does not fit the tensors, in "
                 f"{some_of(keys, 10)}."
             )
+
+
+def _is_scaled(record: OutputRecord) -> bool:
+    return record.target in QUANTIZED_WRITERS and not record.hints.is_unscaled
+
+
+def _without_optional_settings(
+    settings: Mapping[str, Any], needed: Sequence[str], scaled: Iterable[str]
+) -> dict[str, Any]:
+    """Drops what depends on the catalogue or on hubconv's version, and cannot make a scale be skipped."""
+    kept = {key: value for key, value in settings.items() if key != EXPANDS_ON_LOAD}
+    if not isinstance(kept.get("ignore"), list):
+        return kept
+    taken = {ending for name in scaled for ending in endings_in(name.removesuffix(".weight"))}
+    taken.update(filter(None, map(ending_of, needed)))
+    kept["ignore"] = [entry for entry in kept["ignore"] if not ending_of(entry) or ending_of(entry) in taken]
+    return kept
 
 
 def _in_any_order(settings: Mapping[str, Any]) -> dict[str, str]:

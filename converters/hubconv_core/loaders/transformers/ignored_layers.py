@@ -3,21 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from hubconv_core.errors import HubconvError
+from hubconv_core.models.blueprint import Role
 from hubconv_core.models.family import Family
-from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
-from hubconv_core.tensor import Spec
+from hubconv_core.source.model import Part
 
 # The loader matches its own module names, which differ from the file's in these prefixes.
 _WRAPPERS = re.compile(r"^((model|language_model|bert|roberta|distilbert|electra|mpnet)\.)+")
 # Covers tied heads and new task heads, which are Linear modules with no tensor in the file.
 _OUTSIDE_BLOCKS = r"(?!.*\.\d+\.).*"
-_EXPERT = re.compile(r"(.*\.experts)\.")
-
-
-def is_expert(tensor: Spec) -> bool:
-    return bool(_EXPERT.match(tensor.name))
 
 
 def _module(item: Item) -> str:
@@ -46,22 +40,43 @@ def ignore_list(items: Sequence[Item], family: Family) -> list[str]:
     endings = {".".join(name.split(".")[-depth:]) for depth in depths for name in quantized}
     ignore = ["lm_head"] if "lm_head" not in quantized else []
     ignore += [f"re:{pattern}" for pattern in broad]
-    ignore += [
-        module if tail in endings else rf"re:(.*\.)?{re.escape(tail)}$" for module, tail in tails.items()
-    ]
+    ignore += [module if tail in endings else _ending_with(tail) for module, tail in tails.items()]
     return ignore
 
 
-def check_experts_agree(items: Sequence[Item]) -> None:
-    layers: dict[str, bool] = {}
+def names_on_load(items: Sequence[Item], part: Part, ignored: Sequence[str]) -> list[str]:
+    """Gives patterns for the kept Linear layers that transformers renames, so that `ignored` misses them."""
+    if not part.placement:
+        return []
+    listed = set(ignored)
+    endings = {ending for entry in ignored if (ending := ending_of(entry))}
+    broad = [entry[3:] for entry in ignored if entry.startswith("re:") and not ending_of(entry)]
+    covered = re.compile("|".join(broad) or "(?!)")
+    patterns = []
     for item in items:
-        name = item.tensor.name
-        expert = _EXPERT.match(name)
-        if not expert or len(item.tensor.shape) < 2:
+        place = part.placement.place_of(item.tensor.name) if item.kept else None
+        if not place or place.slot.role not in (Role.LINEAR, Role.REARRANGED):
             continue
-        if layers.setdefault(expert[1], bool(item.kept)) != bool(item.kept):
-            raise HubconvError(
-                f"Only part of {expert[1]} would be quantized, but the loader stacks a layer's experts into "
-                "one tensor.",
-                Phrase("Keep all of them (--keep={}) or none.", expert[1]),
+        for name in place.loaded_paths(item.tensor.name):
+            module = name.removesuffix(".weight")
+            is_ignored = (
+                module in listed or covered.match(module) or not endings.isdisjoint(endings_in(module))
             )
+            if module != name and not is_ignored:
+                patterns.append(_ending_with(module))
+    return list(dict.fromkeys(patterns))
+
+
+def _ending_with(tail: str) -> str:
+    return rf"re:(.*\.)?{re.escape(tail)}$"
+
+
+def ending_of(entry: object) -> str | None:
+    """Gives the end of a module's name, if that is all that an entry of `ignore` asks for."""
+    ending = re.sub(r"\\(.)", r"\1", str(entry).removeprefix(r"re:(.*\.)?").removesuffix("$"))
+    return ending if _ending_with(ending) == entry else None
+
+
+def endings_in(module: str) -> list[str]:
+    words = module.split(".")
+    return [".".join(words[start:]) for start in range(len(words))]

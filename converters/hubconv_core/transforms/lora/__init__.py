@@ -1,1 +1,1 @@
-"""Baking LoRAs into weights."""
+"""Baking LoRAs and other adapters into weights."""

@@ -1,20 +1,21 @@
-"""Reads a LoRA's keys and settings: kohya, PEFT and diffusers styles."""
+"""Reads an adapter's keys: a LoRA in kohya's, PEFT's or diffusers' style, and PEFT's other methods."""
 
-import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import DECODABLE
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats import json_file
-from hubconv_core.source.tree import join
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.lora.settings import (
+    MERGE_IT_YOURSELF,
+    PEFT_PREFIX,
+    AdapterSettings,
+    read_settings,
+)
 
 _KEY = re.compile(
     r"(?P<module>.+?)(?:"
@@ -22,6 +23,25 @@ _KEY = re.compile(
     r"|\.lora_(?P<letter>[AB])(?:\.[\w-]+)?\.(?P<kind>weight|bias)"
     r"|\.(?P<extra>alpha|diff|diff_b))"
 )
+_TOKENS = {"token_adapter.trainable_tokens_delta": "tokens", "trainable_tokens_delta": "tokens"}
+# For each `peft_type`: how its further keys end, and the role of each.
+_PEFT_ENDINGS: dict[str, dict[str, str]] = {
+    "LORA": {
+        "lora_embedding_A": "embedding_down",
+        "lora_embedding_B": "embedding_up",
+        "lora_magnitude_vector": "magnitude",
+        "lora_magnitude_vector.weight": "magnitude",
+        **_TOKENS,
+    },
+    "ADALORA": {"lora_A": "down", "lora_B": "up", "lora_E": "weights_of_ranks"},
+    "IA3": {"ia3_l": "multipliers"},
+    "LOHA": {name: name for name in ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")},
+    "LOKR": {f"lokr_w{side}{part}": f"lokr_w{side}{part}" for side in "12" for part in ("", "_a", "_b")},
+    "LN_TUNING": {},
+    "TRAINABLE_TOKENS": _TOKENS,
+}
+# PEFT's wrappers around a module that is saved whole.
+_AROUND_SAVED = re.compile(r"\.(token_adapter|base_layer|ln_tuning_layers|modules_to_save)(\.default)?(?=\.)")
 _OTHER_KINDS = {
     "dora_scale": "DoRA",
     "lora_magnitude": "DoRA",
@@ -31,66 +51,84 @@ _OTHER_KINDS = {
     "lora_mid": "Tucker LoCon",
     "lora_embedding": "embedding LoRA",
 }
-# With any of these, adding up @ down to the plain base is not what PEFT computes.
-_OTHER_SETTINGS = (
-    "use_dora",
-    "use_qalora",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "target_parameters",
-)
-_REMEDY = "Merge it with the tool that trained it, then convert the result."
-_MAX_PATTERNS = 5000
 _MAX_KEY_LENGTH = 300
 
 
 @dataclass(frozen=True)
 class Change:
-    """What an adapter adds to one module. `tensors` may hold up, down, up_bias, alpha, diff and diff_b."""
+    """What an adapter does to one module. A plain LoRA has up, down, up_bias, alpha, diff and diff_b."""
 
     module: str
     tensors: Mapping[str, Tensor]
-    # Multiplies up @ down, along with the `alpha` tensor if there is one.
-    factor: float
-    transposed: bool
+    # The checkpoint's name for the module, where a blueprint tells it.
+    saved_as: str | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.tensors["down"].shape[0]
 
 
 @dataclass(frozen=True)
 class Adapter:
     name: str
     strength: float
+    settings: AdapterSettings
     changes: list[Change]
+    # Tensors that replace the model's or are new, by their names in the loaded model.
+    saved: Mapping[str, Tensor]
     notes: list[str]
     side_files: Mapping[str, Blob]
+    # Where PEFT saved it among those files. It is None for any other LoRA.
+    peft_folder: str | None
 
 
 def read_adapter(weights: WeightSet, name: str, strength: float) -> Adapter:
-    settings = _settings(weights, name)
+    settings = read_settings(weights, name)
+    if settings.method not in _PEFT_ENDINGS:
+        raise HubconvError(
+            f"{name} has peft_type = {settings.method}, which hubconv cannot bake.", MERGE_IT_YOURSELF
+        )
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    saved = {}
     unknown = []
     for key, tensor in weights.checkpoint.tensors.items():
-        module, role = _parse_key(key)
-        if not role or role == "down_bias" or role in modules[module] or tensor.dtype not in DECODABLE:
+        module, role = _parse_key(key, settings)
+        # peft may save a module of the base's beside the copy that replaced it.
+        if ".original_module." in key and weights.is_adapter:
+            continue
+        if not role and weights.is_adapter and _is_saved_whole(key):
+            saved[_AROUND_SAVED.sub("", key).removeprefix(PEFT_PREFIX)] = tensor
+        elif not role or role == "down_bias" or role in modules[module] or tensor.dtype not in DECODABLE:
             unknown.append(key)
         else:
             modules[module][role] = tensor
-    if kind := next((kind for part, kind in _OTHER_KINDS.items() for key in unknown if part in key), None):
-        raise HubconvError(f"{name} is a {kind} adapter, which hubconv cannot bake.", _REMEDY)
-    if unknown or not modules:
-        raise HubconvError(
-            f"{name} has keys that are no part of one plain LoRA: {some_of(unknown) or 'none at all'}.",
-            _REMEDY,
-        )
-    changes = [_change(name, module, tensors, settings) for module, tensors in modules.items() if tensors]
+    if unknown or not (modules or saved):
+        raise _unknown_keys(name, unknown, settings)
+    changes = [_checked(name, Change(module, tensors)) for module, tensors in modules.items() if tensors]
     notes = []
-    if not settings and any(module.startswith("base_model.") for module in modules):
+    if not settings.values and any(module.startswith("base_model.") for module in modules):
         notes.append(f"{name} has no adapter_config.json, so alpha was taken to equal the rank.")
-    return Adapter(name, strength, changes, notes, weights.tree.files)
+    return Adapter(
+        name=name,
+        strength=strength,
+        settings=settings,
+        # AdaLoRA prunes some modules to nothing.
+        changes=[change for change in changes if not _is_pruned(change)],
+        saved=saved,
+        notes=notes,
+        side_files=weights.tree.files,
+        peft_folder=weights.folder if weights.is_adapter else None,
+    )
 
 
-def _parse_key(key: str) -> tuple[str, str | None]:
+def _parse_key(key: str, settings: AdapterSettings) -> tuple[str, str | None]:
     """Gives the module that a key belongs to, and the tensor's role in it."""
-    found = _KEY.fullmatch(key) if len(key) <= _MAX_KEY_LENGTH else None
+    if len(key) > _MAX_KEY_LENGTH:
+        return "", None
+    for ending, role in _PEFT_ENDINGS[settings.method].items() if settings.values else ():
+        if key.endswith(f".{ending}"):
+            return key.removesuffix(f".{ending}"), role
+    found = _KEY.fullmatch(key) if settings.method == "LORA" else None
     if not found:
         return "", None
     role = found["side"] or found["extra"] or {"A": "down", "B": "up"}[found["letter"]]
@@ -99,80 +137,46 @@ def _parse_key(key: str) -> tuple[str, str | None]:
     return module, f"{role}_bias" if found["kind"] == "bias" else role
 
 
-def _settings(weights: WeightSet, name: str) -> dict[str, Any]:
-    if blob := weights.tree.files.get(join(weights.folder, "adapter_config.json")):
-        settings = json_file.read_object(blob)
+def _is_saved_whole(key: str) -> bool:
+    belongs_to_a_method = "lora_" in key or any(part in key for part in _OTHER_KINDS)
+    return key.startswith(PEFT_PREFIX) and len(key) <= _MAX_KEY_LENGTH and not belongs_to_a_method
+
+
+def _unknown_keys(name: str, unknown: list[str], settings: AdapterSettings) -> HubconvError:
+    listed = some_of(unknown) or "none at all"
+    kind = next((kind for part, kind in _OTHER_KINDS.items() for key in unknown if part in key), None)
+    if settings.method != "LORA":
+        cause = (
+            f"{name} has peft_type = {settings.method}, and keys that hubconv cannot bake with it: {listed}."
+        )
+    elif kind:
+        cause = f"{name} is a {kind} adapter, which hubconv cannot bake unless PEFT saved it."
     else:
-        try:
-            settings = dict(json.loads(weights.checkpoint.metadata.get("lora_adapter_metadata", "{}")))
-        except (ValueError, TypeError, RecursionError):
-            raise HubconvError(f"{name} has damaged lora_adapter_metadata.", "Save it again.") from None
-    for key, value in settings.items():
-        option = key.rpartition(".")[2]
-        if _changes_the_method(option, value):
-            raise HubconvError(
-                f"{name} has {option} = {str(value)[:50]}, which hubconv cannot bake.", _REMEDY
-            )
-    return settings
+        cause = f"{name} has keys that are no part of one plain LoRA: {listed}."
+    return HubconvError(cause, MERGE_IT_YOURSELF)
 
 
-def _changes_the_method(option: str, value: object) -> bool:
-    """Tells whether PEFT would compute something other than the base plus up @ down."""
-    if option == "init_lora_weights":
-        # These alter the base's weights as they start.
-        return str(value).startswith(("pissa", "olora", "corda", "loftq"))
-    if option == "peft_type":
-        return value != "LORA"
-    return option in _OTHER_SETTINGS and bool(value)
+def _is_pruned(change: Change) -> bool:
+    return "weights_of_ranks" in change.tensors and not change.tensors["weights_of_ranks"].count
 
 
-def _change(name: str, module: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Change:
+def _checked(name: str, change: Change) -> Change:
+    """Checks a module's low-rank pair, if it has one."""
+    tensors = dict(change.tensors)
+    for side in ("up", "down"):
+        if f"embedding_{side}" in tensors:
+            tensors[side] = tensors[f"embedding_{side}"]
+    needs_a_pair = tensors.keys() & {"up", "down", "up_bias", "alpha", "magnitude", "weights_of_ranks"}
+    if not needs_a_pair or _is_pruned(change):
+        return change
     up = tensors.get("up")
     down = tensors.get("down")
     alpha = tensors.get("alpha")
-    if not up and not down and tensors.keys() <= {"diff", "diff_b"}:
-        return Change(module, tensors, factor=1, transposed=False)
     if not up or not down:
-        raise HubconvError(f"{name} lacks the up or the down matrix of {module}.", "Save it again.")
+        raise HubconvError(f"{name} lacks the up or the down matrix of {change.module}.", "Save it again.")
     rank = down.shape[0] if len(down.shape) > 1 and down.count else 0
     if not rank or len(up.shape) < 2 or up.count != up.shape[0] * rank or (alpha and alpha.count != 1):
-        raise HubconvError(f"The up and down matrices of {module} in {name} do not fit together.", _REMEDY)
-    # A pipeline's LoRA keeps each component's settings under that component's name.
-    component, _, inner = module.partition(".")
-    prefix = f"{component}." if f"{component}.lora_alpha" in settings else ""
-    path = inner if prefix else module.removeprefix("base_model.model.")
-    stated = _by_pattern(
-        name, settings.get(f"{prefix}alpha_pattern"), path, settings.get(f"{prefix}lora_alpha", rank)
-    )
-    if type(stated) not in (int, float) or not -1e30 < stated < 1e30:
         raise HubconvError(
-            f"The alpha of {module} in {name} is not a number.", "Correct its adapter_config.json."
+            f"The up and down matrices of {change.module} in {name} do not fit together.", MERGE_IT_YOURSELF
         )
-    divisor = math.sqrt(rank) if settings.get(f"{prefix}use_rslora") else rank
-    # An alpha tensor takes the place of the stated one, and is applied when it is read.
-    factor = (1 if alpha else stated) / divisor
-    return Change(module, tensors, factor=factor, transposed=bool(settings.get("fan_in_fan_out")))
-
-
-def _by_pattern(name: str, patterns: object, path: str, default: Any) -> Any:
-    """Gives the value of the first expression that matches the end of the module's path, as PEFT does."""
-    if not isinstance(patterns, dict):
-        return default
-    for pattern, value in patterns.items():
-        if re.fullmatch(r"[\w.]+", pattern) and len(patterns) <= _MAX_PATTERNS:
-            if f".{path}".endswith(f".{pattern}"):
-                return value
-            continue
-        # A stranger's expression must not be able to run for hours.
-        repeats = len(re.findall(r"[*+{]", pattern))
-        risky = repeats > 2 or len(re.findall(r"[?|]", pattern)) > 10 or re.search(r"\)[*+{]", pattern)
-        try:
-            if risky or len(pattern) > 200 or len(patterns) > _MAX_PATTERNS:
-                raise re.error("too complex")
-            if re.match(rf"(.*\.)?({pattern})$", path):
-                return value
-        except re.error as error:
-            raise HubconvError(
-                f"The alpha_pattern {pattern[:60]!r} of {name} is unusable ({error.msg}).", "Simplify it."
-            ) from None
-    return default
+    return Change(change.module, tensors)

@@ -14,6 +14,7 @@ from hubconv_core.tensor import Computed, Reader, Tensor
 from hubconv_core.tensor_views import Run, covering_rows
 from hubconv_core.transforms.lora.adapter import Adapter, Change
 from hubconv_core.transforms.lora.addresses import Addresses, Slot
+from hubconv_core.transforms.lora.methods import changed_by_method, is_plain, is_transposed
 
 
 @dataclass(frozen=True)
@@ -83,41 +84,42 @@ class _Baked(Computed):
         return values.view(np.uint8)
 
 
-def bake(parts: Sequence[Part], adapters: Sequence[Adapter]) -> tuple[list[Part], list[str]]:
-    """Gives the parts with every adapter added, and a report."""
+def bake(parts: Sequence[Part], adapter: Adapter) -> list[Part]:
+    """Gives the parts with each of the adapter's changes made."""
     addresses = Addresses(parts)
-    notes = []
     terms: dict[Part, dict[Tensor, list[_Term]]] = defaultdict(lambda: defaultdict(list))
-    for adapter in adapters:
-        readings = [(change, addresses.find(change.module)) for change in adapter.changes]
-        if unmatched := [change.module for change, found in readings if not found]:
+    others: dict[Part, dict[str, Tensor]] = defaultdict(dict)
+    readings = [(change, addresses.find(change.saved_as or change.module)) for change in adapter.changes]
+    if unmatched := [change.module for change, found in readings if not found]:
+        raise HubconvError(
+            f"{len(unmatched):,} of the {len(readings):,} layers of {adapter.name} match no weight that "
+            f"is being converted: {some_of(unmatched)}.",
+            "Check that it is for this model, and convert every component that it changes.",
+        )
+    for change, found in readings:
+        if len(found) > 1:
             raise HubconvError(
-                f"{len(unmatched):,} of the {len(readings):,} layers of {adapter.name} match no weight that "
-                f"is being converted: {some_of(unmatched)}.",
-                "Check that it is for this model, and convert every component that it changes.",
+                f"{change.module} in {adapter.name} fits {some_of(s[0].part.weights.label for s in found)}.",
+                Phrase("Convert one at a time, with --component."),
             )
-        for change, found in readings:
-            if len(found) > 1:
-                raise HubconvError(
-                    f"{change.module} in {adapter.name} fits "
-                    f"{some_of(s[0].part.weights.label for s in found)}.",
-                    Phrase("Convert one at a time, with --component."),
-                )
-            for tensor, term in _terms(adapter, change, found[0]):
+        slots = found[0]
+        if is_plain(adapter, change):
+            for tensor, term in _terms(adapter, change, slots):
                 terms[term.slot.part][tensor].append(term)
-        notes += [
-            f"Baked {adapter.name} into {len(readings):,} layers at strength {adapter.strength:g}.",
-            *adapter.notes,
-        ]
-    return [_with_terms(part, terms[part]) if part in terms else part for part in parts], notes
+        else:
+            others[slots[0].part].update(
+                {each.name: each for each in changed_by_method(adapter, change, slots)}
+            )
+    changed = {*terms, *others}
+    return [_with_changes(part, terms[part], others[part]) if part in changed else part for part in parts]
 
 
-def _with_terms(part: Part, terms: dict[Tensor, list[_Term]]) -> Part:
+def _with_changes(part: Part, terms: dict[Tensor, list[_Term]], others: dict[str, Tensor]) -> Part:
     baked = {
         tensor.name: replace(tensor, dtype=tensor.dtype.replace("F64", "F32"), computed=_Baked(tensor, own))
         for tensor, own in terms.items()
     }
-    return part.with_tensors({**part.checkpoint.tensors, **baked})
+    return part.with_tensors({**part.checkpoint.tensors, **baked, **others})
 
 
 def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[tuple[Tensor, _Term]]:
@@ -129,10 +131,11 @@ def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[
         for role in [role for role in ("up", "up_bias", "diff", "diff_b") if role in given]:
             term = _Term(adapter.name, slot, adapter.strength, given[role])
             if role.startswith("up"):
-                term = replace(term, factor=adapter.strength * change.factor, alpha=given.get("alpha"))
+                term = replace(
+                    term, factor=adapter.strength * _factor(adapter, change), alpha=given.get("alpha")
+                )
             if role == "up":
-                is_transposed = change.transposed or slot.part.family.has_transposed_weights
-                term = replace(term, right=given["down"], transposed=is_transposed)
+                term = replace(term, right=given["down"], transposed=is_transposed(adapter, change, slot))
             target = weight if role in ("up", "diff") else bias
             if target is None or not _fits(term, target, rows):
                 raise HubconvError(
@@ -140,6 +143,12 @@ def _terms(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[
                     "Check that the LoRA is for this model and size.",
                 )
             yield target, term
+
+
+def _factor(adapter: Adapter, change: Change) -> float:
+    stated = adapter.settings.scaling(change.module, change.rank)
+    # An alpha tensor takes the place of the stated alpha, and is applied when it is read.
+    return 1 / change.rank if "alpha" in change.tensors else stated
 
 
 def _fits(term: _Term, target: Tensor, rows: int) -> bool:

@@ -180,10 +180,10 @@ def test_an_importance_matrix_fits_as_well_as_in_llama_quantize(form, hub):
         ({"model_type": "phi3"}, "model type phi3 as GGUF. It writes: llama, mistral"),
         ({"hidden_act": "gelu"}, "hidden_act = gelu"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = longrope"),
-        ({"num_hidden_layers": 3}, "nothing for blk.2.attn_norm"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2.input_layernorm.weight"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
-        ({"num_hidden_layers": 10**9}, "no valid num_hidden_layers"),
-        ({"num_key_value_heads": 4}, "attn_k.weight has the shape"),
+        ({"num_hidden_layers": 10**9}, "lacks model.layers.2.* and many more"),
+        ({"num_key_value_heads": 4}, "k_proj.weight is .32, 64."),
         ({"hidden_size": "64"}, "no valid hidden_size"),
     ],
 )
@@ -196,7 +196,8 @@ def test_a_config_that_llama_cpp_would_misread_is_refused(change, message):
 def test_a_missing_head_is_not_taken_for_a_tied_one():
     save_model("source", "llama")
     save("source/model.safetensors", {n: t for n, t in load_all("source").items() if "lm_head" not in n})
-    refused("no lm_head", to="gguf")
+    refused("lacks lm_head.weight", to="gguf")
+    refused("no lm_head", to="gguf", family="llm")
 
 
 def test_an_fp8_source_with_a_lora():

@@ -101,4 +101,5 @@ def test_an_architecture_says_which_tensors_it_needs():
     tensors = load_all("source")
     del tensors["gpt_neox.layers.1.mlp.dense_h_to_4h.weight"]
     save("source/model.safetensors", tensors)
-    refused("nothing for blk.1.ffn_up.weight", to="gguf")
+    # A chosen family turns off the check against the catalogue, which would come first.
+    refused("nothing for blk.1.ffn_up.weight", to="gguf", family="generic")

@@ -172,3 +172,10 @@ def test_damaged_and_missing_tokenizers():
     refused("malformed", to="gguf")
     Path("source/tokenizer.model").unlink()
     refused("no tokenizer.json", to="gguf")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_space_that_llama_cpp_adds_after_special_tokens_is_noted(legacy):
+    train_sentencepiece()
+    write("source/tokenizer_config.json", {"legacy": legacy})
+    assert any("follows a special token" in note for note in converted().notes) != legacy

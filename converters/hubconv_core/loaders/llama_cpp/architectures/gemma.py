@@ -51,6 +51,11 @@ class Gemma3(_Gemma):
     defaults = {**_Gemma.defaults, "num_hidden_layers": 26, "sliding_window": 4096}
     assumes = {**_Gemma.assumes, "attn_logit_softcapping": None}
 
+    def stated_rope(self) -> ModelConfig:
+        """Lays `rope_scaling` over the settings for full attention, as Gemma 3's config does."""
+        newer = self.settings.section("rope_parameters").section("full_attention")
+        return self.settings.section("rope_scaling").over(newer.values or {"rope_type": "default"})
+
     def keys(self) -> ModelKeys:
         period = self.full_attention_period(
             "sliding_attention", self.settings.count("sliding_window_pattern", 6)

@@ -69,5 +69,5 @@ class Lfm2Audio(Lfm2):
     def from_config(cls, config: ModelConfig) -> Self:
         return cls(config.section("lfm"))
 
-    def own_tensors(self, part: Part) -> dict[str, Tensor]:
+    def own_tensors(self, part: Part, *, needs_head: bool = True) -> dict[str, Tensor]:
         return _decoder_tensors(part)

@@ -13,9 +13,8 @@ from gguf import Keys
 
 from hubconv_core.loaders.llama_cpp.architecture import Architecture, ModelKeys, check_length
 from hubconv_core.loaders.llama_cpp.model_config import MAX_LAYERS, ModelConfig, invalid, unsupported
-from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
+from hubconv_core.tensor import MAX_EXPERTS, MAX_ROW_ELEMENTS, Tensor
 from hubconv_core.tensor_views import joined
-from hubconv_core.transforms.experts import MAX_EXPERTS
 
 
 class LlamaLike(Architecture):
@@ -92,11 +91,27 @@ class LlamaLike(Architecture):
     @cached_property
     def rope(self) -> ModelConfig:
         """Gives the rope settings of the layers with full attention, from a config of transformers 4 or 5."""
-        given = self.settings.section("rope_scaling").over(self.settings.section("rope_parameters").values)
-        given = given.section("full_attention") if "full_attention" in given.values else given
+        given = self.stated_rope()
+        stated = self.settings.values
         defaults = {"rope_type": given.values.get("type", "default"), "rope_theta": 1e4}
-        outer = self.settings.values.keys() & {"rope_theta", "partial_rotary_factor"}
-        return given.over(defaults | {key: self.settings.values[key] for key in outer})
+        defaults |= {key: stated[key] for key in stated.keys() & {"rope_theta", "partial_rotary_factor"}}
+        # This one alone wins over the rope's own.
+        overriding = {key: stated[key] for key in stated.keys() & {"original_max_position_embeddings"}}
+        return ModelConfig({**defaults, **given.values, **overriding})
+
+    def stated_rope(self) -> ModelConfig:
+        """Gives the block that transformers reads. The older `rope_scaling` replaces all of the newer one."""
+        older = self.settings.section("rope_scaling")
+        newer = self.settings.section("rope_parameters")
+        theta = older.values.get("rope_theta", self.settings.values.get("rope_theta", 1e4))
+        if older.values and newer.values.get("rope_theta", theta) != theta:
+            self.notes.append(
+                "config.json has a rope_scaling, so transformers ignores its rope_parameters and the "
+                "rope_theta "
+                "in them, and so does this file. To keep that theta, move the scaling into rope_parameters."
+            )
+        given = older if older.values else newer
+        return given.section("full_attention") if "full_attention" in given.values else given
 
     def _rope_keys(self) -> ModelKeys:
         rope = self.rope

@@ -80,6 +80,11 @@ class _Tokenizer:
                 "llama.cpp knows only ASCII capitals in this tokenizer's split, so it cuts a few words with "
                 "others differently."
             )
+        if self._vocabulary.keys.get(Keys.Tokenizer.ADD_PREFIX) and not self._config.get("legacy"):
+            self._notes.append(
+                "llama.cpp puts a space before the text that follows a special token, and this tokenizer "
+                "only at the very start. So a chat prompt gets slightly different tokens."
+            )
         self._ids = {token: number for number, token in self._vocabulary.tokens.items()}
 
     def keys(self) -> tuple[dict[str, Value], list[str]]:

@@ -1,0 +1,58 @@
+"""Bakes adapters into a model, one after another, with all that a PEFT folder brings along."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hubconv_core.errors import HubconvError
+from hubconv_core.source.checking import check_adapted
+from hubconv_core.source.model import Model, Part
+from hubconv_core.transforms.lora.adapter import Adapter, Change
+from hubconv_core.transforms.lora.baking import bake
+from hubconv_core.transforms.lora.fused_experts import with_expert_changes
+from hubconv_core.transforms.lora.loaded_names import LoadedNames
+from hubconv_core.transforms.lora.peft_files import with_adapters_files
+from hubconv_core.transforms.lora.settings import MERGE_IT_YOURSELF
+from hubconv_core.transforms.lora.whole_modules import (
+    as_trained_class,
+    with_replicated_layers,
+    with_whole_modules,
+)
+
+
+def baked_into(model: Model, adapters: Sequence[Adapter]) -> Model:
+    for adapter in adapters:
+        layers = len(
+            {each.module for each in adapter.changes} | {name.rpartition(".")[0] for name in adapter.saved}
+        )
+        report = f"Baked {adapter.name} into {layers:,} layers at strength {adapter.strength:g}."
+        main, *others = model.parts
+        had_faults = main.differences.are_faults
+        main, changes = _prepared(main, adapter)
+        model = model.with_parts(
+            bake([main, *others], replace(adapter, changes=changes)), report, *adapter.notes
+        )
+        if adapter.peft_folder is not None and main.is_transformers:
+            model = with_adapters_files(model, adapter.side_files, adapter.peft_folder, adapter.name)
+        if adapter.saved and not had_faults:
+            check_adapted(model.parts[0], adapter.name)
+    return model
+
+
+def _prepared(part: Part, adapter: Adapter) -> tuple[Part, list[Change]]:
+    """Makes the changes that are not to one matrix, and gives the rest under the checkpoint's names."""
+    if adapter.settings.values.get("layer_replication") and not part.placement:
+        raise HubconvError(
+            f"{adapter.name} repeats layers of a model that hubconv does not know.", MERGE_IT_YOURSELF
+        )
+    part = as_trained_class(with_replicated_layers(part, adapter), adapter)
+    part, changes = with_whole_modules(part, adapter)
+    if not part.placement:
+        return part, changes
+    names = LoadedNames(part)
+    part, changes = with_expert_changes(part, replace(adapter, changes=changes), names)
+    return part, [_as_saved(change, names) for change in changes]
+
+
+def _as_saved(change: Change, names: LoadedNames) -> Change:
+    weight = names.tensor_for(f"{change.module}.weight")
+    return replace(change, saved_as=weight.name.removesuffix(".weight")) if weight else change
