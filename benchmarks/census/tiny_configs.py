@@ -68,8 +68,20 @@ def _auto_mappings() -> list[str]:
 
 
 def default_config(model_type: str) -> Config:
+    return _with_settings(_librarys_config(model_type))
+
+
+def full_size_configs(model_type: str) -> list[Config]:
+    """Gives the default config with few experts, and the library's own if the default differs from it."""
+    configs = [narrowed(default_config(model_type), only="experts")]
+    own = _librarys_config(model_type)
+    has_experts = "experts" in str(own)
+    return configs if has_experts or own == default_config(model_type) else [*configs, own]
+
+
+def _librarys_config(model_type: str) -> Config:
     arguments = copy.deepcopy(ARGUMENTS.get(model_type, {}))
-    return _with_settings(transformers.AutoConfig.for_model(model_type, **arguments).to_dict())
+    return transformers.AutoConfig.for_model(model_type, **arguments).to_dict()
 
 
 def _with_settings(config: Config) -> Config:

@@ -6,9 +6,9 @@ from functools import reduce
 
 import transformers
 
-from benchmarks.census.tiny_configs import Config, classes_of, default_config, narrowed, tiny_configs
+from benchmarks.census.tiny_configs import Config, classes_of, full_size_configs, tiny_configs
 from hubconv.blueprints.drafting import draft_section
-from hubconv.blueprints.observing import Observation
+from hubconv.blueprints.observing import Observation, Owned
 from hubconv_core.models.blueprint import ALWAYS, Blueprint, ModelClass, Section, pattern_of
 from hubconv_core.models.settings import evaluate, keys_in
 from tools.catalogue.fitting import Fitted
@@ -90,9 +90,10 @@ class _Assembly:
             only_its_own = (prober.reads - self._main.reads) | {"num_labels", "tie_word_embeddings"}
             sections = self._drafted([prober.first, *prober.variants(only_its_own)])
             self._add_prefixes(self._bodies[body], sections)
+            sections = [with_fewer_claims(each) for each in sections]
         else:
-            full_size = prober.variant(narrowed(default_config(self._model_type), only="experts"))
-            sections = self._drafted([prober.first, *prober.variants(), *filter(None, [full_size])])
+            full_size = map(prober.variant, full_size_configs(self._model_type))
+            sections = self._drafted([prober.first, *prober.variants(), *filter(None, full_size)])
             self._bodies[body] = [self._position_of(each) for each in sections if not each.is_head]
         heads = [self._position_of(each) for each in sections if each.is_head]
         self._classes[name] = ModelClass(
@@ -105,9 +106,8 @@ class _Assembly:
         self._observations += [variant.observation for variant in variants]
         sections = []
         for owner in dict.fromkeys(owner for variant in variants for owner in variant.observation.owners):
-            having = [variant for variant in variants if owner in variant.observation.owners]
-            observed = [each.observation.owners[owner] for each in having]
-            sections.append(draft_section(owner, observed, Fitted(having)))
+            observed = [variant.observation.owners.get(owner, Owned()) for variant in variants]
+            sections.append(draft_section(owner, observed, Fitted(variants)))
         return sections
 
     def _position_of(self, section: Section) -> int:
@@ -167,6 +167,19 @@ class _Assembly:
         if model_type not in transformers.CONFIG_MAPPING:
             return None
         return transformers.CONFIG_MAPPING[model_type]
+
+
+def with_fewer_claims(head: Section) -> Section:
+    """Keeps what holds for a head whatever the settings that it shares with its body."""
+    slots = {}
+    for name, slot in head.slots.items():
+        shape = tuple(size if size == "num_labels" else None for size in slot.shape)
+        slots[name] = replace(slot, shape=shape if any(shape) else ())
+    groups = [
+        replace(group, names=tuple(name for name in group.names if "bias" not in name))
+        for group in head.groups
+    ]
+    return replace(head, slots=slots, groups=tuple(each for each in groups if each.names and not each.counts))
 
 
 def _without(config: Config, path: str) -> Config:

@@ -20,7 +20,16 @@ _FOR_TRAINING = Globs(["*masked_spec_embed", "*mask_token"])
 _POOLER = Globs(["*pooler"])
 # Constants that older versions saved, and layers that only a server's speculative decoding runs.
 _HARMLESS = Globs(
-    ["*inv_freq", "*position_ids", "*masked_bias", "*attention.bias", "*attn.bias", "*_float_tensor", "*mtp*"]
+    [
+        "*inv_freq",
+        "*position_ids",
+        "*masked_bias",
+        "*attention.bias",
+        "*attn.bias",
+        "*_float_tensor",
+        "*num_batches_tracked",
+        "*mtp*",
+    ]
 )
 
 
@@ -47,19 +56,24 @@ def compare(placement: Placement, tensors: Mapping[str, Spec]) -> Differences:
     if not any(map(_has_stated_size, expected)):
         return found
     found.stray_prefix = stray_prefix(placement)
-    checked = [each for each in expected if not each.section.config or _has_stated_size(each)]
-    found.absent_towers = [each.module for each in checked if each.is_tower and not each.names]
+    checked = [
+        each for each in expected if each.is_known and (not each.section.config or _has_stated_size(each))
+    ]
+    found.absent_towers = [
+        each.module for each in checked if each.is_tower and not each.names and _is_built(each)
+    ]
     lacks_a_tower = any(each.is_tower and not each.names for each in expected)
     for placed in checked:
         # What joins a tower to the language model goes with it.
         went_with_tower = lacks_a_tower and not placed.names and not placed.section.is_head
         if not went_with_tower:
             _SectionCheck(placed, placement, found).run(tensors)
+    unknown = tuple(prefix for each in expected if not each.is_known for prefix in each.prefixes)
     dropped = re.compile("|".join(placement.blueprint.unused) or "(?!)")
     found.unused = [
         name
         for name in (*found.unused, *placement.unplaced)
-        if not _HARMLESS.match(name) and not dropped.search(name[:300])
+        if not name.startswith(unknown) and not _HARMLESS.match(name) and not dropped.search(name[:300])
     ]
     return found
 
@@ -71,6 +85,10 @@ def stray_prefix(placement: Placement) -> str:
         return ""
     endings = [each for each in main.prefixes if f".{main.prefix}".endswith(f".{each}")]
     return main.prefix.removesuffix(max(endings, key=len, default=""))
+
+
+def _is_built(placed: Placed) -> bool:
+    return any(placed.settings.holds(group.when) for group in placed.section.groups)
 
 
 def _has_stated_size(placed: Placed) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from hubconv_core.models.blueprint import Blueprint, Section, Slot, numbers_in, pattern_of, with_numbers
 from hubconv_core.models.catalogue import catalogued
-from hubconv_core.models.settings import Settings, sub_config
+from hubconv_core.models.settings import TEXT_CONFIG, Settings, sub_config
 
 _MAX_NAME_LENGTH = 300
 # transformers and torch still read these endings.
@@ -33,6 +33,8 @@ class Placed:
     # Whether the model's class has it. The others are there to recognise a head that was left in the file.
     is_expected: bool
     is_tower: bool
+    # False for a sub-model of a type that the catalogue lacks, such as one from timm, or of no stated type.
+    is_known: bool = True
     prefix: str = ""
     # The checkpoint's names, under the pattern of their slot.
     names: dict[str, list[str]] = field(default_factory=dict)
@@ -130,7 +132,7 @@ def _sections(blueprint: Blueprint, config: Mapping[str, Any], class_name: str) 
     known = blueprint.classes.get(class_name)
     positions = (known or next(iter(blueprint.classes.values()))).sections
     own = [blueprint.sections[position] for position in positions]
-    replaced = {each.config for each in own if _stated_type(config, each) != each.model_type}
+    replaced = {each.config for each in own if _has_another_blueprint(config, each)}
     for position, section in enumerate(blueprint.sections):
         if any(section.config.startswith(f"{path}.") for path in replaced):
             continue
@@ -142,6 +144,7 @@ def _sections(blueprint: Blueprint, config: Mapping[str, Any], class_name: str) 
             prefixes=section.prefixes,
             is_expected=position in positions and bool(known or not section.is_head),
             is_tower=section.is_tower,
+            is_known=_is_as_catalogued(config, section),
         )
         if section.config not in replaced:
             yield placed
@@ -149,14 +152,18 @@ def _sections(blueprint: Blueprint, config: Mapping[str, Any], class_name: str) 
             yield from _in_place_of(placed, sub_config(config, section.config))
 
 
-def _stated_type(config: Mapping[str, Any], section: Section) -> str:
+def _is_as_catalogued(config: Mapping[str, Any], section: Section) -> bool:
     if not section.config:
-        return section.model_type
+        return True
+    # Older configs give a sub-model no type, or its parent's.
+    usual = (section.model_type, config.get("model_type"), None)
+    is_stated = section.config == TEXT_CONFIG or bool(sub_config(config, section.config))
+    return is_stated and sub_config(config, section.config).get("model_type") in usual
+
+
+def _has_another_blueprint(config: Mapping[str, Any], section: Section) -> bool:
     stated = sub_config(config, section.config).get("model_type")
-    # Older configs give a sub-model its parent's type, or a name that transformers no longer has.
-    if stated == config.get("model_type") or not isinstance(stated, str) or not catalogued(stated):
-        return section.model_type
-    return stated
+    return not _is_as_catalogued(config, section) and isinstance(stated, str) and bool(catalogued(stated))
 
 
 def _in_place_of(usual: Placed, config: Mapping[str, Any]) -> Iterator[Placed]:

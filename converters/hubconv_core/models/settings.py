@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 from hubconv_core.models.blueprint import ALWAYS, Blueprint, Formula
 
 _FACTOR = re.compile(r"([*/]?)([\w.]+)")
+TEXT_CONFIG = "text_config"
 TIE_FLAG = "tie_word_embeddings"
 
 
@@ -54,10 +56,19 @@ class Settings:
         if condition == ALWAYS:
             return True
         path = condition.removeprefix("!")
+        if not path.endswith(TIE_FLAG) and self._has_several_unusual_flags:
+            return None
         value = self._ties_embeddings(path) if path.endswith(TIE_FLAG) else self._value(path)
         if not isinstance(value, bool):
             return None
         return not value if condition.startswith("!") else value
+
+    @cached_property
+    def _has_several_unusual_flags(self) -> bool:
+        """Tells whether flags may act together. The catalogue saw them changed only one at a time."""
+        flags = {path: usual for path, usual in self._blueprint.defaults.items() if isinstance(usual, bool)}
+        unusual = [path for path, usual in flags.items() if self._value(path) not in (usual, None)]
+        return len([path for path in unusual if not path.endswith(TIE_FLAG)]) > 1
 
     def _ties_embeddings(self, path: str) -> object:
         """Reads a flag that a model and its sub-models each may state. Any of them ties the embeddings."""
@@ -73,7 +84,7 @@ class Settings:
         parent, _, key = path.rpartition(".")
         section = sub_config(self._config, parent)
         # Qwen2-VL's first configs have the language model's settings at the top.
-        if parent == "text_config" and parent not in self._config and "num_hidden_layers" in self._config:
+        if parent == TEXT_CONFIG and parent not in self._config and "num_hidden_layers" in self._config:
             section = self._config
         if not section or _differs_by_layer(section, key):
             return None

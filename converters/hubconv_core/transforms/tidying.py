@@ -135,7 +135,7 @@ def _needs_a_look(part: Part) -> bool:
         # It has no blueprint because the catalogue lacks its type, unless the user chose a family.
         return part.match.guessed
     tensors = part.checkpoint.tensors
-    unplaced = sum(tensors[name].size for name in part.placement.unplaced)
+    unplaced = sum(tensors[name].size for name in part.placement.unplaced if len(tensors[name].shape) == 2)
     return part.differences.are_faults or 4 * unplaced > part.weights.size
 
 
