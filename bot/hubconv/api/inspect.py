@@ -11,7 +11,7 @@ from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSu
 from hubconv.job.sources import Access, Source, open_alone, open_source
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.choice import WrongLoader
-from hubconv_core.source.model import Part, sign_of_quantization
+from hubconv_core.source.model import Part
 from hubconv_core.source.selection import AmbiguousSource
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.targets import TARGETS, Target
@@ -76,7 +76,7 @@ def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
         parameters=dtypes.total(),
         tensor_count=len(tensors),
         dtypes=dict(dtypes.most_common()),
-        quantized=sign_of_quantization(part.checkpoint, part.config),
+        quantized=part.sign_of_quantization,
         metadata=dict(weights.checkpoint.metadata),
         tensors=list(listed) if list_tensors else None,
     )

@@ -8,7 +8,6 @@ from urllib.parse import quote
 import yaml
 
 from hubconv.card.command import command_for
-from hubconv.card.picture import error_picture
 from hubconv_core import markdown
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.snippets import Location
@@ -35,6 +34,9 @@ def render_documents(
 
     `kept_card` is the older receipt of a folder whose card was edited and must stay.
     """
+    # A dry run renders nothing, and need not pay for importing Pillow.
+    from hubconv.card.picture import error_picture
+
     picture = error_picture(records)
     documents = {PICTURE_NAME: picture} if picture else {}
     if kept_card:

@@ -24,6 +24,7 @@ from hubconv_core.receipt.fingerprint import content_of
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.recording import Origin
 from hubconv_core.receipt.records import LoraRecord, SourceRecord
+from hubconv_core.source.adapter_files import files_for_model
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
 from hubconv_core.source.side_files import licences_of
@@ -33,7 +34,6 @@ from hubconv_core.tables.loaders import LOADERS, SourceForm
 from hubconv_core.tables.options import split_lora
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.lora.adapter import read_adapter
-from hubconv_core.transforms.lora.peft_files import files_for_model
 from hubconv_core.units import format_size
 
 if TYPE_CHECKING:

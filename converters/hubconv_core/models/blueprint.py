@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-# Most blocks are named by a number alone. Switch Transformers has `expert_0`.
-_NUMBER = re.compile(r"(?:(?<![^.])|(?<=\.expert_))[0-9]{1,9}(?![^.])")
+# Most blocks are named by a number alone. Switch Transformers has `expert_0`. The expression starts with the
+# first digit and then looks behind it, which makes the search several times faster.
+_NUMBER = re.compile(r"[0-9](?:(?<![^.].)|(?<=\.expert_.))[0-9]{0,8}(?![^.])")
 ALWAYS = "always"
 ONLY_BLOCK = "@"
 # Which of an expert's gate, up and down matrices each kind of fused tensor holds.

@@ -11,6 +11,8 @@ from hubconv_core.models.catalogue import catalogued
 from hubconv_core.models.settings import TEXT_CONFIG, Settings, sub_config
 
 _MAX_NAME_LENGTH = 300
+# How far down a sub-model of another type is looked up.
+_MAX_DEPTH = 2
 # transformers and torch still read these endings.
 _OLD_ENDINGS = {
     "LayerNorm.gamma": "LayerNorm.weight",
@@ -45,7 +47,7 @@ class Placed:
         return [with_numbers(each, numbers) for each in self.section.slots[pattern].loads_as or (pattern,)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Place:
     placed: Placed
     pattern: str
@@ -117,7 +119,8 @@ def class_in(config: Mapping[str, Any]) -> str:
 
 
 def _pattern_today(name: str) -> str:
-    pattern = pattern_of(name)
+    # A name's own `#` must not pass for a number.
+    pattern = pattern_of(name.replace("#", "?"))
     if pattern.endswith((".weight", ".bias")):
         return pattern
     for old, new in _OLD_ENDINGS.items():
@@ -126,13 +129,15 @@ def _pattern_today(name: str) -> str:
     return pattern
 
 
-def _sections(blueprint: Blueprint, config: Mapping[str, Any], class_name: str) -> Iterator[Placed]:
+def _sections(
+    blueprint: Blueprint, config: Mapping[str, Any], class_name: str, depth: int = 0
+) -> Iterator[Placed]:
     """Yields the blueprint's sections. A sub-model of another type than usual gets that type's."""
     settings = Settings(blueprint, config)
     known = blueprint.classes.get(class_name)
     positions = (known or next(iter(blueprint.classes.values()))).sections
     own = [blueprint.sections[position] for position in positions]
-    replaced = {each.config for each in own if _has_another_blueprint(config, each)}
+    replaced = {each.config for each in own if depth < _MAX_DEPTH and _has_another_blueprint(config, each)}
     for position, section in enumerate(blueprint.sections):
         if any(section.config.startswith(f"{path}.") for path in replaced):
             continue
@@ -149,7 +154,7 @@ def _sections(blueprint: Blueprint, config: Mapping[str, Any], class_name: str) 
         if section.config not in replaced:
             yield placed
         elif placed.is_expected:
-            yield from _in_place_of(placed, sub_config(config, section.config))
+            yield from _in_place_of(placed, sub_config(config, section.config), depth + 1)
 
 
 def _is_as_catalogued(config: Mapping[str, Any], section: Section) -> bool:
@@ -166,10 +171,10 @@ def _has_another_blueprint(config: Mapping[str, Any], section: Section) -> bool:
     return not _is_as_catalogued(config, section) and isinstance(stated, str) and bool(catalogued(stated))
 
 
-def _in_place_of(usual: Placed, config: Mapping[str, Any]) -> Iterator[Placed]:
+def _in_place_of(usual: Placed, config: Mapping[str, Any], depth: int) -> Iterator[Placed]:
     blueprint = catalogued(config["model_type"])
     assert blueprint is not None
-    for placed in _sections(blueprint, config, class_name=""):
+    for placed in _sections(blueprint, config, class_name="", depth=depth):
         placed.module = ".".join(filter(None, (usual.module, placed.module)))
         placed.prefixes = tuple(outer + inner for outer in usual.prefixes for inner in placed.prefixes)
         placed.is_tower = placed.is_tower or usual.is_tower
@@ -178,8 +183,10 @@ def _in_place_of(usual: Placed, config: Mapping[str, Any]) -> Iterator[Placed]:
 
 def _claim(sections: list[Placed], left: dict[str, list[str]]) -> None:
     """Gives each section the names under the prefix where it fits best. The best fit of all chooses first."""
-    while sections and left:
-        splits = [(pattern[:at], pattern[at:]) for pattern in left for at in _starts(pattern)]
+    known = {pattern for placed in sections for pattern in placed.section.slots}
+    splits = [(each[:at], each[at:]) for each in left for at in _starts(each) if each[at:] in known]
+    while sections:
+        splits = [(prefix, rest) for prefix, rest in splits if prefix + rest in left]
         fits = [(*_best_prefix(placed, splits), placed) for placed in sections]
         score, prefix, placed = max(fits, key=lambda fit: fit[0])
         if not score:

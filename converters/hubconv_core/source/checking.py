@@ -8,7 +8,7 @@ from hubconv_core.formats.safetensors import MLX_FORMAT
 from hubconv_core.models.comparison import MAX_MISSING
 from hubconv_core.models.placement import Placement, class_in
 from hubconv_core.phrases import Phrase
-from hubconv_core.source.model import Part, sign_of_quantization
+from hubconv_core.source.model import Part
 
 _AS_THEY_ARE = Phrase("To convert the tensors as they are, with no check, use --for=native.")
 _ADAPTER_TENSOR = re.compile(r"\.lora_(embedding_)?[AB]\b")
@@ -20,7 +20,7 @@ def check_source(part: Part, *, needs_layers: bool) -> list[str]:
         return []
     if part.checkpoint.metadata.get("format") == MLX_FORMAT:
         _check_unchanged_by_mlx(part)
-    if sign_of_quantization(part.checkpoint, part.config):
+    if part.sign_of_quantization:
         return []
     _check_has_no_adapter(part)
     placement = part.placement
@@ -55,7 +55,7 @@ def _check_unchanged_by_mlx(part: Part) -> None:
     """
     has_many_axes = any(len(tensor.shape) > 2 for tensor in part.checkpoint.tensors.values())
     is_unusual = not part.placement or part.differences.are_faults or part.differences.unused
-    if sign_of_quantization(part.checkpoint, part.config) or part.config.get("quantization"):
+    if part.sign_of_quantization or part.config.get("quantization"):
         problem = "quantized it in a form that hubconv cannot read"
     elif has_many_axes or is_unusual:
         problem = "changes the names, axes and values of such a model's tensors"

@@ -12,7 +12,7 @@ from hubconv_core.models.blueprint import Blueprint, Role
 from hubconv_core.models.comparison import Differences, compare
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD, Family
 from hubconv_core.models.layer_choice import LayerChoice
-from hubconv_core.models.placement import Placement
+from hubconv_core.models.placement import Place, Placement
 from hubconv_core.models.recognition import Match, is_transformers
 from hubconv_core.models.settings import sub_config
 from hubconv_core.source.weight_sets import WeightSet
@@ -62,6 +62,10 @@ class Part:
         return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
 
     @cached_property
+    def sign_of_quantization(self) -> str | None:
+        return sign_of_quantization(self.checkpoint, self.config)
+
+    @cached_property
     def placement(self) -> Placement | None:
         """Finds each tensor's place in the blueprint, if there is one."""
         blueprint = self.match.blueprint
@@ -77,21 +81,20 @@ class Part:
 
     def reason_to_keep(self, tensor: Tensor) -> str | None:
         """Says why a quantizer must leave this tensor alone. The family decides first, then the blueprint."""
-        if tensor not in self._reasons:
-            self._reasons[tensor] = self._find_reason(tensor)
-        return self._reasons[tensor]
+        place = self.placement.place_of(tensor.name) if self.placement else None
+        if place is None:
+            return self.family.reason_to_keep(tensor, self.match.prefix)
+        # The answer is the same in every block, and a large model has thousands of experts.
+        kind = (place, tensor.dtype, tensor.shape)
+        if kind not in self._reasons:
+            reason = self.family.reason_to_keep(tensor, self.match.prefix)
+            is_open = reason in (NOT_UNDERSTOOD, CONVOLUTION)
+            self._reasons[kind] = self._layer_choice.reason_to_keep(tensor, place) if is_open else reason
+        return self._reasons[kind]
 
     @cached_property
-    def _reasons(self) -> dict[Tensor, str | None]:
-        """Remembers the answers, since each target asks again."""
+    def _reasons(self) -> dict[tuple[Place, str, tuple[int, ...]], str | None]:
         return {}
-
-    def _find_reason(self, tensor: Tensor) -> str | None:
-        reason = self.family.reason_to_keep(tensor, self.match.prefix)
-        if reason not in (NOT_UNDERSTOOD, CONVOLUTION) or not self.placement:
-            return reason
-        place = self.placement.place_of(tensor.name)
-        return self._layer_choice.reason_to_keep(tensor, place) if place else reason
 
     def role_of(self, tensor: Tensor) -> Role | None:
         place = self.placement.place_of(tensor.name) if self.placement else None
@@ -203,7 +206,7 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
 
 def refuse_quantized(part: Part) -> None:
     """Refuses a part that is still quantized, because dequantizing did not know its form."""
-    if sign := sign_of_quantization(part.checkpoint, part.config):
+    if sign := part.sign_of_quantization:
         method = quantization_settings(part.config).get("quant_method")
         named = f", by {str(method)[:50]}" if method else ""
         raise HubconvError(

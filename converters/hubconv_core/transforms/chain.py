@@ -10,7 +10,6 @@ from hubconv_core.source.side_files import licences_of
 from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.lora.adapter import Adapter
-from hubconv_core.transforms.lora.peft_model import baked_into
 from hubconv_core.transforms.merge import merged_onto
 from hubconv_core.transforms.tidying import (
     AskLibrary,
@@ -113,6 +112,9 @@ class Chain:
         return merged_onto(model, self.base) if self.base else model
 
     def _bake(self, model: Model) -> Model:
+        # Most jobs have no adapter, and need not pay for importing all that bakes one.
+        from hubconv_core.transforms.lora.peft_model import baked_into
+
         return baked_into(model, self.adapters)
 
     def _with_other_licences(self, model: Model) -> Model:

@@ -11,7 +11,6 @@ from hubconv_core.blob import MemoryBlob
 from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
-from hubconv_core.schemes.imported import decoded_layers
 from hubconv_core.schemes.scaled import Codes, Scaled, Scales, StoredLayer
 from hubconv_core.source.model import Part, quantization_settings, without_quantization_settings
 from hubconv_core.source.tree import join
@@ -94,6 +93,11 @@ def _without_added_biases(part: Part, quantized: Part) -> Part:
 
 def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint | None:
     """Applies each layer's scales, or returns None if no layer has any. Forms that are not known stay."""
+    if all(tensor.dtype in FULL_PRECISION for tensor in checkpoint.tensors.values()):
+        return None
+    # Most sources are not quantized, and need not pay for importing these decoders.
+    from hubconv_core.schemes.imported import decoded_layers
+
     settings = quantization_settings(config)
     if settings.get("transform_config"):
         # The weights were rotated first, so codes times scales are not the weights.

@@ -129,7 +129,7 @@ def _without_stale_settings(part: Part, notes: list[str]) -> Part:
 
 
 def _needs_a_look(part: Part) -> bool:
-    if sign_of_quantization(part.checkpoint, part.config):
+    if part.sign_of_quantization:
         return False
     if not part.placement:
         # It has no blueprint because the catalogue lacks its type, unless the user chose a family.

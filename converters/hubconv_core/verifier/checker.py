@@ -18,7 +18,7 @@ from hubconv_core.loaders.stored import StoredPart
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.records import FileRecord, OutputRecord
 from hubconv_core.schemes.scaled import Scaled
-from hubconv_core.source.model import Model, Part, sign_of_quantization
+from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_name
 from hubconv_core.tables.containers import Container
@@ -80,7 +80,7 @@ class Verifier:
         for label, files in by_part.items():
             part = _source_part(source, label, len(by_part)) if source else None
             try:
-                has_own_scales = not (part and sign_of_quantization(part.checkpoint, part.config))
+                has_own_scales = not (part and part.sign_of_quantization)
                 stored = StoredPart(
                     self._tree,
                     output,

@@ -8,7 +8,7 @@ from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.encoder import Cast
 from hubconv_core.globs import Globs
 from hubconv_core.plan import Item
-from hubconv_core.source.model import Part, sign_of_quantization
+from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import BF16, FP16, FP32, Scheme, Scope
 from hubconv_core.tables.targets import PLAIN_COPY, targets_for
 from hubconv_core.tensor import Tensor
@@ -44,7 +44,7 @@ class CastWriter(SafetensorsWriter):
         return list(self.order.model.parts)
 
     def candidates(self, part: Part) -> Iterable[Candidate]:
-        if sign_of_quantization(part.checkpoint, part.config):
+        if part.sign_of_quantization:
             return [Candidate(tensor, "already quantized") for tensor in self.order.tensors(part)]
         scheme = self.order.scheme
         never_narrowed = Globs(part.family.never_cast)
@@ -81,7 +81,7 @@ class CastWriter(SafetensorsWriter):
         return Cast(self.order.scheme.dtype)
 
     def _has_dtype_in_config(self, part: Part) -> bool:
-        return part.is_transformers and not sign_of_quantization(part.checkpoint, part.config)
+        return part.is_transformers and not part.sign_of_quantization
 
     def _would_overflow(self, part: Part) -> bool:
         return self.order.scheme is FP16 and part.family.overflows_in_fp16

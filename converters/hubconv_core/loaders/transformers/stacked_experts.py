@@ -33,10 +33,9 @@ def has_quantized_stacks(part: Part, items: Sequence[Item]) -> bool:
 
 
 def check_experts_agree(part: Part, items: Sequence[Item]) -> None:
-    is_kept: dict[str, bool] = {}
-    for item in items:
-        stack = stack_of(part, item.tensor)
-        if stack and is_kept.setdefault(stack, bool(item.kept)) != bool(item.kept):
+    kept = {stack_of(part, item.tensor) for item in items if item.kept} - {None}
+    for item in items if kept else ():
+        if not item.kept and (stack := stack_of(part, item.tensor)) in kept:
             raise HubconvError(
                 f"Only part of {stack} would be quantized, but the loader stacks a layer's experts into "
                 "one tensor.",

@@ -7,37 +7,30 @@ from typing import Any
 
 from hubconv_core.blob import Blob, MemoryBlob
 from hubconv_core.formats import json_file
+from hubconv_core.source.adapter_files import (
+    SETTINGS_FILES,
+    TEMPLATE_FILES,
+    VOCABULARY_FILES,
+    files_for_model,
+)
 from hubconv_core.source.model import Model
 from hubconv_core.transforms.lora.whole_modules import with_text_settings
 
 MAX_TOKENIZER_BYTES = 64_000_000
 _MAX_TOKENIZER_VALUES = 4_000_000
-_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|merges\.txt|added_tokens\.json")
-_SETTINGS = re.compile(r"tokenizer_config\.json|special_tokens_map\.json")
-_TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja")
-_OTHERS = re.compile(
-    r"[^/]+\.model|(generation|(video_)?preprocessor|processor|sentence_bert)_config\.json"
-    r"|modules\.json|config_sentence_transformers\.json|\d+_\w+/config\.json"
-)
 # Some trainers save the model's config beside the adapter. Only these can differ from the base's.
 _TRAINED_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id", "bos_token_id", "eos_token_id")
-
-
-def files_for_model(files: Mapping[str, Blob], folder: str) -> dict[str, Blob]:
-    """Picks the files in an adapter's folder that belong to the merged model."""
-    prefix = f"{folder}/" if folder else ""
-    inside = {path.removeprefix(prefix): blob for path, blob in files.items() if path.startswith(prefix)}
-    kinds = (_VOCABULARY, _SETTINGS, _TEMPLATE, _OTHERS)
-    return {path: blob for path, blob in inside.items() if any(kind.fullmatch(path) for kind in kinds)}
 
 
 def with_adapters_files(model: Model, files: Mapping[str, Blob], folder: str, adapter_name: str) -> Model:
     own = files_for_model(files, folder)
     tokenizer_config = _json(own, "tokenizer_config.json")
     # A file of the base's that the adapter lacks would otherwise be read in place of the adapter's.
-    outdated = [kind for kind in (_VOCABULARY, _SETTINGS, _TEMPLATE) if any(map(kind.fullmatch, own))]
+    outdated = [
+        kind for kind in (VOCABULARY_FILES, SETTINGS_FILES, TEMPLATE_FILES) if any(map(kind.fullmatch, own))
+    ]
     if tokenizer_config.get("chat_template"):
-        outdated.append(_TEMPLATE)
+        outdated.append(TEMPLATE_FILES)
     kept = {
         path: blob for path, blob in model.side_files.items() if not any(k.fullmatch(path) for k in outdated)
     }
