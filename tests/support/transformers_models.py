@@ -3,6 +3,9 @@
 import torch
 import transformers as hf
 
+from hubconv.blueprints.asking import MAX_BLOCKS
+from hubconv.blueprints.exact import exact_blueprint
+
 SMALL = {
     "vocab_size": 96,
     "hidden_size": 64,
@@ -128,3 +131,10 @@ def output_of(model):
     if getattr(model.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = tokens
     return model(**inputs)[0]
+
+
+def ask_in_this_process(config, tensors):
+    """Stands in for `ask_transformers`, which takes seconds to import torch in a new process."""
+    if config.get("num_hidden_layers", 0) > MAX_BLOCKS:
+        return None
+    return exact_blueprint(config, {name: tensor.shape for name, tensor in tensors.items()})

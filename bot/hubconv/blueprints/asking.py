@@ -1,5 +1,13 @@
-"""Asks the installed transformers about a model that the catalogue lacks, or does not explain."""
+"""Asks the installed transformers about a model that the catalogue lacks, or does not explain.
 
+A stranger's config can make a model's constructor run for hours, fill the memory or fetch from the Hub. So
+the library builds it in a process of its own, which is offline and limited in time and memory.
+"""
+
+import json
+import os
+import re
+import subprocess
 import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -9,23 +17,54 @@ from typing import Any
 from hubconv_core.models.blueprint import Blueprint
 from hubconv_core.tensor import Spec
 
+MAX_BLOCKS = 10_000
+MAX_SECONDS = 120
+_COUNTS_BLOCKS = re.compile(r"(layers?|depths?|experts|blocks|labels)$")
+
 
 def ask_transformers(config: Mapping[str, Any], tensors: Mapping[str, Spec]) -> Blueprint | None:
     """Gives the blueprint for exactly this config, or None if no installed transformers can build it."""
-    if not _may_know(config["model_type"]):
-        return None
-    from hubconv.blueprints.exact import exact_blueprint
-
-    return exact_blueprint(config, tensors)
-
-
-def _may_know(model_type: str) -> bool:
-    """Looks for the type in the library's source, since importing it takes seconds."""
     library = find_spec("transformers")
-    if not library or not library.origin or not find_spec("torch"):
-        return False
-    # A program that has imported it may have registered types of its own.
+    if not library or not library.origin or not find_spec("torch") or _has_too_many_blocks(config):
+        return None
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    if _is_in_source(config["model_type"], Path(library.origin).parent):
+        return _in_another_process(config, shapes)
+    # The calling program may have registered the type, which no other process would know.
     if "transformers" in sys.modules:
-        return True
+        from hubconv.blueprints.exact import exact_blueprint
+
+        return exact_blueprint(config, shapes)
+    return None
+
+
+def _has_too_many_blocks(config: Mapping[str, Any]) -> bool:
+    for key, value in config.items():
+        if isinstance(value, dict) and _has_too_many_blocks(value):
+            return True
+        if isinstance(value, int) and value > MAX_BLOCKS and _COUNTS_BLOCKS.search(key):
+            return True
+    return False
+
+
+def _is_in_source(model_type: str, library: Path) -> bool:
+    """Looks for the type in the library's source, since importing it takes seconds."""
     quoted = f'"{model_type}"'.encode(errors="replace")
-    return any(quoted in file.read_bytes() for file in Path(library.origin).parent.glob("models/auto/*.py"))
+    return any(quoted in file.read_bytes() for file in library.glob("models/auto/*.py"))
+
+
+def _in_another_process(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Blueprint | None:
+    # Without -P, a repo's own `torch.py` in the working folder would be imported.
+    command = [sys.executable, "-P", "-m", "hubconv.blueprints"]
+    try:
+        finished = subprocess.run(
+            command,
+            input=json.dumps({"config": config, "shapes": shapes}).encode(),
+            capture_output=True,
+            env={**os.environ, "HF_HUB_OFFLINE": "1"},
+            timeout=MAX_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError:
+        return None
+    return Blueprint.from_json(json.loads(finished.stdout))

@@ -11,14 +11,13 @@ import torch
 import transformers
 
 from hubconv.blueprints.drafting import draft_section
-from hubconv.blueprints.observing import observe
+from hubconv.blueprints.observing import Shape, observe
 from hubconv_core.loaders.transformers.quantized import QUANTIZED_WRITERS
 from hubconv_core.models.blueprint import ALWAYS, Blueprint, Formula, ModelClass
 from hubconv_core.models.placement import class_in
-from hubconv_core.tensor import Spec
 
-MAX_BLOCKS = 10_000
-_COUNTS_BLOCKS = re.compile(r"(layers?|depths?|experts|blocks|labels)$")
+# A model may have this many more parameters than four for each saved tensor, which could be split on load.
+_SPARE_PARAMETERS = 10_000
 # These would have transformers fetch or run code, or build quantized layers.
 _IGNORED_KEYS = re.compile(r"_.*|auto_map|custom_pipelines|.*_implementation|quantization_config|use_kernels")
 
@@ -33,11 +32,11 @@ class _AsSeen:
         return ALWAYS
 
 
-def exact_blueprint(config: Mapping[str, Any], tensors: Mapping[str, Spec]) -> Blueprint | None:
+def exact_blueprint(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Blueprint | None:
     try:
-        with _quietly(), _at_most_parameters(4 * len(tensors) + MAX_BLOCKS):
+        with _quietly(), _at_most_parameters(4 * len(shapes) + _SPARE_PARAMETERS):
             model = _without_weights(config)
-            observation = observe(model, {name: tensor.shape for name, tensor in tensors.items()})
+            observation = observe(model, shapes)
     except Exception:
         # A stranger's config can make a model's constructor fail in any way.
         return None
@@ -78,8 +77,6 @@ def _registered_class(name: str) -> type | None:
 def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for key, value in config.items():
-        if _COUNTS_BLOCKS.search(key) and isinstance(value, int) and value > MAX_BLOCKS:
-            raise ValueError(f"{key} is over {MAX_BLOCKS}")
         if not _IGNORED_KEYS.fullmatch(key):
             kept[key] = _harmless(value) if isinstance(value, dict) else value
     return kept

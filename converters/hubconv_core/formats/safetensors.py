@@ -14,8 +14,8 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Checkpoint, Spec, Tensor
 from hubconv_core.units import format_size
 
-# Room for about 200,000 tensors in one file. The Hub's own parser stops at 25 MB.
 MLX_FORMAT = "mlx"
+# Room for about 200,000 tensors in one file. The Hub's own parser stops at 25 MB.
 MAX_HEADER_BYTES = 32_000_000
 MAX_HEADER_VALUES = 2_000_000
 MAX_DIMENSIONS = 16

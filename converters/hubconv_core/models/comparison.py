@@ -145,11 +145,9 @@ class _SectionCheck:
                     saved for name in group.names for saved in self._present[name].values()
                 ]
             return
-        needed = (
-            list(islice(self._blocks(group.counts, blocks), MAX_MISSING + len(blocks)))
-            if holds or blocks
-            else []
-        )
+        if not holds and not blocks:
+            return
+        needed = list(islice(self._blocks(group.counts, blocks), MAX_MISSING + len(blocks)))
         if holds and group.when != ALWAYS and not needed:
             needed = [(0,) * len(group.counts)]
         for name in group.names:

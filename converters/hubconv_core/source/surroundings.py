@@ -25,11 +25,8 @@ _LEAST_KINDS_OF_TENSOR = 3
 
 def under_standard_name(weights: WeightSet) -> WeightSet:
     """Takes weights of any name for the model that the config beside them describes, if they fit it."""
-    if (
-        weights.config
-        or weights.container not in (Container.SAFETENSORS, Container.PICKLE)
-        or weights.is_adapter
-    ):
+    is_checkpoint = weights.container in (Container.SAFETENSORS, Container.PICKLE)
+    if not is_checkpoint or weights.config or weights.is_adapter:
         return weights
     renamed = replace(weights, name=STANDARD_STEMS[0])
     blueprint = catalogued(renamed.config["model_type"]) if is_transformers(renamed.config) else None

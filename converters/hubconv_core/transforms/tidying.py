@@ -28,19 +28,21 @@ _WRAPPERS = re.compile(
 # DistributedDataParallel and PEFT put these in front.
 _OUTER_WRAPPERS = ("module.", "base_model.model.")
 # These only say how weights are stored. Others, such as BitNet's, change what full-precision weights compute.
-_STORAGE_METHODS = frozenset(
-    (
-        "bitsandbytes",
-        "gptq",
-        "awq",
-        "fp8",
-        "fbgemm_fp8",
-        "mxfp4",
-        "compressed-tensors",
-        "modelopt",
-        "auto-round",
-    )
-) | {"hqq", "quanto", "eetq", "torchao"}
+_STORAGE_METHODS = {
+    "auto-round",
+    "awq",
+    "bitsandbytes",
+    "compressed-tensors",
+    "eetq",
+    "fbgemm_fp8",
+    "fp8",
+    "gptq",
+    "hqq",
+    "modelopt",
+    "mxfp4",
+    "quanto",
+    "torchao",
+}
 _QUANTIZER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json", "recipe.yaml")
 
 
@@ -57,9 +59,7 @@ def tidied(model: Model) -> Model:
 def without_quantizer_files(model: Model) -> Model:
     """Drops the files that describe a quantization, if the weights no longer have one."""
     part = model.primary_parts[0]
-    if not model.side_files.keys() & set(_QUANTIZER_FILES) or sign_of_quantization(
-        part.checkpoint, part.config
-    ):
+    if model.side_files.keys().isdisjoint(_QUANTIZER_FILES) or part.sign_of_quantization:
         return model
     if not part.was_quantized and not quantization_settings(part.weights.config):
         return model

@@ -91,10 +91,9 @@ def hints_for(model: Model) -> Hints:
         text_encoder=parts[0].is_transformers and parts[0].match.has_comfyui_names,
         custom_code="auto_map" in config,
         task=placement.task if placement else "",
-        sentence_class=sentence_class(model.side_files, config, model.card_library)
-        if parts[0].is_transformers
-        else "",
     )
+    if parts[0].is_transformers:
+        hints = replace(hints, sentence_class=sentence_class(model.side_files, config, model.card_library))
     if not all(part.folder for part in parts):
         return hints
     changed = [part for part in model.parts if part.primary or part.checkpoint is not part.weights.checkpoint]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +12,14 @@ import transformers as hf
 
 import hubconv
 from benchmarks.census.judging import TOLERANCES, Outcome, judge, saved_subject
+from hubconv.blueprints import asking
 from hubconv.blueprints.asking import ask_transformers
 from hubconv_core.models import recognition
 from hubconv_core.models.catalogue import catalogued, catalogued_types
 from hubconv_core.models.family import built_in
+from hubconv_core.tensor import Spec
 from tests.support.files import load_all, refused, relative_error, write
+from tests.support.transformers_models import ask_in_this_process
 from tools.catalogue.assembling import blueprint_of
 
 OF_EACH_FAMILY = [family.model_types[0] for family in built_in().values() if family.model_types]
@@ -69,7 +73,8 @@ def _no_catalogue(monkeypatch):
     "model_type", ["gpt_neox", "openai-gpt", "ernie4_5_moe", "smolvlm", "deit", "dinov2"]
 )
 @pytest.mark.parametrize("as_loaded", [False, True])
-def test_a_type_that_the_catalogue_lacks_is_learned_from_the_library(model_type, as_loaded):
+def test_a_type_that_the_catalogue_lacks_is_learned_from_the_library(model_type, as_loaded, monkeypatch):
+    monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask_in_this_process)
     verdict = judge(saved_subject(model_type, Path("source"), save_original_format=not as_loaded), "fp8")
     assert verdict.outcome is Outcome.RIGHT, verdict.reason
     assert "The installed transformers told" in Path("fp8/README.md").read_text()
@@ -106,11 +111,36 @@ def test_a_type_that_the_program_registered_is_converted_and_checked():
     refused("lacks stages.0.mix.bias", output="other")
 
 
+def test_the_librarys_own_process_gives_the_same_and_imports_no_code_from_the_working_folder():
+    model = saved_subject("ernie4_5_moe", Path("source")).model
+    write("torch.py", "raise SystemExit(1)")
+    config = json.loads(Path("source/config.json").read_text())
+    tensors = {name: Spec(name, "F32", tuple(each.shape)) for name, each in model.state_dict().items()}
+    blueprint = ask_transformers(config, tensors)
+    assert blueprint.expert_names
+    assert blueprint == ask_in_this_process(config, tensors)
+
+
 @pytest.mark.parametrize(
-    "settings", [{"num_hidden_layers": 10**9}, {"num_hidden_layers": 9999}, {"hidden_size": "x"}]
+    "config",
+    [
+        {"model_type": "llama", "num_hidden_layers": 10**9},
+        {"model_type": "llama", "num_hidden_layers": 9999},
+        {"model_type": "llama", "hidden_size": "x"},
+        # It makes a list with an entry for each block.
+        pytest.param(
+            {"model_type": "gpt_neo", "attention_types": [[["global"] * 1000, 10**9]]},
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the memory"),
+        ),
+    ],
 )
-def test_the_library_is_not_made_to_build_an_absurd_model(settings):
-    assert ask_transformers({"model_type": "llama", **settings}, {}) is None
+def test_the_library_is_not_made_to_build_an_absurd_model(config):
+    assert ask_transformers(config, {}) is None
+
+
+def test_a_library_that_takes_too_long_is_stopped(monkeypatch):
+    monkeypatch.setattr(asking, "MAX_SECONDS", 0.1)
+    assert ask_transformers({"model_type": "llama", "num_hidden_layers": 1}, {}) is None
 
 
 def test_the_library_fetches_no_code_that_a_config_names(hub):
@@ -118,6 +148,7 @@ def test_the_library_fetches_no_code_that_a_config_names(hub):
     config |= {"attn_implementation": "stranger/kernel", "_attn_implementation_internal": "stranger/kernel"}
     config |= {"auto_map": {"AutoModel": "stranger/repo--code.Model"}, "use_kernels": True}
     assert ask_transformers(config, {}).is_exact
+    ask_transformers({"model_type": "dpt", "backbone": "stranger/backbone"}, {})
     assert hub.matching("stranger") == []
 
 

@@ -12,14 +12,14 @@ import transformers as hf
 
 import hubconv
 from tests.support.files import cli, load_all, randn, refused, relative_error, save, save_shards, write
-from tests.support.transformers_models import build, output_of
+from tests.support.transformers_models import ask_in_this_process, build, output_of
 
 
 @pytest.fixture(params=["with transformers", "without"])
 def either_install(request, monkeypatch):
     """The catalogue must find the same by itself as it does with the library to ask."""
-    if request.param == "without":
-        monkeypatch.setattr("hubconv.job.sources.ask_transformers", lambda *_: None)
+    ask = ask_in_this_process if request.param == "with transformers" else lambda *_: None
+    monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask)
 
 
 def source(kind="llama", edit=None, metadata=None, **settings):
@@ -72,7 +72,7 @@ def test_a_missing_tensor_is_named(model_type, name, either_install):
 
 
 @pytest.mark.parametrize("target", ["fp8", "nvfp4", "bf16", "safetensors", "png", "gguf:q8_0", "fp8-plain"])
-def test_every_target_checks_and_native_does_not(target):
+def test_every_target_checks_and_native_does_not(target, either_install):
     source(edit=without(r"layers\.1\."))
     refused("lacks model.layers.1.*--for native", to=target)
     assert hubconv.convert("source", "bf16", loader="native").outputs

@@ -5,9 +5,7 @@ from typing import Any
 
 from hubconv_core.errors import some_of
 from hubconv_core.loaders.base import NO_TRANSFORMS, Fit, Loader
-from hubconv_core.loaders.snippets import (
-    Location,
-)
+from hubconv_core.loaders.snippets import Location
 from hubconv_core.loaders.stored import QUANTIZATION_CONFIG, StoredPart, differing_keys, flattened
 from hubconv_core.loaders.transformers.ignored_layers import ending_of, endings_in
 from hubconv_core.loaders.transformers.quantized import EXPANDS_ON_LOAD, QUANT_METHOD, QUANTIZED_WRITERS

@@ -117,9 +117,8 @@ class _Gptq(_Transposed):
         assert self.zeros is not None
         codes = unpacked(_columns_as_rows(reader, self.codes, slice(rows.start, rows.stop)), self.bits)
         zeros = unpacked(reader.whole(self.zeros).reshape(self.zeros.shape[0], -1), self.bits)
-        zeros = (zeros[:, rows.start : rows.stop].T + np.uint8(self.zero_offset)) & np.uint8(
-            (1 << self.bits) - 1
-        )
+        largest_code = np.uint8((1 << self.bits) - 1)
+        zeros = (zeros[:, rows.start : rows.stop].T + np.uint8(self.zero_offset)) & largest_code
         return codes, zeros.astype(np.float32), self.scale_rows(reader, rows)
 
 

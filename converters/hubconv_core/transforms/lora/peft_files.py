@@ -39,11 +39,8 @@ def with_adapters_files(model: Model, files: Mapping[str, Blob], folder: str, ad
     stated = _json(files, f"{folder}/config.json".lstrip("/"))
     config = {**part.config, **{key: stated[key] for key in _TRAINED_SETTINGS if key in stated}}
     end = _end_token(side_files, tokenizer_config)
-    if (
-        end is not None
-        and "eos_token_id" in _text_settings(config)
-        and end not in _ends(_text_settings(config))
-    ):
+    text_settings = _text_settings(config)
+    if end is not None and "eos_token_id" in text_settings and end not in _ends(text_settings):
         config = with_text_settings(config, {"eos_token_id": end})
     generation = _json(side_files, "generation_config.json")
     if end is not None and generation and end not in _ends(generation):

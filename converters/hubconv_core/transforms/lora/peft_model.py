@@ -21,16 +21,14 @@ from hubconv_core.transforms.lora.whole_modules import (
 
 def baked_into(model: Model, adapters: Sequence[Adapter]) -> Model:
     for adapter in adapters:
-        layers = len(
-            {each.module for each in adapter.changes} | {name.rpartition(".")[0] for name in adapter.saved}
-        )
-        report = f"Baked {adapter.name} into {layers:,} layers at strength {adapter.strength:g}."
+        layers = {each.module for each in adapter.changes}
+        layers.update(name.rpartition(".")[0] for name in adapter.saved)
+        report = f"Baked {adapter.name} into {len(layers):,} layers at strength {adapter.strength:g}."
         main, *others = model.parts
         had_faults = main.differences.are_faults
         main, changes = _prepared(main, adapter)
-        model = model.with_parts(
-            bake([main, *others], replace(adapter, changes=changes)), report, *adapter.notes
-        )
+        parts = bake([main, *others], replace(adapter, changes=changes))
+        model = model.with_parts(parts, report, *adapter.notes)
         if adapter.peft_folder is not None and main.is_transformers:
             model = with_adapters_files(model, adapter.side_files, adapter.peft_folder, adapter.name)
         if adapter.saved and not had_faults:

@@ -1,5 +1,6 @@
 """What a PEFT adapter changes besides low-rank updates: saved modules, tokens, ties, heads and layers."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
@@ -42,31 +43,38 @@ def with_replicated_layers(part: Part, adapter: Adapter) -> Part:
     if not ranges:
         return part
     count = part.config.get("num_hidden_layers")
-    try:
-        base = range(min(part.config["num_hidden_layers"], _MAX_LAYERS))
-        layers = list(
-            islice((layer for start, stop in ranges for layer in base[start:stop]), _MAX_LAYERS + 1)
-        )
-    except (TypeError, ValueError, KeyError):
-        layers = []
+    layers = _repeated_layers(ranges, count)
     if not 0 < len(layers) <= _MAX_LAYERS:
         raise HubconvError(
             f"The layer_replication of {adapter.name} does not fit this model.", MERGE_IT_YOURSELF
         )
+    new_numbers = defaultdict(list)
+    for new, old in enumerate(layers):
+        new_numbers[old].append(new)
     tensors = {}
     for name, tensor in part.checkpoint.tensors.items():
-        old, *inner = numbers_in(name) or (None,)
-        copies = [
-            with_numbers(pattern_of(name), (new, *inner)) for new, layer in enumerate(layers) if layer == old
-        ]
-        tensors.update({each: replace(tensor, name=each) for each in ([name] if old is None else copies)})
-    per_layer = {
-        key: value for key, value in part.config.items() if isinstance(value, list) and len(value) == count
-    }
-    changes = {key: [value[layer] for layer in layers] for key, value in per_layer.items() if "layer" in key}
-    return replace(
-        part.with_tensors(tensors), config={**part.config, **changes, "num_hidden_layers": len(layers)}
-    )
+        numbers = numbers_in(name)
+        if not numbers:
+            tensors[name] = tensor
+            continue
+        for new in new_numbers[numbers[0]]:
+            copy = with_numbers(pattern_of(name), (new, *numbers[1:]))
+            tensors[copy] = replace(tensor, name=copy)
+    config = {**part.config, "num_hidden_layers": len(layers)}
+    for key, value in part.config.items():
+        if "layer" in key and isinstance(value, list) and len(value) == count:
+            config[key] = [value[layer] for layer in layers]
+    return replace(part.with_tensors(tensors), config=config)
+
+
+def _repeated_layers(ranges: Any, count: Any) -> list[int]:
+    """Lists the base's layer for each new one. It is empty if either setting is malformed."""
+    try:
+        base = range(min(count, _MAX_LAYERS))
+        layers = (layer for start, stop in ranges for layer in base[start:stop])
+        return list(islice(layers, _MAX_LAYERS + 1))
+    except (TypeError, ValueError):
+        return []
 
 
 def as_trained_class(part: Part, adapter: Adapter) -> Part:
@@ -74,13 +82,10 @@ def as_trained_class(part: Part, adapter: Adapter) -> Part:
     if not part.placement:
         return part
     values = adapter.settings.values
-    ending = _CLASS_ENDINGS.get(str(values.get("task_type"))) or sub_config(values, "auto_mapping").get(
-        "base_model_class"
-    )
-    classes = part.placement.blueprint.classes
-    name = next(
-        (name for name, kind in classes.items() if kind.base_prefix and name.endswith(str(ending))), None
-    )
+    stated_class = sub_config(values, "auto_mapping").get("base_model_class")
+    ending = str(_CLASS_ENDINGS.get(str(values.get("task_type")), stated_class))
+    with_heads = [name for name, kind in part.placement.blueprint.classes.items() if kind.base_prefix]
+    name = next((name for name in with_heads if name.endswith(ending)), None)
     if name in (None, part.placement.class_name) or not adapter.saved:
         return part
     trained = replace(part, config={**part.config, "architectures": [name]})
@@ -194,13 +199,14 @@ def _with_saved(part: Part, saved: Mapping[str, Tensor], adapter: Adapter) -> Pa
 def _with_trained_tokens(part: Part, adapter: Adapter) -> Part:
     for change in adapter.changes:
         name = f"{change.module}.weight"
-        if "tokens" not in change.tensors or (
-            _is_tied_head(part, name) and _place_role(part, name) is Role.LINEAR
-        ):
+        if "tokens" not in change.tensors:
             continue
-        table = LoadedNames(part).tensor_for(name) or (
-            _tied_embedding(part) if _is_tied(part, name) else None
-        )
+        # The embedding's own change reaches a tied head.
+        if _is_tied_head(part, name) and _place_role(part, name) is Role.LINEAR:
+            continue
+        table = LoadedNames(part).tensor_for(name)
+        if not table and _is_tied(part, name):
+            table = _tied_embedding(part)
         tokens = _token_indices(adapter, change.module)
         trained = change.tensors["tokens"]
         fits = table and len(table.shape) == 2 and trained.shape == (len(tokens), table.shape[1])

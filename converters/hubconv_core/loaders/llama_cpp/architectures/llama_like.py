@@ -107,8 +107,8 @@ class LlamaLike(Architecture):
         if older.values and newer.values.get("rope_theta", theta) != theta:
             self.notes.append(
                 "config.json has a rope_scaling, so transformers ignores its rope_parameters and the "
-                "rope_theta "
-                "in them, and so does this file. To keep that theta, move the scaling into rope_parameters."
+                "rope_theta in them. So does this file. To keep that theta, move the scaling into "
+                "rope_parameters."
             )
         given = older if older.values else newer
         return given.section("full_attention") if "full_attention" in given.values else given

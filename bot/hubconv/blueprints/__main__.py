@@ -1,0 +1,38 @@
+"""Reads a config and its tensors' shapes as JSON, and prints their blueprint. `asking` starts it."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+
+from hubconv.blueprints.exact import exact_blueprint
+
+_MAX_FURTHER_BYTES = 2_000_000_000
+
+
+def _limit_memory() -> None:
+    """Allows only so much beyond what torch took to load. Only Linux enforces such a limit."""
+    if sys.platform == "linux":
+        import resource
+
+        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+        limit = data_pages * resource.getpagesize() + _MAX_FURTHER_BYTES
+        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+        if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+
+
+def main() -> None:
+    question = json.load(sys.stdin)
+    shapes = {name: tuple(shape) for name, shape in question["shapes"].items()}
+    _limit_memory()
+    # Some models print as they are built.
+    with redirect_stdout(sys.stderr):
+        blueprint = exact_blueprint(question["config"], shapes)
+    if blueprint is None:
+        sys.exit("transformers cannot build this model.")
+    print(json.dumps(asdict(blueprint)))
+
+
+main()
