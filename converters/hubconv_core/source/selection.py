@@ -117,14 +117,16 @@ class _Selection:
         if len(self.sets) == 1:
             self.sets = [under_standard_name(self.sets[0])]
         standard = self._standard_sets()
-        if base in standard and standard[base].config:
-            main = standard.pop(base)
-            relative = relative_of(main.config)
-            named = relative.further_folders if relative else ()
-            below = {folder.removeprefix(prefix): weights for folder, weights in standard.items()}
-            layers = [w for folder, w in below.items() if folder in named or _NUMBERED_FOLDER.match(folder)]
-            return self._assemble([main], layers, base, base)
-        return self._from_loose_files(base)
+        main = standard.get(base)
+        if not main or not main.config:
+            main = next((each for each in self.sets if each.folder == base and each.is_adapter), None)
+        if not main:
+            return self._from_loose_files(base)
+        relative = relative_of(main.config)
+        named = relative.further_folders if relative else ()
+        below = {folder.removeprefix(prefix): each for folder, each in standard.items() if folder != base}
+        layers = [w for folder, w in below.items() if folder in named or _NUMBERED_FOLDER.match(folder)]
+        return self._assemble([main], layers, base, base)
 
     def adapter(self) -> WeightSet:
         if self.choice.file:

@@ -18,6 +18,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import SCHEMES
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Tensor
 from hubconv_core.tensor_views import stored_as
+from hubconv_core.transforms.experts import with_transposed_stacks
 
 _FP8 = ("F8_E4M3", "F8_E5M2")
 # ComfyUI and compressed-tensors; ComfyUI's older form; block-wise. All three multiply.
@@ -64,9 +65,31 @@ def dequantized(part: Part) -> Part:
         return replace(part, checkpoint=checkpoint, was_quantized=bool(widened))
     decoded = dequantize(part.checkpoint, _with_quantizer_settings(part))
     if decoded is None:
-        return part
+        return _with_unscaled_fp8_widened(part)
     config = without_quantization_settings(part.config)
-    return _without_added_biases(replace(part, checkpoint=decoded, config=config, was_quantized=True), part)
+    result = replace(part, checkpoint=decoded, config=config, was_quantized=True)
+    # transformers reads such experts one by one only in a quantized model.
+    if result.has_transposed_experts:
+        result = result.with_tensors(with_transposed_stacks(decoded.tensors, result.expert_names))
+    return _without_added_biases(result, part)
+
+
+def _with_unscaled_fp8_widened(part: Part) -> Part:
+    """Reads fp8 weights as transformers does when no scales come with them."""
+    tensors = part.checkpoint.tensors
+    narrow = [tensor for tensor in tensors.values() if tensor.dtype in _FP8]
+    if not narrow or not part.placement or quantization_settings(part.config):
+        return part
+    # A tensor that the model has no place for could be a scale under a name that is not known.
+    if part.placement.unplaced or part.has_own_code:
+        return part
+    widened = {tensor.name: stored_as(tensor, _stated_dtype(part.config)) for tensor in narrow}
+    return replace(part.with_tensors({**tensors, **widened}), was_quantized=True)
+
+
+def _stated_dtype(config: Mapping[str, Any]) -> str:
+    stated = str(config.get("dtype") or config.get("torch_dtype"))
+    return {"float16": "F16", "float32": "F32"}.get(stated, "BF16")
 
 
 def _with_quantizer_settings(part: Part) -> Mapping[str, Any]:
@@ -102,8 +125,7 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint 
     if settings.get("transform_config"):
         # The weights were rotated first, so codes times scales are not the weights.
         return None
-    stated_dtype = str(config.get("dtype") or config.get("torch_dtype"))
-    dtype = {"float16": "F16", "float32": "F32"}.get(stated_dtype, "BF16")
+    dtype = _stated_dtype(config)
     markers = {} if is_model_optimizers(config) else _markers_in_header(checkpoint.metadata)
     tensors = dict(checkpoint.tensors)
     for name, stored in checkpoint.tensors.items():

@@ -1,6 +1,7 @@
 """Splits fused 3-D experts into one matrix each, the only form whose scales loaders apply."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 from hubconv_core.models.blueprint import EXPERT_PIECES
 from hubconv_core.tensor import MAX_EXPERTS, Tensor
@@ -35,3 +36,27 @@ def split_experts(fused: Tensor, gate_up_down: Sequence[str], *, is_transposed: 
             run = range(start + number * count, start + (number + 1) * count)
             pieces.append(joined(f"{module}.{expert}.{name}.weight", shape, [(whole, run)]))
     return pieces
+
+
+def with_transposed_stacks(tensors: Mapping[str, Tensor], gate_up_down: Sequence[str]) -> dict[str, Tensor]:
+    """Joins each layer's experts into [experts, in, out]. A layer that lacks a matrix stays as it is."""
+    result = dict(tensors)
+    first_ending = f".0.{gate_up_down[-1]}.weight"
+    for module in [name.removesuffix(first_ending) for name in tensors if name.endswith(first_ending)]:
+        count = next(n for n in itertools.count() if f"{module}.{n}.{gate_up_down[-1]}.weight" not in tensors)
+        for kind in ("gate_up_proj", "down_proj"):
+            projections = [gate_up_down[position] for position in EXPERT_PIECES[kind]]
+            names = [[f"{module}.{expert}.{each}.weight" for each in projections] for expert in range(count)]
+            shapes = {tensors[name].shape if name in tensors else () for own in names for name in own}
+            if len(shapes) == 1 and len(min(shapes)) == 2 and 0 not in min(shapes):
+                experts = [[result.pop(name) for name in own] for own in names]
+                result[f"{module}.{kind}"] = _transposed_stack(f"{module}.{kind}", experts)
+    return result
+
+
+def _transposed_stack(name: str, experts: Sequence[Sequence[Tensor]]) -> Tensor:
+    rows, columns = experts[0][0].shape
+    rows *= len(experts[0])
+    matrices = [joined(name, (rows, columns), [(each, range(each.count)) for each in own]) for own in experts]
+    runs = [(transposed(matrix), range(matrix.count)) for matrix in matrices]
+    return joined(name, (len(experts), columns, rows), runs)

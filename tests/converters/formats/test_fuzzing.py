@@ -9,6 +9,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -29,9 +30,17 @@ from tests.support.files import (
 )
 from tests.support.llama_cpp import save_model, tensors_of
 from tests.support.mutations import with_damaged_bytes, with_damaged_header, with_damaged_value
+from tests.support.quantized_sources import four_bits, gptq, quantized_source
+from tests.support.transformers_models import build
 
 pytestmark = pytest.mark.slow
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
+
+
+@pytest.fixture(autouse=True)
+def _only_the_catalogue(monkeypatch):
+    """Asking the installed transformers takes seconds for each config that is at fault."""
+    monkeypatch.setattr("hubconv.job.sources.ask_transformers", lambda *_: None)
 
 
 def convert(source, to, **options):
@@ -147,6 +156,32 @@ def language_model_file(model_type, name, to="gguf", **settings):
     return Path("source", name), convert("source", to)
 
 
+def multimodal_config():
+    build("llava").save_pretrained("source")
+    return Path("source/config.json"), convert("source", "int8")
+
+
+def peft_file(name):
+    model = build("llama", tie_word_embeddings=True)
+    model.save_pretrained("source")
+    settings = peft.LoraConfig(
+        target_modules=["q_proj", "lm_head"],
+        use_dora=True,
+        init_lora_weights=False,
+        modules_to_save=["norm"],
+        trainable_token_indices=[3, 4],
+        layer_replication=[(0, 2), (1, 2)],
+        alpha_pattern={"q_proj": 3},
+    )
+    peft.get_peft_model(model, settings).save_pretrained("adapter")
+    return Path("adapter", name), convert("source", "bf16", lora="adapter")
+
+
+def imported_file(name, quantize, settings):
+    quantized_source(quantize, settings, num_hidden_layers=1)
+    return Path("source", name), convert("source", "bf16")
+
+
 def audio_config():
     lfm2_audio.save_release("source")
     return Path("source/config.json"), convert("source", "gguf", dry_run=True)
@@ -173,10 +208,21 @@ CASES = {
             gguf,
             receipt,
             jobs,
+            multimodal_config,
             audio_config,
             calibration,
         )
     },
+    "peft_config": partial(peft_file, "adapter_config.json"),
+    "peft_weights": partial(peft_file, "adapter_model.safetensors"),
+    "gptq": partial(imported_file, "model.safetensors", gptq(4), {"quant_method": "gptq"}),
+    "gptq_config": partial(imported_file, "config.json", gptq(4), {"quant_method": "gptq", "group_size": 32}),
+    "nf4": partial(
+        imported_file,
+        "model.safetensors",
+        four_bits(quant_type="nf4", compress_statistics=True),
+        {"quant_method": "bitsandbytes"},
+    ),
     "config": partial(language_model_file, "llama", "config.json", "nvfp4,fp16"),
     "tokenizer": partial(language_model_file, "llama", "tokenizer.json"),
     "tokenizer_config": partial(language_model_file, "llama", "tokenizer_config.json"),

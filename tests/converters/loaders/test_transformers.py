@@ -218,3 +218,17 @@ def test_the_cards_snippet_runs_in_the_output_folder(monkeypatch):
     exec(snippets(Path("README.md").read_text())[0], scope := {})
     assert scope["model"].config.hidden_size == SMALL["hidden_size"]
     assert relative_error(output_of(scope["model"]), output_of(model)) < 0.2
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "gpt2"])
+def test_an_fp8_output_goes_back_to_the_weights_that_transformers_makes_of_it(model_type, hub):
+    subject = saved_subject(model_type, Path("source"), save_original_format=False)
+    hubconv.convert("source", "fp8", output="small")
+    hub.add("lab/small", Path("small"))
+    expected = output_of(type(subject.model).from_pretrained("small"))
+    for target, limit in (("fp32", 0.01), ("fp8", 0.03)):
+        hubconv.convert("lab/small", target, output=target)
+        back, report = type(subject.model).from_pretrained(target, output_loading_info=True)
+        assert not any(report.values()), report
+        assert relative_error(output_of(back), expected) < limit
+        assert hubconv.verify(target).problems == []

@@ -1,13 +1,10 @@
 """Sources that other tools quantized, judged by their library or packed here by their published layout."""
 
-import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
-from bitsandbytes import functional as bnb
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -15,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import hubconv
 from hubconv_core import tensor
 from tests.support.files import load_all, refused, relative_error, save, write
+from tests.support.quantized_sources import awq, four_bits, gptq, quantized_source
 from tests.support.transformers_models import build, output_of
 
 
@@ -22,23 +20,6 @@ from tests.support.transformers_models import build, output_of
 def _small_chunks(monkeypatch):
     """Each matrix is then read in several runs of rows, which do not end where its packed words do."""
     monkeypatch.setattr(tensor, "CHUNK_ELEMENTS", 700)
-
-
-def quantized_source(quantize, settings, model_type="llama", chosen="_proj.weight", **overrides):
-    """Saves a model with its layers quantized. Gives the values that they stand for."""
-    build(model_type, **overrides).save_pretrained("source")
-    stored, expected = {}, load_all("source")
-    for name, weight in list(expected.items()):
-        if name.endswith(chosen):
-            parts, expected[name] = quantize(weight)
-            stem = name.removesuffix("weight")
-            stored |= {stem + ending: part.contiguous() for ending, part in parts.items()}
-        else:
-            stored[name] = weight
-    save("source/model.safetensors", stored, {"format": "pt"})
-    config = json.loads(Path("source/config.json").read_text())
-    write("source/config.json", {**config, "quantization_config": settings} if settings else config)
-    return expected
 
 
 def assert_decodes(expected, hub):
@@ -80,31 +61,6 @@ def test_compressed_tensors_gives_the_same_weights(weights, hub):
     assert_decodes(quantized_source(quantize, settings), hub)
 
 
-def packed(numbers, bits):
-    """Packs each row into int32 words by Python's own integers, the first number in the lowest bits."""
-    rows = [sum(int(n) << (bits * at) for at, n in enumerate(row)) for row in numbers]
-    data = b"".join(row.to_bytes(numbers.shape[1] * bits // 8, "little") for row in rows)
-    return torch.from_numpy(np.frombuffer(data, "<i4").reshape(len(rows), -1).copy())
-
-
-def random_groups(weight, bits, size):
-    """Gives codes as [in, out], and zeros and scales as [groups, out]."""
-    codes = torch.randint(0, 2**bits, weight.T.shape)
-    zeros = torch.randint(1, 2**bits, (len(codes) // size, len(weight)))
-    return codes, zeros, (torch.rand(zeros.shape) * 0.01).half()
-
-
-def gptq(bits, *, zero_offset=1, is_reordered=False):
-    def quantize(weight):
-        codes, zeros, scales = random_groups(weight, bits, 32)
-        groups = (torch.randperm(len(codes)) if is_reordered else torch.arange(len(codes))) // 32
-        parts = {"qweight": packed(codes.T, bits).T, "qzeros": packed(zeros - zero_offset, bits)}
-        parts |= {"scales": scales, "g_idx": groups.int(), "bias": torch.zeros(len(weight))}
-        return parts, ((codes - zeros[groups]) * scales[groups].float()).T
-
-    return quantize
-
-
 @pytest.mark.parametrize(
     ("quantize", "settings"),
     [
@@ -128,14 +84,6 @@ def test_gptq_as_autogptq_first_saved_it(hub):
     assert not Path("out/quantize_config.json").exists()
 
 
-def awq(weight):
-    codes, zeros, scales = random_groups(weight, 4, 32)
-    order = (torch.arange(0, len(weight), 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).ravel()
-    parts = {"qweight": packed(codes[:, order], 4), "qzeros": packed(zeros[:, order], 4), "scales": scales}
-    groups = torch.arange(len(codes)) // 32
-    return parts, ((codes - zeros[groups]) * scales[groups].float()).T
-
-
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
 def test_awq(model_type, hub):
     settings = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
@@ -154,15 +102,6 @@ def test_awq(model_type, hub):
 def test_another_layout_under_the_same_names_is_not_guessed(quantize, settings):
     quantized_source(quantize, settings)
     refused(f"already quantized .*by {settings['quant_method']}")
-
-
-def four_bits(**options):
-    def quantize(weight):
-        codes, state = bnb.quantize_4bit(weight, **options)
-        parts = {f"weight.{key}": value.clone() for key, value in state.as_dict(packed=True).items()}
-        return {"weight": codes, **parts}, bnb.dequantize_4bit(codes, state)
-
-    return quantize
 
 
 @pytest.mark.parametrize(
@@ -208,3 +147,10 @@ def test_gpt_oss_experts_are_what_transformers_expands_them_to(hub):
 
     settings = {"quant_method": "mxfp4"}
     assert_decodes(quantized_source(quantize, settings, "gpt_oss", "_proj", num_local_experts=4), hub)
+    hubconv.convert("lab/quantized", "fp8", output="small")
+    assert hubconv.verify("small").problems == []
+
+
+def test_fp8_beside_a_tensor_that_could_be_its_scale_is_not_read_as_unscaled():
+    quantized_source(lambda w: ({"weight": w.to(torch.float8_e4m3fn), "gain": torch.ones(1)}, w), None)
+    refused("already quantized", to="bf16")

@@ -279,3 +279,11 @@ def test_a_type_that_nothing_knows_says_what_would_help():
     result = cli("convert", "source", "--to", "fp8")
     assert result.returncode == 1
     assert re.search("pip install -U transformers.*--family", " ".join(result.stderr.split()))
+
+
+def test_a_trainers_pickle_with_the_model_as_an_attribute_converts():
+    model = source()
+    state = renamed("^", "model.")(load_all("source"))
+    Path("source/model.safetensors").unlink()
+    torch.save({"epoch": 3, "state_dict": state}, "source/pytorch_model.bin")
+    assert_converts_rightly(model)

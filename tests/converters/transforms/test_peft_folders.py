@@ -7,10 +7,14 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 import hubconv
+from tests.hub import ALICE
 from tests.support.files import failing, load_all, refused, relative_error, write
+from tests.support.language_models import error_in_llama_cpp
+from tests.support.llama_cpp import save_model
 from tests.support.transformers_models import EXPERTS, SMALL, build, output_of
 
 ATTENTION = ["q_proj", "v_proj"]
@@ -229,3 +233,31 @@ def test_an_adapter_beside_merged_weights_is_left_out():
     merged.save_pretrained("adapter")
     assert_bakes(merged)
     assert "adapter beside the model was left out" in Path("out/README.md").read_text()
+
+
+def test_an_adapter_in_a_pickle_becomes_a_gguf_that_is_named_after_it():
+    tuned = trained(save_model("base", "llama"), lora(use_dora=True), safe_serialization=False)
+    assert Path("adapter/adapter_model.bin").exists()
+    (output,) = hubconv.convert("adapter", "gguf:f32").outputs
+    assert error_in_llama_cpp(output.path / "adapter-F32.gguf", tuned) < 2e-3
+
+
+def test_a_pushed_adapter_is_a_merge_of_both_and_is_not_converted_again(hub):
+    trained(build("llama"), lora())
+    hub.add("lab/base", Path("base"))
+    _name_base("lab/base")
+    hub.add("me/my-adapter", Path("adapter"))
+    (first,) = hubconv.convert("me/my-adapter", "int8", push=True, token=ALICE).outputs
+    (second,) = hubconv.convert("me/my-adapter", "int8", push=True, token=ALICE).outputs
+    assert (first.status, second.status) == ("published", "up to date")
+    card = ModelCard.load("alice/my-adapter-INT8").data
+    assert (card.library_name, set(card.base_model)) == ("transformers", {"lab/base", "me/my-adapter"})
+    assert hubconv.verify("alice/my-adapter-INT8").problems == []
+
+
+def test_the_adapter_at_the_top_is_chosen_over_one_in_a_folder():
+    tuned = trained(build("llama"), lora())
+    tuned.add_adapter("ref", lora())
+    tuned.save_pretrained("adapter")
+    assert Path("adapter/ref/adapter_model.safetensors").exists()
+    assert_bakes(tuned)

@@ -8,12 +8,14 @@ from typing import Any
 from hubconv_core.blob import Blob, MemoryBlob
 from hubconv_core.formats import json_file
 from hubconv_core.source.adapter_files import (
+    LAYER_FILES,
     SETTINGS_FILES,
     TEMPLATE_FILES,
     VOCABULARY_FILES,
     files_for_model,
 )
 from hubconv_core.source.model import Model
+from hubconv_core.source.sentence_models import MODULES_FILE
 from hubconv_core.transforms.lora.whole_modules import with_text_settings
 
 MAX_TOKENIZER_BYTES = 64_000_000
@@ -26,16 +28,19 @@ def with_adapters_files(model: Model, files: Mapping[str, Blob], folder: str, ad
     own = files_for_model(files, folder)
     tokenizer_config = _json(own, "tokenizer_config.json")
     # A file of the base's that the adapter lacks would otherwise be read in place of the adapter's.
-    outdated = [
-        kind for kind in (VOCABULARY_FILES, SETTINGS_FILES, TEMPLATE_FILES) if any(map(kind.fullmatch, own))
-    ]
+    kinds = (VOCABULARY_FILES, SETTINGS_FILES, TEMPLATE_FILES)
+    outdated = [kind for kind in kinds if any(map(kind.fullmatch, own))]
     if tokenizer_config.get("chat_template"):
         outdated.append(TEMPLATE_FILES)
+    notes = [f"The tokenizer is the one that {adapter_name} was trained with."] if outdated else []
+    part, *others = model.parts
+    if MODULES_FILE in own:
+        outdated.append(LAYER_FILES)
+        others = []
     kept = {
         path: blob for path, blob in model.side_files.items() if not any(k.fullmatch(path) for k in outdated)
     }
     side_files = kept | own
-    part, *others = model.parts
     stated = _json(files, f"{folder}/config.json".lstrip("/"))
     config = {**part.config, **{key: stated[key] for key in _TRAINED_SETTINGS if key in stated}}
     end = _end_token(side_files, tokenizer_config)
@@ -46,7 +51,6 @@ def with_adapters_files(model: Model, files: Mapping[str, Blob], folder: str, ad
     if end is not None and generation and end not in _ends(generation):
         content = json_file.dump({**generation, "eos_token_id": [end, *_ends(generation)]})
         side_files["generation_config.json"] = MemoryBlob("generation_config.json", memoryview(content))
-    notes = [f"The tokenizer is the one that {adapter_name} was trained with."] if outdated else []
     return replace(model.with_parts([replace(part, config=config), *others], *notes), side_files=side_files)
 
 
