@@ -64,13 +64,6 @@ def _output(folder: Path, original: Path) -> torch.Tensor:
                 )
             )
         inputs |= {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
-    # compressed-tensors expands the weights at the first pass.
-    model(
-        **{
-            key: value.to(model.dtype) if value.is_floating_point() else value
-            for key, value in inputs.items()
-        }
-    )
     result = torch.nn.Module.float(model)(**inputs)[0]
     # Logits mean the same after any shift, and a large common one would hide the error.
     return result - result.mean(-1, keepdim=True)

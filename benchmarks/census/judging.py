@@ -101,10 +101,10 @@ def _fault(subject: Subject, output: Path, tolerance: float) -> str:
     loaded, report = type(subject.model).from_pretrained(output, output_loading_info=True)
     if any(report.values()):
         return f"The loader reports {json.dumps(report, default=sorted)}"
-    twin = type(subject.model).from_pretrained(subject.folder, dtype=loaded.dtype)
+    twin = type(subject.model).from_pretrained(subject.folder, dtype=loaded.config.dtype)
     weights = _plain_weights(loaded, twin)
     if odd := [name for name, each in twin.state_dict().items() if weights[name].dtype != each.dtype]:
-        return f"{odd[0]} is loaded as {weights[odd[0]].dtype} in a model of {loaded.dtype}"
+        return f"{odd[0]} is loaded as {weights[odd[0]].dtype} in a model of {loaded.config.dtype}"
     for name, expected in subject.model.state_dict().items():
         if not _is_close(weights[name], expected, tolerance):
             return f"{name} is loaded with other values"

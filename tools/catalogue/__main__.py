@@ -25,7 +25,7 @@ def main() -> None:
             print(f"{name} was left out, since it could not be judged.")
             continue
         failing = tuple(target for target, verdict in verdicts.items() if verdict.outcome is Outcome.WRONG)
-        kept[name] = replace(drawn[name], failing_targets=failing)
+        kept[name] = replace(drawn[name], failing_targets=drawn[name].failing_targets or failing)
         for target in failing:
             print(f"{name} fails with scales in {target}: {verdicts[target].reason}")
     write_catalogue(kept.values())

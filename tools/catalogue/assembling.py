@@ -6,6 +6,7 @@ from functools import reduce
 
 import transformers
 
+from benchmarks.census.judging import SCALED_TARGETS
 from benchmarks.census.tiny_configs import Config, classes_of, full_size_configs, tiny_configs
 from hubconv.blueprints.drafting import draft_section
 from hubconv.blueprints.observing import Observation, Owned
@@ -76,6 +77,8 @@ class _Assembly:
             unused=tuple(sorted({pattern for each in self._observations for pattern in each.unused})),
             expert_names=with_experts.expert_names,
             has_transposed_experts=with_experts.has_transposed_experts,
+            # The census cannot show this for a type that is refused at a tiny size for another reason.
+            failing_targets=() if self._main.first.observation.may_be_quantized else SCALED_TARGETS,
         )
 
     def _add_class(self, name: str, prober: Prober) -> None:

@@ -46,6 +46,12 @@ def test_each_head_converts(class_name):
     assert verdict.outcome is Outcome.RIGHT, verdict.reason
 
 
+def test_frozen_batch_norms_rule_out_scales_even_where_the_census_is_refused():
+    assert "int8" in catalogued("d_fine").failing_targets
+    verdict = judge(saved_subject("rt_detr", Path("source")), "fp8")
+    assert (verdict.outcome, verdict.is_unscaled) == (Outcome.RIGHT, True)
+
+
 def test_the_judge_notices_a_lost_scale(monkeypatch):
     subject = saved_subject("opt", Path("source"))
     convert = hubconv.convert
