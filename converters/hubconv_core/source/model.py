@@ -81,15 +81,16 @@ class Part:
 
     def reason_to_keep(self, tensor: Tensor) -> str | None:
         """Says why a quantizer must leave this tensor alone. The family decides first, then the blueprint."""
-        place = self.placement.place_of(tensor.name) if self.placement else None
+        reason = self.family.reason_to_keep(tensor, self.match.prefix)
+        if reason not in (NOT_UNDERSTOOD, CONVOLUTION) or self.placement is None:
+            return reason
+        place = self.placement.place_of(tensor.name)
         if place is None:
-            return self.family.reason_to_keep(tensor, self.match.prefix)
-        # The answer is the same in every block, and a large model has thousands of experts.
+            return reason
+        # The blueprint's answer is the same in every block, and a large model has thousands of experts.
         kind = (place, tensor.dtype, tensor.shape)
         if kind not in self._reasons:
-            reason = self.family.reason_to_keep(tensor, self.match.prefix)
-            is_open = reason in (NOT_UNDERSTOOD, CONVOLUTION)
-            self._reasons[kind] = self._layer_choice.reason_to_keep(tensor, place) if is_open else reason
+            self._reasons[kind] = self._layer_choice.reason_to_keep(tensor, place)
         return self._reasons[kind]
 
     @cached_property
