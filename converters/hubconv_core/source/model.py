@@ -12,7 +12,7 @@ from hubconv_core.models.blueprint import Blueprint, Role
 from hubconv_core.models.comparison import Differences, compare
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD, Family
 from hubconv_core.models.layer_choice import LayerChoice
-from hubconv_core.models.placement import Place, Placement
+from hubconv_core.models.placement import Placement
 from hubconv_core.models.recognition import Match, is_transformers
 from hubconv_core.models.settings import sub_config
 from hubconv_core.source.weight_sets import WeightSet
@@ -81,20 +81,20 @@ class Part:
 
     def reason_to_keep(self, tensor: Tensor) -> str | None:
         """Says why a quantizer must leave this tensor alone. The family decides first, then the blueprint."""
+        if tensor not in self._reasons:
+            self._reasons[tensor] = self._find_reason_to_keep(tensor)
+        return self._reasons[tensor]
+
+    def _find_reason_to_keep(self, tensor: Tensor) -> str | None:
         reason = self.family.reason_to_keep(tensor, self.match.prefix)
         if reason not in (NOT_UNDERSTOOD, CONVOLUTION) or self.placement is None:
             return reason
         place = self.placement.place_of(tensor.name)
-        if place is None:
-            return reason
-        # The blueprint's answer is the same in every block, and a large model has thousands of experts.
-        kind = (place, tensor.dtype, tensor.shape)
-        if kind not in self._reasons:
-            self._reasons[kind] = self._layer_choice.reason_to_keep(tensor, place)
-        return self._reasons[kind]
+        return self._layer_choice.reason_to_keep(tensor, place) if place else reason
 
     @cached_property
-    def _reasons(self) -> dict[tuple[Place, str, tuple[int, ...]], str | None]:
+    def _reasons(self) -> dict[Tensor, str | None]:
+        """Remembers the answers, since a plan asks twice and a large model has thousands of experts."""
         return {}
 
     def role_of(self, tensor: Tensor) -> Role | None:
