@@ -184,6 +184,14 @@ def test_the_adapters_tokenizer_template_and_end_token_win(in_its_own_file):
     assert hubconv.verify("out", "base", lora="adapter").problems == []
 
 
+def test_an_end_token_that_the_adapters_tokenizer_does_not_number_leaves_the_bases():
+    trained(build("llama"), lora())
+    Path("adapter/tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    Path("adapter/tokenizer.json").write_text('{"added_tokens": 5}')
+    hubconv.convert("base", "bf16", lora="adapter", output="out")
+    assert hf.GenerationConfig.from_pretrained("out").eos_token_id == SMALL["eos_token_id"]
+
+
 @pytest.mark.parametrize("name", ["/content/llama", "./gone", "lab/gone", "base"])
 def test_the_remedies_for_a_base_that_is_not_found_work(name):
     tuned = trained(build("llama"), lora())

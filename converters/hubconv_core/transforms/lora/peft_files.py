@@ -80,7 +80,8 @@ def _end_token(files: Mapping[str, Blob], tokenizer_config: Mapping[str, Any]) -
     if isinstance(listed, dict):
         added = [{**each, "id": int(number)} for number, each in listed.items() if _is_entry(number, each)]
     else:
-        added = _json(files, "tokenizer.json").get("added_tokens") or []
+        stated = _json(files, "tokenizer.json").get("added_tokens")
+        added = stated if isinstance(stated, list) else []
     found = (each.get("id") for each in added if isinstance(each, dict) and each.get("content") == text)
     return next((number for number in found if type(number) is int), None)
 
