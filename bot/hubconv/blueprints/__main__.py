@@ -1,12 +1,11 @@
 """Reads a config and its tensors' shapes as JSON, and prints their blueprint. `asking` starts it."""
 
+import gc
 import json
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-
-from hubconv.blueprints.exact import exact_blueprint
 
 _MAX_FURTHER_BYTES = 2_000_000_000
 
@@ -24,6 +23,10 @@ def _limit_memory() -> None:
 
 
 def main() -> None:
+    # Importing torch makes many objects and no garbage, so looking for some only costs time.
+    gc.set_threshold(200_000)
+    from hubconv.blueprints.exact import exact_blueprint
+
     question = json.load(sys.stdin)
     shapes = {name: tuple(shape) for name, shape in question["shapes"].items()}
     _limit_memory()
@@ -33,6 +36,8 @@ def main() -> None:
     if blueprint is None:
         sys.exit("transformers cannot build this model.")
     print(json.dumps(asdict(blueprint)))
+    # This spares the last collection, as the process exits.
+    gc.freeze()
 
 
 main()
