@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -15,6 +16,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The same goes for SIGHUP under nohup.
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+# With torch, transformers and diffusers imported, each full collection visits millions of objects.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +75,14 @@ def scratch(monkeypatch, tmp_path_factory):
 def upstream(hub):
     """Someone else's public model on the test Hub, and a copy in `source`."""
     return hub.add("lab/model", llama_folder("source", layers=4))
+
+
+@pytest.fixture
+def _library_in_this_process(monkeypatch):
+    """Spares a test the seconds that a new process takes to import torch, whenever transformers is asked."""
+    from tests.support.transformers_models import ask_in_this_process
+
+    monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask_in_this_process)
 
 
 @pytest.fixture(autouse=True)

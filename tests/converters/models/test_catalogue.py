@@ -74,13 +74,12 @@ def _no_catalogue(monkeypatch):
     monkeypatch.setattr(recognition, "catalogued", lambda _: None)
 
 
-@pytest.mark.usefixtures("_no_catalogue")
+@pytest.mark.usefixtures("_no_catalogue", "_library_in_this_process")
 @pytest.mark.parametrize(
     "model_type", ["gpt_neox", "openai-gpt", "ernie4_5_moe", "smolvlm", "deit", "dinov2"]
 )
 @pytest.mark.parametrize("as_loaded", [False, True])
-def test_a_type_that_the_catalogue_lacks_is_learned_from_the_library(model_type, as_loaded, monkeypatch):
-    monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask_in_this_process)
+def test_a_type_that_the_catalogue_lacks_is_learned_from_the_library(model_type, as_loaded):
     verdict = judge(saved_subject(model_type, Path("source"), save_original_format=not as_loaded), "fp8")
     assert verdict.outcome is Outcome.RIGHT, verdict.reason
     assert "The installed transformers told" in Path("fp8/README.md").read_text()

@@ -99,6 +99,7 @@ def test_a_shape_that_the_config_does_not_imply_is_named(model_type, settings, m
     refused(message)
 
 
+@pytest.mark.usefixtures("_library_in_this_process")
 def test_an_index_that_omits_a_shard_and_its_remedy():
     model = source()
     tensors = load_all("source")
@@ -137,6 +138,7 @@ def test_what_wrappers_leave_in_names_is_removed(model_type, pattern, wrapper, e
     assert hubconv.verify("out", "source").ok
 
 
+@pytest.mark.usefixtures("_library_in_this_process")
 def test_a_model_beside_other_modules_in_a_wrapper_is_refused():
     source(edit=lambda tensors: {**renamed("^", "policy.")(tensors), "v_head.weight": randn(1, 64)})
     refused("under the prefix policy., where LlamaForCausalLM does not look")

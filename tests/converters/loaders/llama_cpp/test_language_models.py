@@ -187,12 +187,14 @@ def test_an_importance_matrix_fits_as_well_as_in_llama_quantize(form, hub):
         ({"hidden_size": "64"}, "no valid hidden_size"),
     ],
 )
+@pytest.mark.usefixtures("_library_in_this_process")
 def test_a_config_that_llama_cpp_would_misread_is_refused(change, message):
     save_model("source", "llama")
     edit_config(lambda config: config.update(change))
     refused(message, to="gguf")
 
 
+@pytest.mark.usefixtures("_library_in_this_process")
 def test_a_missing_head_is_not_taken_for_a_tied_one():
     save_model("source", "llama")
     save("source/model.safetensors", {n: t for n, t in load_all("source").items() if "lm_head" not in n})
