@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 import tempfile
@@ -7,6 +6,7 @@ import threading
 import pytest
 from huggingface_hub import constants, hf_api
 
+from hubconv.garbage import collect_garbage_rarely
 from hubconv.hub import client
 from tests.hub import LoopbackHub
 from tests.support.files import llama_folder
@@ -17,7 +17,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 # With torch, transformers and diffusers imported, each full collection visits millions of objects.
-gc.set_threshold(200_000)
+collect_garbage_rarely()
 
 
 @pytest.fixture(scope="session")

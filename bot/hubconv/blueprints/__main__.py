@@ -7,6 +7,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
+from hubconv.garbage import collect_garbage_rarely
+
 _MAX_FURTHER_BYTES = 2_000_000_000
 
 
@@ -23,8 +25,8 @@ def _limit_memory() -> None:
 
 
 def main() -> None:
-    # Importing torch makes many objects and no garbage, so looking for some only costs time.
-    gc.set_threshold(200_000)
+    # This must come before torch is imported, which makes most of the objects.
+    collect_garbage_rarely()
     from hubconv.blueprints.exact import exact_blueprint
 
     question = json.load(sys.stdin)

@@ -1,10 +1,11 @@
 """Sets up a process that does nothing but run hubconv: its signals, its streams and its libraries."""
 
-import gc
 import os
 import signal
 import sys
 from typing import Any, TextIO
+
+from hubconv.garbage import collect_garbage_rarely
 
 
 class SafeStream:
@@ -45,8 +46,7 @@ def prepare_process() -> None:
     # The Hub client's own bars and retry warnings would garble ours, and they show signed URLs.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # Imports and plans make many objects and no garbage. Collecting among them is a fifth of the start-up.
-    gc.set_threshold(200_000)
+    collect_garbage_rarely()
 
 
 def _stop_cleanly_on_signals() -> None:
