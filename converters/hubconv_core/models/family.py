@@ -16,7 +16,8 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
 MAX_FAMILY_BYTES = 100_000
-_BUILT_IN_FILES = {path.stem: path for path in sorted(Path(__file__).with_name("families").glob("*.toml"))}
+_FOLDER = Path(__file__).with_name("families")
+_BUILT_IN_FILES = dict(sorted((path.stem, path) for path in _FOLDER.rglob("*.toml")))
 CONVOLUTION = "convolution"
 ROUTER = "router or gate"
 NOT_UNDERSTOOD = "not known to be a Linear layer"
