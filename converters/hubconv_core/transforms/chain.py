@@ -58,7 +58,11 @@ class Chain:
         base: Model | None = None,
         adapters: Sequence[Adapter] = (),
         ask_library: AskLibrary | None = None,
+        *,
+        into_pipeline: bool = False,
     ) -> None:
+        """With `into_pipeline`, a base that diffusers loads gives the output its names and folders."""
+        self._into_pipeline = into_pipeline
         self._ask_library = ask_library
         self.model = model
         self.base = base
