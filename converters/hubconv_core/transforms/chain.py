@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 from hubconv_core.errors import HubconvError
@@ -68,6 +69,14 @@ class Chain:
         self.base = base
         self.adapters = adapters
         self._results: dict[tuple[Transform, ...], Model | HubconvError] = {(): model}
+
+    def starting_from(self, change: Transform) -> "Chain":
+        """Gives the same chain for a changed model and base."""
+        other = copy(self)
+        other.model = change(self.model)
+        other.base = change(self.base) if self.base else None
+        other._results = {(): other.model}
+        return other
 
     def transformed(self, own: LoaderTransforms, *, primary_only: bool, copies: bool) -> Model:
         """Gives the model after the job's transforms and the loader's own.
