@@ -125,9 +125,9 @@ def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
                 (lora, each.strength) for (lora, _), each in zip(source.loras, record.loras, strict=True)
             ),
         )
-    if not source.choice.file and not source.choice.component:
+    if not source.choice.component and (origin.component or not source.choice.file):
         # A copy of the source may be the very file or folder that was chosen from the original.
-        chosen = source.choosing(origin.file, origin.component)
+        chosen = source.choosing(source.choice.file or origin.file, origin.component)
         with suppress(HubconvError):
             source = chosen if chosen.model else source
     return source.planner.model_for(TARGETS[record.target], record.loader)

@@ -59,8 +59,6 @@ class Selection(SourceOptions, _Checked):
     def _consistent(self) -> Self:
         if not self.source:
             raise UsageError("The source is empty.", "Give a repo ID such as org/model, a URL or a path.")
-        if self.file and self.component:
-            raise UsageError(Phrase("--file and --component both choose the weights."), "Give only one.")
         return super()._consistent()
 
 

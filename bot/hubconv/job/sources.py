@@ -117,7 +117,9 @@ class Source:
             base = None
         library = next((each._card.library for each in self.with_others if each._card.library != "peft"), "")
         model = replace(model, suffix=self.suffix, card_library=library)
-        return Planner(Chain(model, base, adapters, ask_transformers if self.may_ask_library else None))
+        into_pipeline = self.base is not None and self.base.choice.prefers is SourceForm.PIPELINE
+        ask_library = ask_transformers if self.may_ask_library else None
+        return Planner(Chain(model, base, adapters, ask_library, into_pipeline=into_pipeline))
 
     @property
     def adapter(self) -> WeightSet | None:
@@ -201,7 +203,9 @@ def open_source(selection: Selection, access: Access, prefers: SourceForm | None
     source = open_alone(selection, access, prefers)
     base = None
     if selection.onto:
-        base = open_alone(Selection.of(source=selection.onto), access, SourceForm.SINGLE_FILE)
+        wants_pipeline = selection.loader is not None and prefers is SourceForm.PIPELINE
+        form = SourceForm.PIPELINE if wants_pipeline else SourceForm.SINGLE_FILE
+        base = open_alone(Selection.of(source=selection.onto), access, form)
     elif not (selection.loader and LOADERS[selection.loader].takes_any_tensors):
         base = _base_of_adapter(source, access)
     if base and source.adapter:
@@ -276,10 +280,8 @@ def _open_local(path: Path, choice: Choice) -> Source:
     path = path.absolute()
     if path.is_dir():
         return Source(_folder_name(path), local_tree(path), choice, folder=path)
-    if choice.file or choice.component:
-        raise UsageError(
-            Phrase("{} is a file, so --file and --component do not apply.", path.name), "Leave them out."
-        )
+    if choice.file:
+        raise UsageError(Phrase("{} is a file, so --file does not apply.", path.name), "Leave it out.")
     if not path.is_file():
         raise HubconvError(f"{path} is not a regular file.", "Save the weights to disk first.")
     own_set = set_of(path.name)
@@ -318,11 +320,10 @@ def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
     if path in snapshot.tree.files and path.endswith((".md", "config.json", "model_index.json")):
         path = path.rpartition("/")[0]
     if path:
-        if {choice.file, choice.component} - {None, path}:
-            raise UsageError(Phrase("The URL chooses {}, so --file and --component do not apply.", path))
         is_folder = any(name.startswith(f"{path}/") for name in snapshot.tree.files)
-        if is_folder:
-            choice = replace(choice, file=None, component=path)
-        else:
-            choice = replace(choice, file=path, component=None)
+        # In a file, the component is one part of an all-in-one checkpoint.
+        chosen = {choice.file, choice.component} if is_folder else {choice.file}
+        if chosen - {None, path}:
+            raise UsageError(Phrase("The URL chooses {}, so --file and --component do not apply.", path))
+        choice = replace(choice, file=None, component=path) if is_folder else replace(choice, file=path)
     return Source(snapshot.repo, snapshot.tree, choice, snapshot=snapshot)

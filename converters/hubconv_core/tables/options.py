@@ -114,12 +114,19 @@ class SourceOptions:
         Kind.TEXT, "The weights file to take from the source.", metavar="PATH", tidy=_tidy_repo_path
     )
     component: str | None = declare(
-        Kind.TEXT, "The folder to take from the source.", metavar="NAME", tidy=_tidy_repo_path
+        Kind.TEXT,
+        "The folder to take from the source, or a part of an all-in-one file, such as vae.",
+        metavar="NAME",
+        tidy=_tidy_repo_path,
     )
     family: str | None = declare(
         Kind.PLACE, "Use these layer rules in place of the detected ones.", metavar="NAME|FILE"
     )
-    onto: str | None = declare(Kind.PLACE, "Fill in what a fine-tune lacks from this base.", metavar="BASE")
+    onto: str | None = declare(
+        Kind.PLACE,
+        "Fill in what a fine-tune lacks from this base. For diffusers, it also gives the config and layout.",
+        metavar="BASE",
+    )
     lora: tuple[str, ...] = declare(
         Kind.PLACES,
         "Bake in a LoRA. Repeat it for several.",
