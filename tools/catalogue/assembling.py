@@ -9,7 +9,7 @@ import transformers
 from benchmarks.census.judging import SCALED_TARGETS
 from benchmarks.census.tiny_configs import Config, classes_of, full_size_configs, tiny_configs
 from hubconv.blueprints.drafting import draft_section
-from hubconv.blueprints.observing import Observation, Owned
+from hubconv.blueprints.observation import Observation, Owned
 from hubconv_core.models.blueprint import ALWAYS, Blueprint, ModelClass, Section, pattern_of
 from hubconv_core.models.settings import evaluate, keys_in
 from tools.catalogue.fitting import Fitted

@@ -13,7 +13,8 @@ from typing import Any
 import transformers
 
 from benchmarks.census.tiny_configs import DEPTH, Config, new_model, with_depth
-from hubconv.blueprints.observing import Observation, observe
+from hubconv.blueprints.observation import Observation
+from hubconv.blueprints.observing import observe
 
 Flat = dict[str, Any]
 _NO_EFFECT = re.compile(

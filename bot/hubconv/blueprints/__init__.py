@@ -1,1 +1,1 @@
-"""Learns a model's blueprint from the installed transformers. Only `asking` can be imported without it."""
+"""Learns a model's blueprint from the installed transformers or diffusers. `asking` imports neither."""

@@ -3,11 +3,14 @@
 import gc
 import json
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from hubconv.garbage import collect_garbage_rarely
+from hubconv_core.models.blueprint import Blueprint
 
 _MAX_FURTHER_BYTES = 2_000_000_000
 
@@ -24,19 +27,29 @@ def _limit_memory() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
 
 
+def _drawing_function(config: Mapping[str, Any]) -> Callable[..., Blueprint | None]:
+    """Imports only the library that the config is for."""
+    if "_class_name" in config:
+        from hubconv.blueprints.denoisers import exact_denoiser_blueprint
+
+        return exact_denoiser_blueprint
+    from hubconv.blueprints.exact import exact_blueprint
+
+    return exact_blueprint
+
+
 def main() -> None:
     # This must come before torch is imported, which makes most of the objects.
     collect_garbage_rarely()
-    from hubconv.blueprints.exact import exact_blueprint
-
     question = json.load(sys.stdin)
+    draw = _drawing_function(question["config"])
     shapes = {name: tuple(shape) for name, shape in question["shapes"].items()}
     _limit_memory()
     # Some models print as they are built.
     with redirect_stdout(sys.stderr):
-        blueprint = exact_blueprint(question["config"], shapes)
+        blueprint = draw(question["config"], shapes)
     if blueprint is None:
-        sys.exit("transformers cannot build this model.")
+        sys.exit("The library cannot build this model.")
     print(json.dumps(asdict(blueprint)))
     # This spares the last collection, as the process exits.
     gc.freeze()

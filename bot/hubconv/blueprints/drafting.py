@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from hubconv.blueprints.observing import Owned, Owner, Seen
+from hubconv.blueprints.observation import Owned, Owner, Seen
 from hubconv_core.models.blueprint import (
+    ALWAYS,
     ONLY_BLOCK,
     Formula,
     Group,
@@ -27,6 +28,16 @@ class Explainer(Protocol):
     def size(self, seen: Mapping[int, int]) -> Formula: ...
 
     def condition(self, is_there: Mapping[int, bool]) -> str | None: ...
+
+
+class AsSeen:
+    """Explains everything by the one model that was seen."""
+
+    def size(self, seen: Mapping[int, int]) -> Formula:
+        return str(seen[0])
+
+    def condition(self, is_there: Mapping[int, bool]) -> str | None:
+        return ALWAYS
 
 
 @dataclass
@@ -71,6 +82,9 @@ def _slot(pattern: str, sightings: _Sightings, explainer: Explainer) -> Slot:
     everywhere = [seen for tensors in sightings.tensors.values() for seen in tensors]
     # In a Sequential, one pattern stands for a norm's vector as well as for a Linear layer's matrix.
     roles = {seen.role for seen in everywhere if len(seen.shape) != 1}
+    # A checkpoint's own shape tells whether a layer that can be either is a convolution.
+    if Role.LINEAR in roles:
+        roles.discard(Role.CONVOLUTION)
     ranks = {len(seen.shape) for seen in everywhere}
     shape = []
     for axis in range(ranks.pop() if len(ranks) == 1 else 0):

@@ -4,43 +4,32 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import torch
 import transformers
 
-from hubconv.blueprints.drafting import draft_section
-from hubconv.blueprints.observing import Shape, observe
+from hubconv.blueprints.drafting import AsSeen, draft_section
+from hubconv.blueprints.limits import in_proportion_to
+from hubconv.blueprints.observation import Shape
+from hubconv.blueprints.observing import observe
 from hubconv_core.loaders.transformers.quantized import QUANTIZED_WRITERS
-from hubconv_core.models.blueprint import ALWAYS, Blueprint, Formula, ModelClass
+from hubconv_core.models.blueprint import Blueprint, ModelClass
 from hubconv_core.models.placement import class_in
 
-# A model may have this many more parameters than four for each saved tensor, which could be split on load.
-_SPARE_PARAMETERS = 10_000
 # These would have transformers fetch or run code, or build quantized layers.
 _IGNORED_KEYS = re.compile(r"_.*|auto_map|custom_pipelines|.*_implementation|quantization_config|use_kernels")
 
 
-class _AsSeen:
-    """Explains everything by the one model that was seen."""
-
-    def size(self, seen: Mapping[int, int]) -> Formula:
-        return str(seen[0])
-
-    def condition(self, is_there: Mapping[int, bool]) -> str | None:
-        return ALWAYS
-
-
 def exact_blueprint(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Blueprint | None:
     try:
-        with _quietly(), _at_most_parameters(4 * len(shapes) + _SPARE_PARAMETERS):
+        with _quietly(), in_proportion_to(shapes):
             model = _without_weights(config)
             observation = observe(model, shapes)
     except Exception:
         # A stranger's config can make a model's constructor fail in any way.
         return None
-    sections = [draft_section(owner, [owned], _AsSeen()) for owner, owned in observation.owners.items()]
+    sections = [draft_section(owner, [owned], AsSeen()) for owner, owned in observation.owners.items()]
     kind = ModelClass(sections=tuple(range(len(sections))), base_prefix=observation.base_prefix)
     return Blueprint(
         model_type=config["model_type"],
@@ -80,19 +69,6 @@ def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
         if not _IGNORED_KEYS.fullmatch(key):
             kept[key] = _harmless(value) if isinstance(value, dict) else value
     return kept
-
-
-@contextmanager
-def _at_most_parameters(limit: int) -> Iterator[None]:
-    """Stops building a model that is far larger than its checkpoint."""
-    made = count()
-
-    def check(*_: object) -> None:
-        if next(made) > limit:
-            raise ValueError("the model has too many parameters")
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(check):
-        yield
 
 
 @contextmanager

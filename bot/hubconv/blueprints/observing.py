@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -14,52 +14,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from hubconv.blueprints.observation import Observation, Owned, Owner, Seen, Shape
 from hubconv_core.models.blueprint import EXPERT_PIECES, Role, numbers_in
 
-Shape = tuple[int, ...]
 _EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 # The other buffers are constants, which checkpoints often leave out.
 _LEARNED_BUFFERS = ("running_mean", "running_var")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Owner:
-    """The sub-model or head that a tensor belongs to. Each becomes a section of the blueprint."""
-
-    config: str
-    model_type: str
-    module: str = ""
-    is_head: bool = False
-    is_tower: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Seen:
-    role: Role
-    shape: Shape
-    loads_as: tuple[str, ...]
-    is_tied: bool
-
-
-@dataclass
-class Owned:
-    """An owner's tensors in every spelling, named from the end of their prefix."""
-
-    prefixes: set[str] = field(default_factory=set)
-    tensors: dict[str, Seen] = field(default_factory=dict)
-    # Those of the loaded model that a checkpoint must give.
-    needed: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    base_prefix: str
-    owners: Mapping[Owner, Owned]
-    unused: tuple[str, ...]
-    expert_names: tuple[str, ...]
-    has_transposed_experts: bool
-    # False if transformers is sure to fail on this model with any quantization_config.
-    may_be_quantized: bool
 
 
 def observe(model: PreTrainedModel, saved: Mapping[str, Shape] | None = None) -> Observation:

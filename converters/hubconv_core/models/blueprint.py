@@ -1,4 +1,4 @@
-"""What transformers builds for a model type: its tensors, what each one is, and how the config sizes them.
+"""What a library builds for a model: its tensors, what each one is, and how the config sizes them.
 
 Names are patterns, in which `#` stands for the number of a block. A size is a formula over the config's
 keys, such as `2*intermediate_size`, or None where none is known.
@@ -39,6 +39,8 @@ class Role(StrEnum):
     # GPT-2's Linear layer, which is stored as [in, out].
     CONV1D = "conv1d"
     EMBEDDING = "embedding"
+    # It is told from `OTHER` only in diffusers, where a setting can make the same layer a Linear one.
+    CONVOLUTION = "convolution"
     # A layer's experts in one 3-D tensor, which the loader also reads as a matrix each.
     EXPERTS = "experts"
     # The loader splits, joins or transposes it.
@@ -97,7 +99,21 @@ class ModelClass:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DiffusersTraits:
+    """What diffusers says about a denoiser's class, beside its tensors."""
+
+    # The release of diffusers that was asked.
+    version: str
+    # Expressions for the modules that it keeps in fp32, or out of layerwise casting.
+    sensitive: tuple[str, ...] = ()
+    # Expressions for further modules that the model cannot run with in fp8.
+    uncastable: tuple[str, ...] = ()
+    has_single_file_loader: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Blueprint:
+    # For diffusers, the name of the class.
     model_type: str
     sections: tuple[Section, ...]
     # The most typical class is first.
@@ -114,8 +130,10 @@ class Blueprint:
     has_transposed_experts: bool = False
     # The targets whose output transformers did not load with the right values.
     failing_targets: tuple[str, ...] = ()
-    # Whether it was drawn from the installed transformers for one config, and is not in the catalogue.
+    # Whether it was drawn from the installed library for one config, and is not in the catalogue.
     is_exact: bool = False
+    # None for a model of transformers.
+    diffusers: DiffusersTraits | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Blueprint":
@@ -125,6 +143,8 @@ class Blueprint:
             name: ModelClass(**_with_tuples(each)) for name, each in stored["classes"].items()
         }
         values["synonyms"] = _with_tuples(stored.get("synonyms", {}))
+        if traits := stored.get("diffusers"):
+            values["diffusers"] = DiffusersTraits(**_with_tuples(traits))
         return cls(**values)
 
 

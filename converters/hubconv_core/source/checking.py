@@ -1,11 +1,12 @@
-"""Refuses a transformers model whose tensors contradict its config, and notes what else makes it unusual."""
+"""Refuses a model whose tensors contradict its config, and notes what else makes it unusual."""
 
 import re
 from collections.abc import Iterator
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.safetensors import MLX_FORMAT
-from hubconv_core.models.comparison import MAX_MISSING
+from hubconv_core.models.comparison import MAX_MISSING, Differences
+from hubconv_core.models.denoiser_fit import DenoiserFit
 from hubconv_core.models.placement import Placement, class_in
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
@@ -14,25 +15,33 @@ _AS_THEY_ARE = Phrase("To convert the tensors as they are, with no check, use --
 _ADAPTER_TENSOR = re.compile(r"\.lora_(embedding_)?[AB]\b")
 
 
-def check_source(part: Part, *, needs_layers: bool) -> list[str]:
-    """Gives notes for the user. `needs_layers` says that the target depends on what each tensor is."""
+def check_source(part: Part, *, needs_layers: bool, has_base: bool = False) -> list[str]:
+    """Gives notes for the user.
+
+    `needs_layers` says that the target depends on what each tensor is. With `has_base`, a merge supplies
+    what a denoiser lacks.
+    """
+    if part.is_diffusers and part.denoiser_fit and not part.sign_of_quantization:
+        return _check_denoiser(part, part.denoiser_fit, has_base=has_base)
     if not part.is_transformers:
         return []
     if part.checkpoint.metadata.get("format") == MLX_FORMAT:
         _check_unchanged_by_mlx(part)
     if part.sign_of_quantization:
         return []
-    _check_has_no_adapter(part)
+    _check_has_no_adapter(part, part.placement)
     placement = part.placement
     if placement is None:
         return []
     if not part.differences.are_faults:
         return list(_notes(part, placement))
     if not part.has_own_code:
-        raise HubconvError(_fault(part, placement), *_remedies(part, placement))
+        fault = _fault(part, placement, part.differences)
+        raise HubconvError(fault, *_remedies(part, placement, part.differences))
     if needs_layers:
         raise HubconvError(
-            f"{_fault(part, placement)} The repo's own code builds another model, and hubconv never runs it.",
+            f"{_fault(part, placement, part.differences)} The repo's own code builds another model, and "
+            "hubconv never runs it.",
             Phrase("Use --to=bf16, or describe its layers in a file for --family (see docs/families.md)."),
         )
     return ["The repo's own code builds another model than its model type does, so it was not checked."]
@@ -42,10 +51,35 @@ def check_adapted(part: Part, adapter_name: str) -> None:
     """Refuses a model that an adapter's saved modules have left at odds with itself."""
     if part.placement and part.differences.are_faults:
         raise HubconvError(
-            f"With the modules that {adapter_name} saved, {_fault(part, part.placement)}",
+            f"With the modules that {adapter_name} saved, {_fault(part, part.placement, part.differences)}",
             "Check that it is for this model. If tokens were added, save it with "
             "`save_embedding_layers=True`.",
         )
+
+
+def _check_denoiser(part: Part, fit: DenoiserFit, *, has_base: bool) -> list[str]:
+    """Refuses only what diffusers is sure to fail on, and warns of the rest."""
+    _check_has_no_adapter(part, fit.placement)
+    found = fit.differences
+    notes = []
+    if found.misshapen or (found.missing and not has_base):
+        fault = _fault(part, fit.placement, found)
+        if fit.is_sure_of_faults and not part.has_own_code:
+            raise HubconvError(fault, *_remedies(part, fit.placement, found))
+        notes.append(f"{fault} It was converted as it is, and diffusers may not load it.")
+    elif found.unused:
+        notes.append(_unused_note("diffusers", found))
+    if fit.blueprint.is_exact and part.match.guessed:
+        name = fit.blueprint.model_type
+        notes.append(f"The installed diffusers told which layers this {name} has. Test the result.")
+    return notes
+
+
+def _unused_note(library: str, found: Differences) -> str:
+    return (
+        f"{library} does not use {some_of(found.unused)} with this config.json. If the model needs them, it "
+        "computes something else without them."
+    )
 
 
 def _check_unchanged_by_mlx(part: Part) -> None:
@@ -66,8 +100,8 @@ def _check_unchanged_by_mlx(part: Part) -> None:
     )
 
 
-def _check_has_no_adapter(part: Part) -> None:
-    names = part.placement.unplaced if part.placement else part.checkpoint.tensors
+def _check_has_no_adapter(part: Part, placement: Placement | None) -> None:
+    names = placement.unplaced if placement else part.checkpoint.tensors
     if not part.has_own_code and (found := [name for name in names if _ADAPTER_TENSOR.search(name)]):
         raise HubconvError(
             f"{part.weights.label} holds a LoRA that was never merged ({some_of(found)}), and that loaders "
@@ -76,8 +110,7 @@ def _check_has_no_adapter(part: Part) -> None:
         )
 
 
-def _fault(part: Part, placement: Placement) -> str:
-    found = part.differences
+def _fault(part: Part, placement: Placement, found: Differences) -> str:
     label = part.weights.label
     name = placement.class_name if placement.knows_class else placement.blueprint.model_type
     if found.stray_prefix:
@@ -92,8 +125,7 @@ def _fault(part: Part, placement: Placement) -> str:
     return f"{label} lacks {missing}, which {name} needs with this config.json."
 
 
-def _remedies(part: Part, placement: Placement) -> Iterator[str | Phrase]:
-    found = part.differences
+def _remedies(part: Part, placement: Placement, found: Differences) -> Iterator[str | Phrase]:
     heads = [each for each in placement.sections if each.is_expected and each.section.is_head]
     headless = next(
         (name for name, kind in placement.blueprint.classes.items() if not kind.base_prefix), None
@@ -135,9 +167,6 @@ def _notes(part: Part, placement: Placement) -> Iterator[str]:
     if found.absent_towers:
         yield f"The source has no weights for {some_of(found.absent_towers)}, so only text will work."
     if found.unused and placement.knows_class:
-        yield (
-            f"transformers does not use {some_of(found.unused)} with this config.json. If the model needs "
-            "them, it computes something else without them."
-        )
+        yield _unused_note("transformers", found)
     if placement.blueprint.is_exact:
         yield f"The installed transformers told which layers this {model_type} has. Test the result."

@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from hubconv_core.blob import Blob
-from hubconv_core.dtypes import NARROW_FLOATS, is_in_blocks
+from hubconv_core.dtypes import FULL_PRECISION, NARROW_FLOATS, is_in_blocks
 from hubconv_core.errors import HubconvError
 from hubconv_core.models.blueprint import Blueprint, Role
 from hubconv_core.models.comparison import Differences, compare
+from hubconv_core.models.denoiser_fit import DenoiserFit
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD, Family
-from hubconv_core.models.layer_choice import LayerChoice
+from hubconv_core.models.layer_choice import LayerChoice, Neighbours
 from hubconv_core.models.placement import Placement
 from hubconv_core.models.recognition import Match, is_transformers
 from hubconv_core.models.settings import sub_config
@@ -21,6 +22,8 @@ from hubconv_core.tensor import Checkpoint, Tensor
 _QUANTIZER_TENSORS = frozenset(
     ("comfy_quant", "scaled_fp8", "weight_scale", "weight_scale_inv", "weight_packed", "qweight", "SCB")
 ) | {"absmax", "gate_up_proj_scales"}
+# The reason that the generic family gives for whatever is named like a router.
+_GUESSED_ROUTER = "expert router"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +70,9 @@ class Part:
 
     @cached_property
     def placement(self) -> Placement | None:
-        """Finds each tensor's place in the blueprint, if there is one."""
+        """Finds each tensor's place in the blueprint of a transformers model, if there is one."""
         blueprint = self.match.blueprint
-        if blueprint is None:
+        if blueprint is None or blueprint.diffusers:
             return None
         named = Placement(blueprint, self.config, self.checkpoint.tensors)
         return _as_saved(named, self.checkpoint) or named
@@ -79,14 +82,46 @@ class Part:
         """Compares the tensors with those that the config implies."""
         return compare(self.placement, self.checkpoint.tensors) if self.placement else Differences()
 
+    @cached_property
+    def denoiser_fit(self) -> DenoiserFit | None:
+        """Lays the tensors against the blueprint of their diffusers class, if there is one."""
+        blueprint = self.match.blueprint
+        if blueprint is None or not blueprint.diffusers:
+            return None
+        return DenoiserFit(blueprint, self.config, self.checkpoint.tensors)
+
+    @property
+    def has_guessed_layers(self) -> bool:
+        """Tells whether generic rules choose the layers, since neither a family nor diffusers does."""
+        return self.match.guessed and self._deciding_fit is None
+
+    @cached_property
+    def _deciding_fit(self) -> DenoiserFit | None:
+        fit = self.denoiser_fit if self.match.guessed else None
+        return fit if fit and fit.explains_most else None
+
     def reason_to_keep(self, tensor: Tensor) -> str | None:
         """Says why a quantizer must leave this tensor alone. The family decides first, then the blueprint."""
         if tensor not in self._reasons:
             self._reasons[tensor] = self._find_reason_to_keep(tensor)
         return self._reasons[tensor]
 
+    def reason_to_keep_in_denoiser(self, tensor: Tensor, prefix: str) -> str | None:
+        """Asks the family about a tensor under this prefix, or diffusers if the family is only a guess."""
+        is_matrix = tensor.dtype in FULL_PRECISION and len(tensor.shape) >= 2 and tensor.count > 0
+        if self._deciding_fit and is_matrix:
+            return self._deciding_fit.reason_to_keep(tensor)
+        reason = self.family.reason_to_keep(tensor, prefix)
+        if reason == _GUESSED_ROUTER and (neighbour := self._neighbours.as_wide_as(tensor)):
+            return self.family.reason_to_keep(neighbour, prefix)
+        return reason
+
+    @cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self.checkpoint.tensors)
+
     def _find_reason_to_keep(self, tensor: Tensor) -> str | None:
-        reason = self.family.reason_to_keep(tensor, self.match.prefix)
+        reason = self.reason_to_keep_in_denoiser(tensor, self.match.prefix)
         if reason not in (NOT_UNDERSTOOD, CONVOLUTION) or self.placement is None:
             return reason
         place = self.placement.place_of(tensor.name)

@@ -1,4 +1,4 @@
-"""Undoes what training and earlier tools leave in a transformers model."""
+"""Undoes what training and earlier tools leave in a model, and finds the blueprint that fits it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,6 +8,7 @@ from typing import Any
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.models.blueprint import Blueprint
 from hubconv_core.models.comparison import stray_prefix
+from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import (
     Model,
     Part,
@@ -18,7 +19,7 @@ from hubconv_core.source.model import (
 from hubconv_core.tensor import Spec
 from hubconv_core.tensor_views import by_new_name
 
-# Has an installed transformers draw the blueprint for a config and its tensors, if it can.
+# Has the installed library draw the blueprint for a config and its tensors, if it can.
 AskLibrary = Callable[[Mapping[str, Any], Mapping[str, Spec]], Blueprint | None]
 
 # torch.compile, FSDP, activation checkpointing, Lightning and PEFT put these anywhere in a name.
@@ -52,6 +53,8 @@ def tidied(model: Model) -> Model:
     for part in model.parts:
         if part.primary and part.is_transformers:
             part = _without_stale_settings(_unwrapped(part, notes), notes)
+        elif part.primary and part.is_diffusers and part.match.blueprint:
+            part = _unwrapped_denoiser(part, notes)
         parts.append(part)
     return model.with_parts(parts, *notes)
 
@@ -74,6 +77,8 @@ def with_fitting_blueprints(model: Model, ask: AskLibrary) -> Model:
     for part in model.parts:
         if part.primary and part.is_transformers and _needs_a_look(part):
             part = _without_stray_prefix(_looked_at(part, ask), notes)
+        elif part.primary and part.is_diffusers and _denoiser_needs_a_look(part):
+            part = _denoiser_looked_at(part, ask)
         parts.append(part)
     return model.with_parts(parts, *notes)
 
@@ -86,6 +91,17 @@ def _unwrapped(part: Part, notes: list[str]) -> Part:
     for prefix in _OUTER_WRAPPERS:
         part = _without_prefix(part, prefix, notes)
     return _without_stray_prefix(part, notes)
+
+
+def _unwrapped_denoiser(part: Part, notes: list[str]) -> Part:
+    # Scales that the header lists under the old names would be lost.
+    if part.sign_of_quantization:
+        return part
+    unwrapped = _unwrapped(part, notes)
+    if unwrapped is part:
+        return part
+    # The wrapper may have hidden its family.
+    return replace(unwrapped, match=recognise(unwrapped.checkpoint.tensors, part.config))
 
 
 def _without_stray_prefix(part: Part, notes: list[str]) -> Part:
@@ -150,3 +166,24 @@ def _looked_at(part: Part, ask: AskLibrary) -> Part:
     looked_at = replace(part, match=part.match.with_blueprint(exact))
     # A fault is left for the catalogue to report, since it can name the setting behind it.
     return part if looked_at.differences.are_faults else looked_at
+
+
+def _denoiser_needs_a_look(part: Part) -> bool:
+    if part.sign_of_quantization:
+        return False
+    fit = part.denoiser_fit
+    if not fit:
+        return part.match.guessed
+    if not fit.was_saved_by_diffusers:
+        return False
+    return fit.differences.are_faults or (part.match.guessed and fit.unplaced_share > 0.25)
+
+
+def _denoiser_looked_at(part: Part, ask: AskLibrary) -> Part:
+    exact = ask(part.config, part.checkpoint.tensors)
+    if exact is None:
+        return part
+    looked_at = replace(part, match=part.match.with_denoiser_blueprint(exact))
+    fits = (part.denoiser_fit, looked_at.denoiser_fit)
+    # A fault that both are sure of is left for the catalogue to report, which names the setting behind it.
+    return part if all(fit and fit.is_sure_of_faults for fit in fits) else looked_at

@@ -104,7 +104,7 @@ class LinearWriter(SafetensorsWriter):
         return Item(tensor, encoder)
 
     def notes_for(self, part: Part, items: Sequence[Item]) -> list[str]:
-        return [GUESSED_NOTE] if part.match.guessed else []
+        return [GUESSED_NOTE] if part.has_guessed_layers else []
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         output = super().package(assigned)
