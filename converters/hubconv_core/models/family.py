@@ -1,17 +1,30 @@
 """The family file format, and the rules that it gives for each tensor."""
 
 import hashlib
+import re
 import tomllib
+from collections.abc import Container, Mapping
 from enum import StrEnum
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError, field_validator
 
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import HubconvError, UsageError, first_problem
 from hubconv_core.globs import Globs
+from hubconv_core.models.denoiser_rules import (
+    AllowedValues,
+    Assumption,
+    Constant,
+    Marker,
+    MetadataValue,
+    Renames,
+    Reshape,
+)
+from hubconv_core.models.entry import Entry
+from hubconv_core.models.text_encoders import TextEncoderNames
 from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
@@ -45,10 +58,6 @@ _TRAITS = (
 )
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
 class NameStyle(StrEnum):
     """Whose spelling of a model's tensor names a signature has."""
 
@@ -57,26 +66,24 @@ class NameStyle(StrEnum):
     NATIVE = "native"
 
 
-class Signature(_Entry):
+class Signature(Entry):
     """Tensor names that identify the model, as `loader` spells them."""
 
     loader: NameStyle
     present: tuple[str, ...]
     absent: tuple[str, ...] = ()
+    # Another model has the same names, so a config must not name any other diffusers class than these.
+    classes: tuple[str, ...] = ()
+
+    def suits(self, config: Mapping[str, Any]) -> bool:
+        return not self.classes or config.get("_class_name") in (None, *self.classes)
+
+    def is_among(self, names: Container[str], prefix: str) -> bool:
+        has_all = all(prefix + name in names for name in self.present)
+        return has_all and not any(prefix + name in names for name in self.absent)
 
 
-class TextEncoderNames(_Entry):
-    """How a transformers model's tensors become those of a text encoder in ComfyUI."""
-
-    # Regular expressions with their replacements. The first that matches the start of a name is used.
-    prefixes: tuple[tuple[str, str], ...] = ()
-    # Tensors whose names start with one of these are left out.
-    unused: tuple[str, ...] = ()
-    # A file to store as the tensor `spiece_model`.
-    tokenizer: str | None = None
-
-
-class Family(_Entry):
+class Family(Entry):
     """One entry of the table of models. docs/families.md explains each field."""
 
     version: Literal[1] = 1
@@ -93,7 +100,7 @@ class Family(_Entry):
     modules_on_load: dict[str, str] = {}
     never_cast: tuple[str, ...] = ()
     gguf_architecture: str | None = None
-    renames: dict[str, str | tuple[str, ...]] = {}
+    renames: Renames = {}
     other_names_stay: bool = False
     swapped_halves: tuple[str, ...] = ()
     comfyui_config: tuple[str, ...] = ()
@@ -104,6 +111,50 @@ class Family(_Entry):
     comfyui_text_encoder: TextEncoderNames | None = None
     gguf_components: tuple[str, ...] = ()
     further_folders: tuple[str, ...] = ()
+    same_names: tuple[str, ...] = ()
+    has_unet_names: bool = False
+    optional: tuple[str, ...] | None = None
+    always_swapped: tuple[str, ...] = ()
+    reshaped: tuple[Reshape, ...] = ()
+    dropped: tuple[str, ...] = ()
+    absorbs: dict[str, str] = {}
+    spellings: tuple[tuple[str, str], ...] = ()
+    splits: dict[str, tuple[str, ...]] = {}
+    constants: tuple[Constant, ...] = ()
+    repairs: Renames = {}
+    needs_bare_names: bool = False
+    markers: tuple[Marker, ...] = ()
+    outer_markers: tuple[str, ...] = ()
+    config_metadata: dict[str, MetadataValue] = {}
+    fixed_sizes: AllowedValues = {}
+    assumptions: tuple[Assumption, ...] = ()
+
+    @field_validator("spellings")
+    @classmethod
+    def _check_spellings(cls, spellings: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+        for pattern, replacement in spellings:
+            try:
+                re.sub(pattern, replacement, "")
+            except re.error as error:
+                raise ValueError(f"{pattern} cannot be replaced: {error}") from error
+        return spellings
+
+    @property
+    def has_name_table(self) -> bool:
+        """Tells whether its tensors can be renamed between diffusers' names and the original ones."""
+        return bool(self.renames) or self.has_unet_names
+
+    @property
+    def only_in_comfyui(self) -> set[str]:
+        """Names the markers and constants, which are no weights, and which diffusers does not save."""
+        constants = (name for constant in self.constants for name in constant.tensors)
+        return {*self.outer_markers, *(marker.tensor for marker in self.markers), *constants}
+
+    def as_comfyui_spells(self, name: str) -> str:
+        """Gives the name that ComfyUI turns this one into as it loads. Two spellings of a tensor share it."""
+        for pattern, replacement in self.spellings:
+            name = re.sub(pattern, replacement, name)
+        return name
 
     @property
     def rules(self) -> str:
@@ -172,7 +223,8 @@ class Family(_Entry):
 
 @cache
 def built_in() -> dict[str, Family]:
-    return {name: _read(path) for name, path in _BUILT_IN_FILES.items()}
+    # A file whose name starts with an underscore only holds what several others extend.
+    return {name: _read(path) for name, path in _BUILT_IN_FILES.items() if not name.startswith("_")}
 
 
 def catalogue_family() -> Family:
@@ -221,7 +273,9 @@ def _fields_in(path: Path) -> dict[str, Any]:
         return own
     parent = str(own.pop("extends")).strip().lower()
     if parent not in _BUILT_IN_FILES:
-        raise ValueError(f"extends must be one of: {', '.join(_BUILT_IN_FILES)}")
+        raise ValueError(
+            f"extends must be one of: {', '.join(name for name in _BUILT_IN_FILES if name[0] != '_')}"
+        )
     fields = {
         key: value for key, value in _fields_in(_BUILT_IN_FILES[parent]).items() if key not in _NOT_INHERITED
     }

@@ -1,13 +1,13 @@
 """Which family a checkpoint belongs to, from its tensor names and config."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from hubconv_core.models.blueprint import Blueprint
 from hubconv_core.models.catalogue import catalogued
-from hubconv_core.models.family import Family, NameStyle, built_in, catalogue_family
+from hubconv_core.models.family import Family, NameStyle, Signature, built_in, catalogue_family
 
 # ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
 _COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
@@ -24,8 +24,10 @@ class Match:
     family: Family
     # What wraps the denoiser's names, as in a file that also holds a VAE.
     prefix: str = ""
-    # Whether one of the family's signatures was found.
+    # Whether the signature of a denoiser was found.
     is_denoiser: bool = False
+    # Whether it is a text encoder in one file, with no config, as ComfyUI loads it.
+    is_text_encoder: bool = False
     # Whether those loaders read the names as they are.
     has_comfyui_names: bool = False
     has_diffusers_names: bool = False
@@ -45,7 +47,7 @@ def recognise(names: Container[str], config: Mapping[str, Any], chosen: Family |
     """Finds the family by the config's model type, or else by tensor names. `chosen` overrides both."""
     known = _by_model_type(config)
     if chosen:
-        match = _by_signature(chosen, names) or Match(chosen)
+        match = _by_signature([chosen], names, config) or Match(chosen)
     else:
         match = Match(known) if known else _by_names(names, config)
     if (traits := known or relative_of(config)) and traits is not match.family:
@@ -73,9 +75,8 @@ def _by_model_type(config: Mapping[str, Any]) -> Family | None:
 
 def _by_names(names: Container[str], config: Mapping[str, Any]) -> Match:
     families = built_in()
-    for family in families.values():
-        if match := _by_signature(family, names):
-            return match
+    if match := _by_signature(families.values(), names, config):
+        return match
     return Match(families["generic-transformers" if is_transformers(config) else "generic"], guessed=True)
 
 
@@ -84,23 +85,53 @@ def is_transformers(config: Mapping[str, Any]) -> bool:
     return isinstance(config.get("model_type"), str) and "_class_name" not in config
 
 
-def _by_signature(family: Family, names: Container[str]) -> Match | None:
-    for prefix in _COMFYUI_PREFIXES + _OTHER_PREFIXES:
-        styles = {
-            signature.loader
-            for signature in family.signatures
-            if all(prefix + name in names for name in signature.present)
-            and not any(prefix + name in names for name in signature.absent)
-        }
-        if not styles:
-            continue
-        if prefix in _OTHER_PREFIXES:
-            return Match(family, prefix, is_denoiser=True, wrapped_comfyui=NameStyle.COMFYUI in styles)
-        return Match(
-            family,
-            prefix,
-            is_denoiser=True,
+def _by_signature(
+    families: Collection[Family], names: Container[str], config: Mapping[str, Any]
+) -> Match | None:
+    denoisers = [family for family in families if not family.comfyui_text_encoder]
+    if found := _most_specific(denoisers, names, config, _COMFYUI_PREFIXES + _OTHER_PREFIXES):
+        styles = found.styles
+        match = Match(found.family, found.prefix, is_denoiser=True)
+        if found.prefix in _OTHER_PREFIXES:
+            return replace(match, wrapped_comfyui=NameStyle.COMFYUI in styles)
+        return replace(
+            match,
             has_comfyui_names=NameStyle.COMFYUI in styles,
             has_diffusers_names=NameStyle.DIFFUSERS in styles,
         )
+    # Most language models are named like some text encoder, so a config has the last word.
+    if is_transformers(config):
+        return None
+    encoders = [family for family in families if family.comfyui_text_encoder]
+    if found := _most_specific(encoders, names, config, [""]):
+        return Match(found.family, is_text_encoder=True, has_comfyui_names=NameStyle.COMFYUI in found.styles)
     return None
+
+
+@dataclass(frozen=True)
+class _Found:
+    family: Family
+    prefix: str
+    signatures: list[Signature]
+
+    @property
+    def styles(self) -> set[NameStyle]:
+        return {signature.loader for signature in self.signatures}
+
+    @property
+    def names_matched(self) -> int:
+        return max(len(signature.present) for signature in self.signatures)
+
+
+def _most_specific(
+    families: Iterable[Family], names: Container[str], config: Mapping[str, Any], prefixes: Sequence[str]
+) -> _Found | None:
+    """Finds the family whose signature lists the most names, since a variant has all that its parent has."""
+    found = []
+    for family in families:
+        suitable = [signature for signature in family.signatures if signature.suits(config)]
+        for prefix in prefixes:
+            if signatures := [each for each in suitable if each.is_among(names, prefix)]:
+                found.append(_Found(family, prefix, signatures))
+                break
+    return max(found, key=lambda each: each.names_matched, default=None)

@@ -1,17 +1,26 @@
-"""Gives a denoiser the names and the prefix by which ComfyUI detects it."""
+"""Gives a denoiser the names, the prefix and the markers by which ComfyUI detects it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from hubconv_core.models.recognition import recognise
+from hubconv_core.errors import HubconvError
+from hubconv_core.models.family import Family
+from hubconv_core.models.recognition import Match, recognise
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
-from hubconv_core.tensor import Checkpoint
-from hubconv_core.tensor_views import by_new_name
-from hubconv_core.transforms.renaming import to_original_names
+from hubconv_core.source.weight_sets import STANDARD_STEMS, find_weight_sets
+from hubconv_core.tensor import Tensor
+from hubconv_core.tensor_views import by_new_name, constant
+from hubconv_core.transforms.comfy_settings import component_folder, markers_for
+from hubconv_core.transforms.renaming import needs_repair, repaired, to_original_names
 
 PREFIX = "model.diffusion_model."
-_WRAPPERS = re.compile(r"(model\.)?(module\.)?(diffusion_model\.)*")
+_COMPILER_WRAPPER = re.compile(r"(^|(?<=\.))_orig_mod\.")
+_PARALLEL_WRAPPER = re.compile(r"^(module\.)+")
+_WRAPPERS = re.compile(r"(model\.){0,2}(module\.)?(diffusion_model\.)*")
+# These could also be a layer of the model, so they count as wrappers only around every name.
+_OUTER_WRAPPERS = ("net.", "transformer.", "unet.")
 _OTHER_PARTS = (
     "vae.",
     "audio_vae.",
@@ -26,38 +35,127 @@ _OTHER_PARTS = (
 
 
 def needs_renaming(part: Part) -> bool:
-    return bool(part.family.renames) and part.match.is_denoiser and not part.match.has_comfyui_names
+    """Tells whether it has diffusers' names, or its authors', and a table that turns them into ComfyUI's."""
+    return part.family.has_name_table and part.match.is_denoiser and not _has_original_names(part.match)
 
 
-def as_comfyui_denoiser(part: Part) -> Part:
-    """Gives the denoiser ComfyUI's names and prefix. A second call changes nothing."""
+def needs_other_names(part: Part) -> bool:
+    """Tells whether ComfyUI reads some of its tensors only under another name."""
+    if needs_renaming(part):
+        return True
+    return _has_original_names(part.match) and needs_repair(denoiser_tensors(part), part.family)
+
+
+def _has_original_names(match: Match) -> bool:
+    return match.has_comfyui_names or match.wrapped_comfyui
+
+
+def denoiser_tensors(part: Part) -> dict[str, Tensor]:
+    """Gives the tensors under the denoiser's prefix, by their bare names."""
+    prefix = part.match.prefix
     tensors = part.checkpoint.tensors
-    metadata = dict(part.checkpoint.metadata)
-    names = _with_prefix(tensors, part.match.prefix)
-    tensors = by_new_name((names[name], tensor) for name, tensor in tensors.items())
-    chosen = None if part.match.guessed else part.match.family
+    if not prefix:
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(_OTHER_PARTS)}
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def as_comfyui_denoiser(part: Part, *, may_be_partial: bool = False) -> Part:
+    """Gives the denoiser ComfyUI's names, prefix and markers. A second call changes nothing."""
+    chosen = None if part.match.guessed else part.family
+    names = _with_prefix(part.checkpoint.tensors, chosen)
+    tensors = by_new_name((names[name], tensor) for name, tensor in part.checkpoint.tensors.items())
     bare = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
-    match = recognise(bare, {}, chosen)
-    if needs_renaming(replace(part, match=match)):
-        renamed = to_original_names(bare, match.family)
-        beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
-        tensors = by_new_name([*((PREFIX + name, tensor) for name, tensor in renamed.items()), *beside])
-    return replace(part, checkpoint=Checkpoint(tensors, metadata), match=recognise(tensors, {}, chosen))
+    beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
+    part = replace(part, match=recognise(bare, {}, chosen))
+    if needs_renaming(part):
+        renamed = to_original_names(bare | _absorbed(part, may_be_partial=may_be_partial), part.family)
+        renamed |= _constants(part.family, renamed)
+        inside = [(_place_of(name), tensor) for name, tensor in renamed.items()]
+    else:
+        inside = [(PREFIX + name, tensor) for name, tensor in repaired(bare, part.family).items()]
+    tensors = by_new_name([*inside, *beside])
+    return with_markers(replace(part.with_tensors(tensors), match=recognise(tensors, {}, chosen)))
 
 
-def _with_prefix(names: Collection[str], known_prefix: str) -> dict[str, str]:
-    # torch.compile's wrapper can sit at any depth, and DDP's is outermost.
-    plain = {name: re.sub(r"^(module\.)+", "", re.sub(r"(^|(?<=\.))_orig_mod\.", "", name)) for name in names}
-    own = known_prefix if known_prefix in ("transformer.", "unet.", "net.") else ""
+def _constants(family: Family, weights: Collection[str]) -> dict[str, Tensor]:
+    """Gives the constants of those of the model's top-level modules that it has."""
+    modules = {name.partition(".")[0] for name in weights}
+    return {
+        name: constant(name, entry.rows)
+        for entry in family.constants
+        for name in entry.tensors
+        if name.partition(".")[0] in modules
+    }
+
+
+def _place_of(name: str) -> str:
+    return name if name.startswith(_OTHER_PARTS) else PREFIX + name
+
+
+def _with_prefix(names: Collection[str], chosen: Family | None) -> dict[str, str]:
+    """Gives each name its new one. Those of other components, such as a VAE, get no prefix."""
+    plain = {name: _PARALLEL_WRAPPER.sub("", _COMPILER_WRAPPER.sub("", name)) for name in names}
+    match = recognise(set(plain.values()), {}, chosen)
+    if match.is_denoiser and not match.prefix:
+        return {name: _place_of(bare) for name, bare in plain.items()}
+    if match.is_denoiser:
+        wrapper = re.compile(re.escape(match.prefix))
+    else:
+        wrapper = _likely_wrapper([bare for bare in plain.values() if not bare.startswith(_OTHER_PARTS)])
+    inner = {
+        name: wrapper.sub("", bare, count=1) if wrapper.match(bare) else bare for name, bare in plain.items()
+    }
+    if inner == plain:
+        return {name: _place_of(bare) for name, bare in plain.items()}
     # Once some names have the denoiser's wrapper, those without it belong to something else.
-    wrapped = bool(own) or any(name.startswith(("model.", "diffusion_model.")) for name in plain.values())
-    result = {}
-    for name, bare in plain.items():
-        inner = _WRAPPERS.sub("", bare.removeprefix(own), count=1)
-        result[name] = (
-            bare if inner == bare and (wrapped or bare.startswith(_OTHER_PARTS)) else PREFIX + inner
-        )
-    return result
+    return {name: bare if inner[name] == bare else PREFIX + inner[name] for name, bare in plain.items()}
+
+
+def _likely_wrapper(names: Collection[str]) -> re.Pattern[str]:
+    """Guesses the wrapper of a model that no signature identifies, such as a few fine-tuned layers."""
+    for wrapper in _OUTER_WRAPPERS:
+        if all(name.startswith(wrapper) for name in names):
+            return re.compile(re.escape(wrapper))
+    return _WRAPPERS
+
+
+def _absorbed(part: Part, *, may_be_partial: bool) -> dict[str, Tensor]:
+    """Gives the tensors of the pipeline's other components that ComfyUI keeps inside the denoiser."""
+    tensors = {}
+    for component, prefix in part.family.absorbs.items():
+        folder = component_folder(part, component)
+        sets = find_weight_sets(part.weights.tree)
+        found = [weights for weights in sets if weights.folder == folder and weights.stem in STANDARD_STEMS]
+        if found:
+            weights = min(found, key=lambda each: each.variant)
+            tensors |= {prefix + name: tensor for name, tensor in weights.checkpoint.tensors.items()}
+        elif not may_be_partial and component not in (part.family.optional or ()):
+            raise HubconvError(
+                f"ComfyUI's {part.family.title} includes the pipeline's {component}, which the source lacks.",
+                Phrase("Convert the whole pipeline, or give ComfyUI's single file to --onto."),
+            )
+    return tensors
+
+
+def with_markers(part: Part) -> Part:
+    """Adds the markers that the config calls for, and puts each wherever one of ComfyUI's nodes looks.
+
+    Load Checkpoint looks for `v_pred` beside the denoiser, and Load Diffusion Model under its prefix.
+    """
+    prefix = part.match.prefix
+    tensors = part.checkpoint.tensors
+    markers = markers_for(part)
+    added = {prefix + name: marker for name, marker in markers.items()}
+    for name in part.family.outer_markers:
+        if marker := tensors.get(name) or tensors.get(prefix + name) or markers.get(name):
+            added |= {name: marker, prefix + name: marker}
+    return _with_further_tensors(part, added)
+
+
+def _with_further_tensors(part: Part, further: Mapping[str, Tensor]) -> Part:
+    tensors = part.checkpoint.tensors
+    new = by_new_name((name, tensor) for name, tensor in further.items() if name not in tensors)
+    return part.with_tensors({**tensors, **new}) if new else part
 
 
 def without_prefix(part: Part) -> Part:
@@ -67,4 +165,6 @@ def without_prefix(part: Part) -> Part:
     if not prefix and any(name.startswith(PREFIX) for name in tensors):
         prefix = PREFIX
     inside = ((name, tensor) for name, tensor in tensors.items() if name.startswith(prefix))
-    return part.with_tensors(by_new_name((name.removeprefix(prefix), tensor) for name, tensor in inside))
+    bare = part.with_tensors(by_new_name((name.removeprefix(prefix), tensor) for name, tensor in inside))
+    markers = {name: tensors[name] for name in part.family.outer_markers if name in tensors}
+    return _with_further_tensors(bare, markers)

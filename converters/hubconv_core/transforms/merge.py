@@ -1,15 +1,20 @@
 """Lays a fine-tune over its base."""
 
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.models.recognition import recognise
 from hubconv_core.phrases import Phrase
-from hubconv_core.source.model import Model
-from hubconv_core.tensor import Checkpoint
-from hubconv_core.tensor_views import stored_as
-from hubconv_core.transforms.comfy_names import as_comfyui_denoiser
+from hubconv_core.source.model import Model, Part
+from hubconv_core.tensor import Checkpoint, Tensor
+from hubconv_core.tensor_views import by_new_name, stored_as
+from hubconv_core.transforms.comfy_names import PREFIX, as_comfyui_denoiser, with_markers
+from hubconv_core.transforms.comfy_settings import check_settings, markers_ruled_out, with_config_metadata
+from hubconv_core.transforms.completeness import check_completeness
 from hubconv_core.transforms.dequantize import QUANTIZER_SUFFIXES, dequantized
+from hubconv_core.transforms.name_table import NameTable
+from hubconv_core.transforms.renaming import repaired, to_original_names
 
 _RESTORED = ("F32", "F16", "BF16")
 
@@ -28,13 +33,50 @@ def merged_onto(model: Model, base: Model) -> Model:
             Phrase("--onto is for a denoiser and its checkpoint, not for a transformers model."),
             "Leave it out.",
         )
-    tuned = as_comfyui_denoiser(tuned)
-    old = as_comfyui_denoiser(dequantized(old))
+    notes = [*check_settings(tuned), *check_settings(old)]
+    old = with_config_metadata(as_comfyui_denoiser(dequantized(old)))
+    tuned = _spelled_like(as_comfyui_denoiser(tuned, may_be_partial=True), old)
+    old = _without_markers(old, markers_ruled_out(tuned))
     checkpoint, report = _merge(tuned.checkpoint, old.checkpoint, base.name)
     match = recognise(checkpoint.tensors, {}, None if tuned.match.guessed else tuned.family)
     was_quantized = tuned.was_quantized or old.was_quantized
-    merged = replace(tuned, checkpoint=checkpoint, match=match, was_quantized=was_quantized)
-    return model.with_parts([merged], report)
+    merged = with_markers(replace(tuned, checkpoint=checkpoint, match=match, was_quantized=was_quantized))
+    notes += check_completeness(merged, is_from_diffusers=False)
+    return model.with_parts([merged], report, *notes)
+
+
+def _spelled_like(tuned: Part, base: Part) -> Part:
+    """Gives the fine-tune's tensors the base's names, wherever the two are names of one tensor."""
+    family = base.family
+    tensors = tuned.checkpoint.tensors
+    bare = _under_prefix(tensors)
+    beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
+    base_names = {family.as_comfyui_spells(name): name for name in _under_prefix(base.checkpoint.tensors)}
+    # A few layers have no signature to tell their naming, so the base's table must.
+    if not tuned.match.is_denoiser and family.has_name_table:
+        table = NameTable(family, [*bare, *base_names])
+        is_original = all(family.as_comfyui_spells(name) in base_names for name in bare)
+        originals = [table.original(name) for name in bare]
+        if not is_original and all(
+            each and family.as_comfyui_spells(each) in base_names for each in originals
+        ):
+            bare = to_original_names(bare, family, table)
+    inside = [
+        (PREFIX + base_names.get(family.as_comfyui_spells(name), name), tensor)
+        for name, tensor in repaired(bare, family).items()
+    ]
+    return tuned.with_tensors(by_new_name([*inside, *beside]))
+
+
+def _under_prefix(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
+
+
+def _without_markers(base: Part, markers: Container[str]) -> Part:
+    tensors = base.checkpoint.tensors
+    return base.with_tensors(
+        {name: tensor for name, tensor in tensors.items() if name.removeprefix(PREFIX) not in markers}
+    )
 
 
 def _merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpoint, str]:

@@ -8,9 +8,10 @@ from hubconv_core.loaders.base import Fit, Loader
 from hubconv_core.loaders.comfyui.names import (
     can_be_renamed,
     with_bare_names,
+    with_bare_names_if_needed,
     with_detectable_names,
     with_prefix_and_names,
-    with_sizes_in_metadata,
+    with_settings_in_metadata,
 )
 from hubconv_core.loaders.comfyui.quantized import QUANTIZED_WRITERS
 from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
@@ -90,8 +91,8 @@ class ComfyUI(Loader):
     def transforms(self, target: Target) -> LoaderTransforms:
         renaming = with_prefix_and_names if target is COMFY_COPY else with_detectable_names
         if target.container is Container.GGUF:
-            return LoaderTransforms((renaming,), (with_sizes_in_metadata, with_bare_names))
-        return LoaderTransforms((renaming,), (with_sizes_in_metadata,))
+            return LoaderTransforms((renaming,), (with_settings_in_metadata, with_bare_names))
+        return LoaderTransforms((renaming,), (with_settings_in_metadata, with_bare_names_if_needed))
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         target = TARGETS[record.target]
