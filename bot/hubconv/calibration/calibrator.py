@@ -165,7 +165,7 @@ class Calibrator:
             checkpoints=list(self._places.checkpoints.values()),
             hf_checkpoint=request.hf_ckpt_dir,
             onnx=self._export_onnx(subject) if request.onnx_dir else [],
-            notes=self._notes,
+            notes=[*self._notes, *record.warnings],
         )
 
     def _note_idle_options(self, record: CalibrationRecord) -> None:

@@ -37,6 +37,8 @@ def conversion_report(result: Result) -> Iterator[str]:
         sizes = f"{format_size(output.source_bytes)} -> {format_size(output.weight_bytes)} ({share:.0%})"
         error = f", weight error {output.error.relative * 100:.3g}%" if output.error else ""
         yield f"{output.target} for {output.loader}: {sizes}{error}"
+        if output.evidence:
+            yield f"  Measured: {output.evidence}"
         if dry_run:
             yield from _plan_lines(output)
         yield from (f"  Note: {note}" for note in output.notes)

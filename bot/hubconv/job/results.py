@@ -83,6 +83,8 @@ class OutputResult(Record):
     converted: list[TensorGroup] = []
     kept: list[TensorGroup] = []
     error: ErrorRecord | None
+    # What calibrating measured by running the quantized model. None if there was no calibration.
+    evidence: str | None = None
     notes: list[str]
     # What a card is rendered from.
     _record: OutputRecord
@@ -105,17 +107,22 @@ class OutputResult(Record):
 
     @property
     def remarks(self) -> list[str]:
-        """Gives the notes, and the files that gave way, as sentences."""
+        """Gives any measured damage, the notes, and the files that gave way, as sentences."""
         verbs = ("Would replace", "Would delete") if self.status == "planned" else ("Replaced", "Deleted")
         listed = zip(verbs, (self.replaced, self.deleted), strict=True)
-        return [*self.notes, *(f"{verb} {', '.join(paths)}." for verb, paths in listed if paths)]
+        measured = [f"Measured: {self.evidence}."] if self.evidence else []
+        return [*measured, *self.notes, *(f"{verb} {', '.join(paths)}." for verb, paths in listed if paths)]
 
     @classmethod
     def of(cls, record: OutputRecord, **outcome: Any) -> Self:
         facts = record.model_dump(
             include={"target", "loader", "description", "source_bytes", "files", "error", "notes"}
         )
-        derived = {"family": record.hints.family, "weight_bytes": record.weight_bytes}
+        derived = {
+            "family": record.hints.family,
+            "weight_bytes": record.weight_bytes,
+            "evidence": record.hints.evidence or None,
+        }
         result = cls(**facts | derived | outcome)
         result._record = record
         return result

@@ -28,6 +28,9 @@ _SAMPLE_SIZE = 32
 # Rounding the weights to another float type stays below it.
 _SAME_WEIGHTS = 0.006
 _MAX_REMOTE_SAMPLES = 24
+# Past these, 8-bit or calibrated layers do more harm than 4-bit weights alone usually do.
+_LARGE_DIVERGENCE = 0.25
+_LOW_PSNR = 18
 Peak = Annotated[float, Field(ge=0, lt=1e38)]
 
 
@@ -43,12 +46,14 @@ class FormatRules:
     collects_by_step: bool = False
     # The options of `hubconv calibrate` that Model-Optimizer refuses with it.
     refuses: tuple[str, ...] = ()
+    # The options to suggest when the plain algorithm does much damage.
+    gentler: str = "--quant-algo smoothquant --alpha 0.8"
 
 
 FORMAT_RULES: dict[Format, FormatRules] = {
     "int8": FormatRules(range=127, collects_by_step=True, refuses=("quantize-mha", "compress")),
     "fp8": FormatRules(range=448, refuses=("collect-method",)),
-    "fp4": FormatRules(range=6 * 448, has_blocks=True),
+    "fp4": FormatRules(range=6 * 448, has_blocks=True, gentler="--quant-algo svdquant"),
 }
 
 
@@ -92,6 +97,12 @@ class Evidence(_Strict):
     value: float
     prompts: int
 
+    @property
+    def shows_large_damage(self) -> bool:
+        if self.measure == "PSNR":
+            return self.value < _LOW_PSNR
+        return self.value > _LARGE_DIVERGENCE
+
     def __str__(self) -> str:
         figure = f"{self.value:.1f} dB" if self.measure == "PSNR" else f"{self.value:.3g}"
         return f"{self.measure} {figure} against the original, on {self.prompts} held-out prompts"
@@ -107,6 +118,17 @@ class CalibrationRecord(_Strict):
     # How it was made. Converting needs none of these.
     settings: dict[str, str | bool | int | float] = {}
     evidence: Evidence | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        """Warns of large damage, which the weights' own error does not show, since it is the inputs'."""
+        if not self.evidence or not self.evidence.shows_large_damage:
+            return []
+        others = FORMAT_RULES[self.format].gentler if self.algorithm == "max" else "other settings"
+        return [
+            f"The quantized model is much worse than the original: {self.evidence}. Calibrate again with "
+            f"{others}, or convert without --calibration, which quantizes only the weights."
+        ]
 
 
 @dataclass(frozen=True, eq=False)

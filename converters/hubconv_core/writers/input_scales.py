@@ -79,6 +79,7 @@ def with_evidence(output: Output, order: Order, calibration: Calibration) -> Out
         return replace(output, notes=[*output.notes, note])
     if not record.evidence:
         return output
+    output = replace(output, notes=[*output.notes, *record.warnings])
     hints = replace(output.hints, evidence=f"{record.evidence}, with {record.algorithm} calibration")
     picture = calibration.tensors.get(PICTURE)
     if not picture or picture.size > _MAX_PICTURE_BYTES or order.file_name:

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import hubconv
+from hubconv.cli.reports import conversion_report
 from tests.support.files import (
     cli,
     contents,
@@ -63,6 +64,27 @@ def test_the_streamed_export_equals_the_model_in_torch(format, algorithm, monkey
         algorithm != "max",
         algorithm == "svdquant",
     )
+
+
+@pytest.mark.parametrize("outlier", [1, 3000])
+def test_convert_shows_the_measured_damage_and_warns_when_it_is_large(outlier):
+    model = save_model("source", "llama")
+    with torch.no_grad():
+        model.lm_head.weight *= 20
+        # One huge input column, which the weights undo, leaves an int8 input no steps for the others.
+        for layer in model.model.layers:
+            layer.post_attention_layernorm.weight[0] *= outlier
+            layer.mlp.gate_proj.weight[:, 0] /= outlier
+            layer.mlp.up_proj.weight[:, 0] /= outlier
+    model.save_pretrained("source")
+    calibration = calibrate()
+    result = hubconv.convert("source", "int8", calibration=FILE, output="out")
+    lines = list(conversion_report(result))
+    assert lines[1].startswith(f"  Measured: KL divergence {calibration.evidence.value:.3g} against")
+    assert result.outputs[0].error.relative < 0.02
+    for notes in (calibration.notes, lines):
+        warnings = [note for note in notes if "much worse" in note and "--quant-algo smoothquant" in note]
+        assert len(warnings) == (outlier > 1), calibration.evidence
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_moe"])
