@@ -32,6 +32,8 @@ class Assumption(Entry):
     equal: tuple[tuple[str, ...], ...] = ()
     # A list of block numbers, and the setting with the count of blocks that it must be spread over.
     evenly_spaced: dict[str, str] = {}
+    # Components among the family's `absorbs` without which ComfyUI cannot run it.
+    needs: tuple[str, ...] = ()
 
 
 class Constant(Entry):
@@ -52,6 +54,7 @@ class Reshape(Entry):
 class MetadataValue(Entry):
     """One value of the `config` metadata: a constant, a list of settings, or one that `values` translates."""
 
+    when: dict[str, JsonValue] = {}
     value: JsonValue = None
     setting: str | None = None
     settings: tuple[str, ...] = ()

@@ -123,6 +123,7 @@ class Family(Entry):
     constants: tuple[Constant, ...] = ()
     repairs: Renames = {}
     needs_bare_names: bool = False
+    bare_weights: tuple[str, ...] = ()
     markers: tuple[Marker, ...] = ()
     outer_markers: tuple[str, ...] = ()
     config_metadata: dict[str, MetadataValue] = {}
@@ -189,6 +190,10 @@ class Family(Entry):
             return None
         return next(reason for reason, globs in self._keep_globs.items() if globs.match(name))
 
+    def is_bare_weight(self, name: str) -> bool:
+        """Tells whether ComfyUI's model reads this tensor directly, so that nothing would decode it."""
+        return self._bare_weight_globs.match(name)
+
     def fused_group(self, weight_name: str) -> str | None:
         """Gives a label that is the same for all the weights that a loader joins into one matrix."""
         if not weight_name.endswith(".weight"):
@@ -215,6 +220,10 @@ class Family(Entry):
     def _all_keep_globs(self) -> Globs:
         """Gives them as one expression, since most of a large model's tensors match none."""
         return Globs(pattern for patterns in self.keep.values() for pattern in patterns)
+
+    @cached_property
+    def _bare_weight_globs(self) -> Globs:
+        return Globs(self.bare_weights)
 
     @cached_property
     def _linear_globs(self) -> Globs:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from hubconv_core.models.blueprint import Blueprint
-from hubconv_core.models.catalogue import catalogued
+from hubconv_core.models.catalogue import catalogued, catalogued_denoiser
 from hubconv_core.models.family import Family, NameStyle, Signature, built_in, catalogue_family
 
 # ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
@@ -35,12 +35,19 @@ class Match:
     wrapped_comfyui: bool = False
     # The family is a fallback: nothing identified the model.
     guessed: bool = False
-    # What transformers builds for it. A model with a family of the user's choice has none.
+    # What transformers or diffusers builds for it. A model with a family of the user's choice has none.
     blueprint: Blueprint | None = None
 
     def with_blueprint(self, blueprint: Blueprint) -> "Match":
         family = catalogue_family().with_traits_of(self.family) if self.guessed else self.family
         return replace(self, family=family, guessed=False, blueprint=blueprint)
+
+    def with_denoiser_blueprint(self, blueprint: Blueprint) -> "Match":
+        """Adds what diffusers builds. A guessed family stays a guess, but takes the name of the class."""
+        if not self.guessed:
+            return replace(self, blueprint=blueprint)
+        family = self.family.model_copy(update={"title": blueprint.model_type})
+        return replace(self, family=family, blueprint=blueprint)
 
 
 def recognise(names: Container[str], config: Mapping[str, Any], chosen: Family | None = None) -> Match:
@@ -52,6 +59,8 @@ def recognise(names: Container[str], config: Mapping[str, Any], chosen: Family |
         match = Match(known) if known else _by_names(names, config)
     if (traits := known or relative_of(config)) and traits is not match.family:
         match = replace(match, family=match.family.with_traits_of(traits))
+    if chosen is None and (blueprint := catalogued_denoiser(config)):
+        return match.with_denoiser_blueprint(blueprint)
     replaces_catalogue = chosen is not None and chosen is not catalogue_family()
     if replaces_catalogue or match.is_denoiser or not is_transformers(config):
         return match

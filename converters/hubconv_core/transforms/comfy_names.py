@@ -4,15 +4,13 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from hubconv_core.errors import HubconvError
 from hubconv_core.models.family import Family
 from hubconv_core.models.recognition import Match, recognise
-from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
-from hubconv_core.source.weight_sets import STANDARD_STEMS, find_weight_sets
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import by_new_name, constant
-from hubconv_core.transforms.comfy_settings import component_folder, markers_for
+from hubconv_core.transforms.absorbing import absorbed_tensors
+from hubconv_core.transforms.comfy_settings import markers_for
 from hubconv_core.transforms.renaming import needs_repair, repaired, to_original_names
 
 PREFIX = "model.diffusion_model."
@@ -59,7 +57,7 @@ def denoiser_tensors(part: Part) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def as_comfyui_denoiser(part: Part, *, may_be_partial: bool = False) -> Part:
+def as_comfyui_denoiser(part: Part) -> Part:
     """Gives the denoiser ComfyUI's names, prefix and markers. A second call changes nothing."""
     chosen = None if part.match.guessed else part.family
     names = _with_prefix(part.checkpoint.tensors, chosen)
@@ -68,7 +66,7 @@ def as_comfyui_denoiser(part: Part, *, may_be_partial: bool = False) -> Part:
     beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
     part = replace(part, match=recognise(bare, {}, chosen))
     if needs_renaming(part):
-        renamed = to_original_names(bare | _absorbed(part, may_be_partial=may_be_partial), part.family)
+        renamed = to_original_names(bare | absorbed_tensors(part), part.family)
         renamed |= _constants(part.family, renamed)
         inside = [(_place_of(name), tensor) for name, tensor in renamed.items()]
     else:
@@ -117,24 +115,6 @@ def _likely_wrapper(names: Collection[str]) -> re.Pattern[str]:
         if all(name.startswith(wrapper) for name in names):
             return re.compile(re.escape(wrapper))
     return _WRAPPERS
-
-
-def _absorbed(part: Part, *, may_be_partial: bool) -> dict[str, Tensor]:
-    """Gives the tensors of the pipeline's other components that ComfyUI keeps inside the denoiser."""
-    tensors = {}
-    for component, prefix in part.family.absorbs.items():
-        folder = component_folder(part, component)
-        sets = find_weight_sets(part.weights.tree)
-        found = [weights for weights in sets if weights.folder == folder and weights.stem in STANDARD_STEMS]
-        if found:
-            weights = min(found, key=lambda each: each.variant)
-            tensors |= {prefix + name: tensor for name, tensor in weights.checkpoint.tensors.items()}
-        elif not may_be_partial and component not in (part.family.optional or ()):
-            raise HubconvError(
-                f"ComfyUI's {part.family.title} includes the pipeline's {component}, which the source lacks.",
-                Phrase("Convert the whole pipeline, or give ComfyUI's single file to --onto."),
-            )
-    return tensors
 
 
 def with_markers(part: Part) -> Part:

@@ -152,6 +152,8 @@ def _metadata_values(part: Part) -> dict[str, Any]:
     settings = Settings(part)
     values = {}
     for key, rule in part.family.config_metadata.items():
+        if not settings.have(rule.when):
+            continue
         if rule.setting and settings.states(rule.setting):
             value = settings.get(rule.setting)
             # The keys of a TOML table are text, so true is looked up as "true".

@@ -35,7 +35,7 @@ def merged_onto(model: Model, base: Model) -> Model:
         )
     notes = [*check_settings(tuned), *check_settings(old)]
     old = with_config_metadata(as_comfyui_denoiser(dequantized(old)))
-    tuned = _spelled_like(as_comfyui_denoiser(tuned, may_be_partial=True), old)
+    tuned = _spelled_like(as_comfyui_denoiser(tuned), old)
     old = _without_markers(old, markers_ruled_out(tuned))
     checkpoint, report = _merge(tuned.checkpoint, old.checkpoint, base.name)
     match = recognise(checkpoint.tensors, {}, None if tuned.match.guessed else tuned.family)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from hubconv_core.loaders.comfyui.text_encoders import as_comfyui_text_encoder, is_text_encoder
 from hubconv_core.source.model import Model, Part
+from hubconv_core.transforms.absorbing import check_absorbed
 from hubconv_core.transforms.chain import dequantize_primary_parts
 from hubconv_core.transforms.comfy_names import (
     as_comfyui_denoiser,
@@ -53,7 +54,7 @@ def _for_comfyui(model: Model, rename_denoiser: Callable[[Part], Part]) -> Model
         elif part.match.is_text_encoder:
             parts.append(part)
         else:
-            notes += check_settings(part)
+            notes += [*check_settings(part), *check_absorbed(part)]
             denoiser = rename_denoiser(part)
             notes += check_completeness(denoiser, is_from_diffusers=part.is_diffusers)
             parts.append(denoiser)
