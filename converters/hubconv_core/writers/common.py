@@ -88,7 +88,7 @@ def hints_for(model: Model) -> Hints:
         class_name=name[:200] if isinstance(name, str) else "",
         pipeline=model.pipeline_class or "",
         expert_names=parts[0].expert_names,
-        text_encoder=parts[0].is_transformers and parts[0].match.has_comfyui_names,
+        text_encoder=parts[0].match.is_text_encoder and parts[0].match.has_comfyui_names,
         custom_code="auto_map" in config,
         task=placement.task if placement else "",
     )

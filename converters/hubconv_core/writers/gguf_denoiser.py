@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hubconv_core.models.family import Family
+from hubconv_core.models.layer_choice import EMBEDDING, NOT_LINEAR
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.tables.mixes import Mix
@@ -28,19 +28,22 @@ _DOWN = re.compile(r"(down_proj|\.net\.2|mlp\.2|mlp\.fc2|ffn\.2|\.w2)\.weight$")
 
 @dataclass(frozen=True)
 class _DenoiserRules(LayerRules):
-    family: Family
+    part: Part
     mix: Mix
 
     def obstacle(self, matrix: Tensor) -> str | None:
         if matrix.count <= _SMALL_ELEMENTS:
             return "small matrix"
-        return self.family.reason_to_keep(matrix, "")
+        return self.part.reason_to_keep_in_denoiser(matrix, "")
 
     def narrowest(self, tensor: Tensor, obstacle: str) -> Narrowest:
         is_large_weight = tensor.name.endswith("weight") and tensor.count > _SMALL_ELEMENTS
         if not is_large_weight or not 2 <= len(tensor.shape) <= 4:
             return Narrowest.F32
-        if len(tensor.shape) == 2 and not _TABLE.search(tensor.name):
+        if self.part.family.is_bare_weight(tensor.name):
+            return Narrowest.F32
+        is_table = obstacle in (EMBEDDING, NOT_LINEAR) or _TABLE.search(tensor.name)
+        if len(tensor.shape) == 2 and not is_table:
             return Narrowest.BLOCKS
         return Narrowest.F16
 
@@ -56,7 +59,7 @@ class DenoiserGgufWriter(GgufWriter):
     reads_shards = False
 
     def rules_for(self, part: Part) -> LayerRules:
-        return _DenoiserRules(part.family, self.mix)
+        return _DenoiserRules(part, self.mix)
 
     def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
         items = super().assign(part, candidates)
@@ -65,7 +68,7 @@ class DenoiserGgufWriter(GgufWriter):
 
     def notes_for(self, part: Part) -> list[str]:
         notes = super().notes_for(part)
-        return [*notes, GUESSED_NOTE] if part.match.guessed else notes
+        return [*notes, GUESSED_NOTE] if part.has_guessed_layers else notes
 
     def known_label(self, part: Part) -> str | None:
         """Gives the architecture that the user or the family names."""

@@ -31,7 +31,11 @@ class LlamaCpp(Loader):
     def fit(self, model: Model, target: Target) -> Fit | str:
         if target.container is not Container.GGUF:
             return "llama.cpp reads only GGUF"
-        return Fit.AS_IT_IS if is_for_llama_cpp(model) else "llama.cpp does not read this model as GGUF"
+        if not is_for_llama_cpp(model):
+            return "llama.cpp does not read this model as GGUF"
+        from hubconv_core.loaders.llama_cpp.conversion import is_only_a_text_encoder
+
+        return Fit.ON_REQUEST if is_only_a_text_encoder(model.primary_parts[0]) else Fit.AS_IT_IS
 
     def transforms(self, target: Target) -> LoaderTransforms:
         from hubconv_core.loaders.llama_cpp.conversion import as_llama_cpp_model

@@ -7,11 +7,11 @@ from hubconv_core.hints import Hints
 from hubconv_core.loaders.llama_cpp.architecture import Companion
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for
 from hubconv_core.loaders.llama_cpp.conversion import BACKBONE
-from hubconv_core.loaders.llama_cpp.layer_rules import LanguageModelRules, UniformRules
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.writers.gguf import GgufWriter
+from hubconv_core.writers.gguf_language_model import LanguageModelRules, UniformRules
 from hubconv_core.writers.gguf_types import LayerRules
 from hubconv_core.writers.order import Order
 

@@ -8,6 +8,7 @@ from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio import Lfm2Audio
 from hubconv_core.loaders.llama_cpp.architectures.llama import Llama, Ministral3, Mistral, Mixtral
 from hubconv_core.loaders.llama_cpp.architectures.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
+from hubconv_core.phrases import Phrase
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": Llama,
@@ -28,15 +29,23 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
 _BY_CLASS: dict[str, type[Architecture]] = {"Lfm2AudioForConditionalGeneration": Lfm2Audio}
 
 
-def architecture_for(config: ModelConfig) -> type[Architecture]:
+def known_architecture(config: ModelConfig) -> type[Architecture] | None:
     classes = config.values.get("architectures")
     if isinstance(classes, list) and classes and str(classes[0]) in _BY_CLASS:
         return _BY_CLASS[classes[0]]
-    model_type = str(text_config_of(config).values.get("model_type", config.values.get("model_type")))
-    if architecture := ARCHITECTURES.get(model_type.removesuffix("_text")):
+    return ARCHITECTURES.get(_model_type(config).removesuffix("_text"))
+
+
+def architecture_for(config: ModelConfig, *further_remedies: Phrase) -> type[Architecture]:
+    if architecture := known_architecture(config):
         return architecture
     raise HubconvError(
-        f"hubconv cannot write the model type {model_type[:100]} as GGUF. It writes: "
+        f"hubconv cannot write the model type {_model_type(config)[:100]} as GGUF. It writes: "
         f"{', '.join(ARCHITECTURES)}.",
         "For another, make an F16 GGUF with llama.cpp's converter; hubconv can quantize that.",
+        *further_remedies,
     )
+
+
+def _model_type(config: ModelConfig) -> str:
+    return str(text_config_of(config).values.get("model_type", config.values.get("model_type")))

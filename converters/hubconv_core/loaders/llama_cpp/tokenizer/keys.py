@@ -19,6 +19,7 @@ from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import (
     from_tokenizer_json,
 )
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 MAX_TOKENIZER_BYTES = 64_000_000
 MAX_TEMPLATE_BYTES = 1_000_000
 MAX_TOKENS = 1_000_000
@@ -39,7 +40,7 @@ def tokenizer_keys(
     files: Mapping[str, Blob], model_config: Mapping[str, Any], rules: TokenizerRules, rows: int
 ) -> tuple[dict[str, Value], list[str]]:
     """Gives the keys, and notes for the user. The tokens are padded to the embedding's `rows`."""
-    name = next((name for name in ("tokenizer.json", "tokenizer.model") if name in files), None)
+    name = next((name for name in TOKENIZER_FILES if name in files), None)
     if name is None:
         raise HubconvError(
             "A GGUF holds its tokenizer, and the source has no tokenizer.json or tokenizer.model.",

@@ -12,7 +12,8 @@ from hubconv_core.tables.schemes import FP32, Q8_0, Scheme
 from hubconv_core.tensor import Tensor
 from hubconv_core.writers.gguf_types import LayerRules, Narrowest
 
-_LAYER = re.compile(r"blk\.(\d{1,6})\.")
+# Text encoders for ComfyUI have the other two.
+_LAYER = re.compile(r"(?:blk|enc\.blk|model\.language_model\.layers)\.(\d{1,6})\.")
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _READ_ONLY_AS_F32 = re.compile(
