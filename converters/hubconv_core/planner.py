@@ -1,26 +1,52 @@
 """From a model and a target to planned files: choose the loader, transform, and run its writer."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 from hubconv_core.blob import Blob, LocalBlob
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import lfs
+from hubconv_core.globs import Globs
 from hubconv_core.loaders.base import NO_TRANSFORMS, loader_named, writer_for
 from hubconv_core.loaders.choice import choose_loader, loaders_for
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.plan import Output
 from hubconv_core.source.checking import check_source
-from hubconv_core.source.model import Model, refuse_quantized
+from hubconv_core.source.model import Model, Part
 from hubconv_core.source.surroundings import advice_on_layout
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.schemes import FP8_PLAIN
 from hubconv_core.tables.targets import Target
+from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.chain import Chain
+from hubconv_core.transforms.dequantize import refuse_unread, with_layers_decoded
+from hubconv_core.transforms.exclusion import (
+    excluded_names,
+    matched_names,
+    unmatched_patterns,
+    without_excluded,
+    without_orphans,
+)
+from hubconv_core.transforms.other_components import in_quantized_components
+from hubconv_core.writers.base import Candidate, Writer
 from hubconv_core.writers.common import source_size
 from hubconv_core.writers.order import Order
+from hubconv_core.writers.whole_model import ALREADY_QUANTIZED
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A source that is ready for a writer."""
+
+    model: Model
+    loader: str
+    findings: list[str]
+    # The `--exclude` globs whose tensors were dropped before the transforms.
+    spent_patterns: Collection[str] = ()
 
 
 class Planner:
@@ -46,25 +72,73 @@ class Planner:
     def _plan(
         self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None
     ) -> Output:
-        takes_any_tensors = loader is not None and LOADERS[loader].takes_any_tensors
-        findings = [] if takes_any_tensors else self._check_source(target)
-        loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)
-        model = self.model_for(target, loader, one_file=file_name is not None)
-        for part in model.primary_parts:
-            if target.scheme or part.was_quantized or self._chain.adapters:
-                refuse_quantized(part)
-        writer = writer_for(model, target, loader, recipe, file_name)
-        writer.order.check_globs(writer.parts)
-        assigned = {part: writer.assign(part, writer.candidates(part)) for part in writer.parts}
+        start = self._start(target, loader, recipe, one_file=file_name is not None)
+        model = start.model.with_parts(_for_writer(part, target, recipe) for part in start.model.parts)
+        writer = writer_for(model, target, start.loader, recipe, file_name)
+        unspent = tuple(pattern for pattern in recipe.exclude if pattern not in start.spent_patterns)
+        replace(writer.order, recipe=replace(recipe, exclude=unspent)).check_globs(writer.parts)
+        assigned = {part: writer.assign(part, _candidates(writer, part)) for part in writer.parts}
         output = writer.package(assigned)
         _refuse_lfs_pointers(output)
         base = self._chain.base
         base_size = sum(map(source_size, base.primary_parts)) if base else 0
-        notes = [*findings, *output.notes, *self._notes(writer.order)]
+        notes = [*start.findings, *output.notes, *self._notes(writer.order)]
         return replace(output, source_size=max(output.source_size, base_size), notes=notes)
 
-    def model_for(self, target: Target, loader: str, *, one_file: bool = False) -> Model:
-        """Gives the tensors that the target starts from."""
+    def model_for(self, target: Target, loader: str, *, exclude: Sequence[str] = ()) -> Model:
+        """Gives the tensors that the target starts from. It may still have those that are excluded."""
+        if exclude:
+            with suppress(HubconvError):
+                return self._start(target, loader, Recipe(exclude=tuple(exclude)), one_file=False).model
+        return self._transformed(target, loader, one_file=False)
+
+    def _start(self, target: Target, loader: str | None, recipe: Recipe[Blob], *, one_file: bool) -> _Start:
+        """Checks and transforms the source. An excluded tensor is never the reason for a refusal.
+
+        Checks, renaming and LoRAs expect a whole model, so excluded tensors normally stay until the writer
+        leaves them out. If that is refused, or loses the names that were given, they go first.
+        """
+        start = None
+        try:
+            start = self._checked(target, loader, recipe, one_file=one_file)
+            if not unmatched_patterns(start.model, recipe.exclude):
+                return start
+        except HubconvError as error:
+            refusal = error
+        source = self._chain.model
+        spent = set(recipe.exclude) - set(unmatched_patterns(source, recipe.exclude))
+        if spent:
+            smaller = Planner(self._chain.starting_from(partial(without_excluded, patterns=recipe.exclude)))
+            try:
+                second = smaller._checked(target, loader, recipe, one_file=one_file)
+                return replace(second, spent_patterns=spent)
+            except HubconvError:
+                if start is None and _blames_excluded(refusal, source, recipe.exclude):
+                    raise
+        if start is None:
+            raise refusal
+        return start
+
+    def _checked(self, target: Target, loader: str | None, recipe: Recipe[Blob], *, one_file: bool) -> _Start:
+        takes_any_tensors = loader is not None and LOADERS[loader].takes_any_tensors
+        findings = [] if takes_any_tensors else self._check_source(target)
+        loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)
+        try:
+            model = self._transformed(target, loader, one_file=one_file)
+        except HubconvError:
+            # A layer that could not be read would otherwise be blamed on a LoRA, or on its name.
+            read = self._chain.as_read(primary_only=True, copies=target.scheme is None)
+            self._refuse_unread(read, target, recipe)
+            raise
+        self._refuse_unread(model, target, recipe)
+        return _Start(model, loader, findings)
+
+    def _refuse_unread(self, model: Model, target: Target, recipe: Recipe[Blob]) -> None:
+        for part in model.primary_parts:
+            if target.scheme or part.was_quantized or self._chain.adapters:
+                refuse_unread(part, excluded_names(part, recipe.exclude) | other_component_names(part))
+
+    def _transformed(self, target: Target, loader: str, *, one_file: bool) -> Model:
         own = loader_named(loader)
         holds_other_parts = target.container is Container.SAFETENSORS and not own.layout.is_single_file
         return self._chain.transformed(
@@ -84,9 +158,8 @@ class Planner:
                 Phrase("Convert the base model, and give the adapter to --lora."),
             )
         model = self._chain.as_read(primary_only=False, copies=target.scheme is None)
-        return [
-            note for part in model.primary_parts for note in check_source(part, needs_layers=needs_layers)
-        ]
+        check = partial(check_source, needs_layers=needs_layers, has_base=self._chain.base is not None)
+        return [note for part in model.primary_parts for note in check(part)]
 
     def _as_loaders_see_it(self) -> Model:
         """Gives the model after any merge, since a fine-tune may be recognisable only with its base."""
@@ -107,6 +180,41 @@ class Planner:
                 )
         if order.recipe.calibration and (self._chain.base or self._chain.adapters):
             yield "The calibration was made before the merge or LoRAs, which may change the activations."
+
+
+def _blames_excluded(refusal: HubconvError, source: Model, patterns: Sequence[str]) -> bool:
+    cause = refusal.cause.worded(as_flag)
+    names = (
+        name.removeprefix(part.match.prefix)
+        for part in source.parts
+        for name in matched_names(part, patterns)
+    )
+    return any(name in cause for name in names)
+
+
+def _for_writer(part: Part, target: Target, recipe: Recipe[Blob]) -> Part:
+    """Settles what becomes of quantized tensors that the transforms left as they are stored."""
+    if part.primary or not target.quantizes:
+        part = without_orphans(part, recipe.exclude)
+    holds_scales = target.container is Container.SAFETENSORS
+    if not part.primary or target.scheme is None or (target.quantizes and holds_scales):
+        return part
+    # A cast converts an all-in-one file's other components too, and only safetensors can hold their scales.
+    kept = Globs(recipe.keep if holds_scales else ())
+    others = other_component_names(part) - excluded_names(part, recipe.exclude)
+    part = with_layers_decoded(part, {name for name in others if not kept.match(name)})
+    if others and not holds_scales:
+        refuse_unread(part, excluded_names(part, recipe.exclude))
+    return part
+
+
+def _candidates(writer: Writer, part: Part) -> list[Candidate]:
+    """Lists the writer's candidates, and protects a quantized text encoder or VAE beside the denoiser."""
+    protected = in_quantized_components(part, writer.order.tensors(part))
+    return [
+        Candidate(each.tensor, ALREADY_QUANTIZED) if each.tensor.name in protected else each
+        for each in writer.candidates(part)
+    ]
 
 
 def _refuse_lfs_pointers(output: Output) -> None:

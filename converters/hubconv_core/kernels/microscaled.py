@@ -30,7 +30,7 @@ _LARGEST_SCALE = 448.0
 
 
 @inlined
-def _rounded(size: Any, smallest_normal: float, steps: int) -> Any:
+def rounded(size: Any, smallest_normal: float, steps: int) -> Any:
     """Rounds to a float with that many steps in a binade.
 
     The sum's last bit is one step, so ties go to even.
@@ -41,17 +41,17 @@ def _rounded(size: Any, smallest_normal: float, steps: int) -> Any:
 
 @inlined
 def _e2m1(size: Any) -> Any:
-    return _rounded(lesser(size, 6), 1.0, 2)
+    return rounded(lesser(size, 6), 1.0, 2)
 
 
 @inlined
-def _e4m3_step(size: Any) -> Any:
+def e4m3_step(size: Any) -> Any:
     return greater(binade(size), 2.0**-6) * 0.125
 
 
 @inlined
-def _e4m3_code(size: Any) -> Any:
-    step = _e4m3_step(size)
+def e4m3_code(size: Any) -> Any:
+    step = e4m3_step(size)
     return size / step + (biased_exponent(step) - 118) * 8
 
 
@@ -65,7 +65,7 @@ def _widen(values: Elements, tile: Floats) -> None:
 def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
     """Gives each block the nearby scale with the least error. `sizes` has one block in each lane."""
     for _ in range(_BELOW):
-        scale = greater(scale - _e4m3_step(scale * 0.97), _SMALLEST_SCALE)
+        scale = greater(scale - e4m3_step(scale * 0.97), _SMALLEST_SCALE)
     best = scale
     least = fill(np.inf)
     for _ in range(_BELOW + 1 + _ABOVE):
@@ -78,7 +78,7 @@ def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
         errors = errors * scale * scale
         best = if_less(errors, least, scale, best)
         least = lesser(errors, least)
-        scale = lesser(scale + _e4m3_step(scale), _LARGEST_SCALE)
+        scale = lesser(scale + e4m3_step(scale), _LARGEST_SCALE)
     return best
 
 
@@ -116,12 +116,12 @@ def nvfp4(
         for offset in range(0, sizes.size, WIDTH):
             peaks = greater(get(sizes, offset), peaks)
         scale = peaks / (f32(6) * overall)
-        scale = _rounded(
+        scale = rounded(
             lesser(greater(if_less(0, scale, scale, 1), _SMALLEST_SCALE), _LARGEST_SCALE), 2.0**-6, 8
         )
         if searches:
             scale = _searched(sizes, scale, overall)
-        put(scale_codes, 0, _e4m3_code(scale))
+        put(scale_codes, 0, e4m3_code(scale))
         put(units, 0, scale * overall)
         errors = squares = fill(0)
         for lane in range(count // block):
@@ -162,10 +162,8 @@ def mxfp8(values: Elements, out: Bytes, scales: Bytes) -> tuple[float, float]:
         for offset in range(0, count, WIDTH):
             exponent = exponents[np.uint64(offset >> 5)]
             value = get(tile, offset)
-            level = _rounded(
-                lesser(magnitude(value) * as_float(u32((254 - exponent) << 23)), 448), 2.0**-6, 8
-            )
-            code = _e4m3_code(level)
+            level = rounded(lesser(magnitude(value) * as_float(u32((254 - exponent) << 23)), 448), 2.0**-6, 8)
+            code = e4m3_code(level)
             put(out, start + offset, if_less(value, 0, code + 128, code))
             error = magnitude(value) - level * as_float(u32(exponent << 23))
             errors = multiply_add(error, error, errors)

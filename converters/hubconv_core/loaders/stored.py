@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from hubconv_core.formats import json_file
 from hubconv_core.receipt.records import FileRecord, OutputRecord
 from hubconv_core.source.tree import Tree, join
 from hubconv_core.tensor import Checkpoint
-from hubconv_core.transforms.dequantize import dequantize
+from hubconv_core.transforms.dequantize import Decoding, dequantize
 
 QUANTIZATION_CONFIG = "quantization_config"
 
@@ -25,8 +25,8 @@ class StoredPart:
     output: OutputRecord
     files: Sequence[FileRecord]
     checkpoint: Checkpoint
-    # False if its scales were only copied from the source, which makes them tensors like any other.
-    has_own_scales: bool
+    # The tensors that were only copied from the source. Scales among them are tensors like any other.
+    copied: Collection[str] = ()
 
     @property
     def config_path(self) -> str:
@@ -38,11 +38,14 @@ class StoredPart:
         return json_file.read_object(blob) if blob else {}
 
     @cached_property
+    def decoding(self) -> Decoding:
+        own = [name for name in self.checkpoint.tensors if name not in self.copied]
+        return dequantize(self.checkpoint, self.config, own)
+
+    @property
     def decoded(self) -> Checkpoint:
         """Gives its tensors with their scales applied, as a loader computes with them."""
-        if self.has_own_scales:
-            return dequantize(self.checkpoint, self.config) or self.checkpoint
-        return self.checkpoint
+        return self.decoding.checkpoint
 
     @property
     def quantization_config(self) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hubconv_core.dtypes import Bytes, Floats
 from hubconv_core.encoder import Chunk, Deviation, Encoded, Encoder, beside
-from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer
+from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer, nibbles
 from hubconv_core.schemes.scaling import measured, rounded_for_transformers, row_scale_spec, scales_for
 from hubconv_core.tables.schemes import INT8
 from hubconv_core.tensor import Spec
@@ -20,12 +20,20 @@ _OFFSET = 128
 _FOUR_IN_AN_INT32 = Packing(
     "plus 128", 4, lambda raw: (raw ^ np.uint8(_OFFSET)).view(np.int8).astype(np.float32)
 )
+# ComfyUI's 4-bit relative, as backends/eager/convrot_w4a4.py of comfy-kitchen 0.2.44 packs it.
+W4A4_FORMAT = "convrot_w4a4"
+_SIGNED_NIBBLES = Packing(
+    "signed nibbles", 2, lambda raw: (nibbles(raw) ^ np.uint8(8)).astype(np.float32) - 8
+)
 
 
 def codes_of(layer: StoredLayer) -> Codes | None:
-    """Recognises plain int8, and compressed-tensors' packed form where the config says that it has 8 bits."""
-    if not layer.has_float_scales:
+    """Recognises plain int8, and packed forms where the marker or the config says how many bits they have."""
+    if not layer.has_float_scales or "weight_s_rel" in layer.beside:
         return None
+    has_row_scales = layer.scales.shape == layer.weight.shape[:1]
+    if layer.weight.dtype == INT8.dtype and layer.marked_format == W4A4_FORMAT and has_row_scales:
+        return Codes(layer.weight, INT8, _SIGNED_NIBBLES, variant=W4A4_FORMAT, is_always_rotated=True)
     if layer.weight.dtype == INT8.dtype:
         return Codes(layer.weight, INT8)
     stated = {(str(group.get("num_bits")), str(group.get("type"))) for group in layer.stated_groups}

@@ -1,6 +1,5 @@
 """A quantized Linear weight, decoded with NumPy alone, so that `verify` shares no code with the kernels."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from hubconv_core.dtypes import BITS, FULL_PRECISION, Bytes, Floats, to_float32
-from hubconv_core.errors import HubconvError
-from hubconv_core.tables.schemes import SCHEMES, Scheme
+from hubconv_core.schemes.marker import Marker
+from hubconv_core.tables.schemes import Scheme
 from hubconv_core.tensor import Computed, Reader, Tensor
 from hubconv_core.tensor_views import Run, covering_rows
-
-# A marker may leave the format out.
-_MARKER_FORMATS = (None, *(scheme.marker for scheme in SCHEMES.values()))
 
 
 @dataclass(frozen=True)
@@ -26,10 +22,15 @@ class StoredLayer:
     weight: Tensor
     scales: Tensor
     overall_scale: Tensor | None
-    # ComfyUI's settings for the layer, as JSON.
-    marker: Tensor | None
+    marker: Marker | None
     # What a compressed-tensors config says about the weights of each of its groups.
     stated_groups: Sequence[Mapping[str, Any]]
+    # All the layer's tensors that a quantizer added, by the last part of their names.
+    beside: Mapping[str, Tensor]
+
+    @property
+    def marked_format(self) -> str | None:
+        return self.marker.format if self.marker else None
 
     @property
     def has_float_scales(self) -> bool:
@@ -53,6 +54,19 @@ class Codes:
     stored: Tensor
     scheme: Scheme
     packing: Packing | None = None
+    # The format that a marker must name, for a relative of the scheme that hubconv only reads.
+    variant: str | None = None
+    # Whether the format is rotated even if its marker does not say `convrot`.
+    is_always_rotated: bool = False
+
+    @property
+    def format(self) -> str | None:
+        return self.variant or self.scheme.marker
+
+    @property
+    def wholes(self) -> list[Tensor]:
+        """Gives the small tensors that `values` needs beside the stored codes."""
+        return []
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -122,29 +136,32 @@ class Scaled(Computed):
 
     codes: Codes
     scales: Scales
-    # ComfyUI's settings for the layer, as JSON.
-    marker: Tensor | None = None
+    marker: Marker | None = None
+    # How many columns are rotated together, if any are.
+    rotation: int = 0
     smoothing: Tensor | None = None
     up_and_down: tuple[Tensor, ...] = ()
     dtype = "F32"
 
     @property
     def wholes(self) -> list[Tensor]:  # type: ignore[override]
-        small = (self.scales.grid, self.scales.overall, self.marker, self.smoothing, *self.up_and_down)
-        return [tensor for tensor in small if tensor]
+        return self._small_inputs(None)
+
+    def _small_inputs(self, marker: Tensor | None) -> list[Tensor]:
+        small = (self.scales.grid, self.scales.overall, marker, self.smoothing, *self.up_and_down)
+        return [*filter(None, small), *self.codes.wholes]
 
     def settings(self) -> Sequence[object]:
         packing = self.codes.packing.label if self.codes.packing else "plain"
-        return "scaled", self.codes.stored, packing, self.scales.block, self.scales.swizzled, self.wholes
+        small = self._small_inputs(self.marker.tensor if self.marker else None)
+        return "scaled", self.codes.stored, packing, self.scales.block, self.scales.swizzled, small
 
     def inputs(self, elements: range) -> Iterator[Run]:
         yield self.codes.stored, self.codes.stored_run(elements)
 
     def read(self, reader: Reader, elements: range) -> Bytes:
         with np.errstate(all="ignore"):
-            values = self._rotated(
-                reader, self.codes.values(reader, elements) * self.scales_of(reader, elements)
-            )
+            values = self._rotated(self.codes.values(reader, elements) * self.scales_of(reader, elements))
             if self.up_and_down:
                 values = values + self._low_rank(reader, elements)
             if self.smoothing:
@@ -161,7 +178,7 @@ class Scaled(Computed):
             ).ravel()
         if self.up_and_down:
             weights = weights - self._low_rank(reader, elements)
-        return self._rotated(reader, weights)
+        return self._rotated(weights)
 
     def scales_of(self, reader: Reader, elements: range) -> Floats:
         return self.scales.values(reader, elements, self.codes.shape[-1])
@@ -171,36 +188,19 @@ class Scaled(Computed):
         rows, _ = covering_rows(elements, self.codes.shape[-1])
         return (up[rows.start : rows.stop] @ down).ravel()
 
-    def _rotated(self, reader: Reader, values: Floats) -> Floats:
-        """Applies the marker's rotation, if it has one. The rotation is its own inverse."""
-        settings = self.marker_settings(reader)
-        if not settings.get("convrot"):
+    def _rotated(self, values: Floats) -> Floats:
+        """Applies the layer's rotation, if it has one. The rotation is its own inverse."""
+        if not self.rotation:
             return values
-        size = settings.get("convrot_groupsize", 256)
-        if size not in (4, 16, 64, 256, 1024) or self.codes.shape[-1] % size:
-            raise self._unreadable("has an invalid convrot_groupsize")
-        return (values.reshape(-1, int(size)) @ _hadamard(int(size))).ravel()
+        return (values.reshape(-1, self.rotation) @ _hadamard(self.rotation)).ravel()
 
-    def marker_settings(self, reader: Reader) -> dict[str, Any]:
-        if not self.marker:
-            return {}
-        try:
-            settings = json.loads(reader.whole(self.marker).tobytes())
-            settings = {**settings.get("params", {}), **settings}
-        except (ValueError, RecursionError, AttributeError, TypeError):
-            raise self._unreadable("has a damaged marker") from None
-        if settings.get("format") not in _MARKER_FORMATS:
-            raise self._unreadable(
-                f"is in the format {str(settings['format'])[:100]}, which hubconv cannot read"
-            )
-        if settings.get("orig_shape", list(self.codes.shape)) != list(self.codes.shape):
-            raise self._unreadable("is padded")
-        return settings
+    def marker_settings(self, reader: Reader) -> Mapping[str, Any]:
+        return self.marker.settings if self.marker else {}
 
-    def _unreadable(self, fault: str) -> HubconvError:
-        return HubconvError(
-            f"Tensor {self.codes.stored.name} {fault}.", "Convert the full-precision original."
-        )
+
+def nibbles(raw: Bytes) -> Bytes:
+    """Gives the two numbers in each byte, the low one first."""
+    return np.stack([raw & 15, raw >> 4], axis=-1).ravel()
 
 
 @cache

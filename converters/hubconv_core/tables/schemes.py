@@ -152,6 +152,18 @@ MXFP8 = Scheme(
     block=32,
     marker="mxfp8",
 )
+W4A8 = Scheme(
+    name="w4a8",
+    summary="4-bit codes that expand to INT8, after a Hadamard rotation, for ComfyUI",
+    scope=Scope.LINEAR_WEIGHTS,
+    dtype="I8",
+    # A value may be as far as its nearest level is. The largest of a row may be above every level.
+    tolerance=Rounding(relative=0.0, smallest=0.01, largest=127.0, most_error=0.3),
+    scaled_in="w4a8",
+    needs_scales=True,
+    block=16,
+    marker="asym_w4a8_int8",
+)
 
 
 def _float(name: str, summary: str, dtype: str, torch_name: str, tolerance: Rounding) -> Scheme:
@@ -209,7 +221,7 @@ Q2_K = _gguf("Q2_K", 256, BlockBounds(2, range(16, 80), 0.7), fallback=Q4_0)
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        *(FP8, FP8_E5M2, FP8_PLAIN, INT8, INT8_CONVROT, NVFP4, MXFP8, BF16, FP16, FP32),
+        *(FP8, FP8_E5M2, FP8_PLAIN, INT8, INT8_CONVROT, NVFP4, MXFP8, W4A8, BF16, FP16, FP32),
         *(Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K, Q4_1, Q4_0, Q3_K, Q2_K),
     )
 }

@@ -12,6 +12,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.lora.adapter import Adapter
 from hubconv_core.transforms.merge import merged_onto
+from hubconv_core.transforms.other_components import with_access_to_all
 from hubconv_core.transforms.tidying import (
     AskLibrary,
     tidied,
@@ -128,7 +129,7 @@ class Chain:
         # Most jobs have no adapter, and need not pay for importing all that bakes one.
         from hubconv_core.transforms.lora.peft_model import baked_into
 
-        return baked_into(model, self.adapters)
+        return with_access_to_all(model, lambda opened: baked_into(opened, self.adapters))
 
     def _with_other_licences(self, model: Model) -> Model:
         side_files = dict(model.side_files)

@@ -1,59 +1,54 @@
 """Recognises quantized layers, so that they are read as the values that their loader computes with."""
 
-import json
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from importlib import import_module
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from hubconv_core.blob import MemoryBlob
-from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks
+import numpy as np
+
+from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks, to_float32
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
-from hubconv_core.schemes.scaled import Codes, Scaled, Scales, StoredLayer
-from hubconv_core.source.model import Part, quantization_settings, without_quantization_settings
+from hubconv_core.phrases import Phrase
+from hubconv_core.schemes.marker import MAX_MARKER_BYTES, Marker, UnreadableLayer
+from hubconv_core.source.model import (
+    Part,
+    quantization_settings,
+    refuse_quantized,
+    without_quantization_settings,
+)
 from hubconv_core.source.tree import join
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.schemes import SCHEMES
-from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Tensor
+from hubconv_core.tensor import Checkpoint, Tensor
 from hubconv_core.tensor_views import stored_as
+from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.experts import with_transposed_stacks
+from hubconv_core.transforms.markers import MARKER, contents_of, with_marker_tensors
+from hubconv_core.transforms.markers import QUANTIZATION_METADATA as QUANTIZATION_METADATA
+from hubconv_core.transforms.scaled_layers import QUANTIZER_SUFFIXES as QUANTIZER_SUFFIXES
+from hubconv_core.transforms.scaled_layers import scaled_weight, tensors_beside
+from hubconv_core.transforms.unscaled_fp8 import FP8_TYPES, OLDER_MARKER, possible_scales
 
-_FP8 = ("F8_E4M3", "F8_E5M2")
-# ComfyUI and compressed-tensors; ComfyUI's older form; block-wise. All three multiply.
-_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")
-_OVERALL_SCALES = ("weight_scale_2", "weight_global_scale")
-_LOW_RANK = ("svdquant_lora_b", "svdquant_lora_a")
-# They say how to run a quantized layer, and mean nothing once it is not.
-_RUNTIME = (
-    "comfy_quant",
-    "input_scale",
-    "scale_input",
-    "activation_scale",
-    "output_scale",
-    "input_global_scale",
-    "weight_shape",
-)
-_MODEL_WIDE = ("scaled_fp8", "k_scale", "v_scale", "q_scale", "_amax")
-# With these, codes times scales are not the weights.
-_NOT_UNDERSTOOD = ("weight_zero_point", "weight_g_idx", "weight_offset")
-QUANTIZER_SUFFIXES = (*_SCALES, *_OVERALL_SCALES, *_LOW_RANK, *_RUNTIME, *_NOT_UNDERSTOOD, "pre_quant_scale")
 MODEL_OPTIMIZER_METHOD = "modelopt"
-QUANTIZATION_METADATA = "_quantization_metadata"
-_MAX_MARKER_BYTES = 10_000
+# They say how to quantize attention while it runs.
+_MODEL_WIDE = ("k_scale", "v_scale", "q_scale", "_amax")
+_OLDER_SCALES = ("scale_weight", "scale_input")
 
 
-# Each scheme's test of whether a layer is stored in it.
-_RECOGNISERS: list[Callable[[StoredLayer], Codes | None]] = [
-    import_module(f"hubconv_core.schemes.{module}").codes_of
-    for module in dict.fromkeys(scheme.scaled_in for scheme in SCHEMES.values())
-    if module
-]
+@dataclass(frozen=True)
+class Decoding:
+    checkpoint: Checkpoint
+    has_decoded: bool
+    # Why each of the layers that stay as they are stored cannot be read, where there is a reason to give.
+    faults: Mapping[str, HubconvError]
 
 
 def dequantized(part: Part) -> Part:
-    """Gives the part with its quantized tensors read as floats. A second call changes nothing."""
+    """Gives the part with its quantized tensors read as floats. A second call changes nothing.
+
+    An all-in-one file's other components stay as they are stored. So does a layer that cannot be read, since
+    it may be excluded. `refuse_unread` gives the reason.
+    """
     if part.was_quantized:
         return part
     if part.weights.container is Container.GGUF:
@@ -63,28 +58,100 @@ def dequantized(part: Part) -> Part:
         }
         checkpoint = Checkpoint({**tensors, **widened}, part.checkpoint.metadata)
         return replace(part, checkpoint=checkpoint, was_quantized=bool(widened))
-    decoded = dequantize(part.checkpoint, _with_quantizer_settings(part))
-    if decoded is None:
-        return _with_unscaled_fp8_widened(part)
-    config = without_quantization_settings(part.config)
-    result = replace(part, checkpoint=decoded, config=config, was_quantized=True)
+    part = _with_marker_tensors(part)
+    result = with_layers_decoded(part, part.checkpoint.tensors.keys() - other_component_names(part))
+    if result is part:
+        return part
+    result = replace(result, config=without_quantization_settings(part.config), was_quantized=True)
     # transformers reads such experts one by one only in a quantized model.
-    if result.has_transposed_experts:
-        result = result.with_tensors(with_transposed_stacks(decoded.tensors, result.expert_names))
+    if quantization_settings(part.config) and result.has_transposed_experts:
+        result = result.with_tensors(with_transposed_stacks(result.checkpoint.tensors, result.expert_names))
     return _without_added_biases(result, part)
 
 
-def _with_unscaled_fp8_widened(part: Part) -> Part:
-    """Reads fp8 weights as transformers does when no scales come with them."""
+def with_layers_decoded(part: Part, names: Collection[str]) -> Part:
+    """Reads those of the named tensors as floats that can be. It gives the same part if none is."""
+    if all(part.checkpoint.tensors[name].dtype in FULL_PRECISION for name in names):
+        return part
+    config = _with_quantizer_settings(part)
+    decoding = dequantize(part.checkpoint, config, names)
+    result = replace(part, checkpoint=decoding.checkpoint) if decoding.has_decoded else part
+    if quantization_settings(config):
+        return result
+    return _with_unscaled_fp8_widened(result, part, set(names))
+
+
+def refuse_unread(part: Part, ignored: Collection[str] = ()) -> None:
+    """Refuses a part that is still quantized after `dequantized`, in any tensor that is not `ignored`."""
+    if ignored:
+        tensors = part.checkpoint.tensors
+        part = part.with_tensors({name: each for name, each in tensors.items() if name not in ignored})
     tensors = part.checkpoint.tensors
-    narrow = [tensor for tensor in tensors.values() if tensor.dtype in _FP8]
-    if not narrow or not part.placement or quantization_settings(part.config):
+    config = _with_quantizer_settings(replace(part, config=part.weights.config))
+    for fault in dequantize(part.checkpoint, config, tensors).faults.values():
+        raise fault
+    if not quantization_settings(config):
+        for name, scale in possible_scales(part, tensors).items():
+            if scale and scale.rpartition(".")[2] not in QUANTIZER_SUFFIXES:
+                raise HubconvError(
+                    f"{part.weights.label} is already quantized ({name} is {tensors[name].dtype}), and "
+                    f"{scale} could hold its scale, in a form that hubconv cannot read.",
+                    Phrase("Convert the full-precision original, or --exclude that if it is no scale."),
+                )
+    refuse_quantized(part)
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FULL_PRECISION and tensors_beside(name, tensors):
+            raise UnreadableLayer(tensor, "is already quantized, in a form that hubconv cannot read")
+
+
+def _with_marker_tensors(part: Part) -> Part:
+    # Model-Optimizer can list its layers in the header too, and stores them in its own way all the same.
+    if is_model_optimizers(part.config):
         return part
-    # A tensor that the model has no place for could be a scale under a name that is not known.
-    if part.placement.unplaced or part.has_own_code:
+    checkpoint = with_marker_tensors(part.checkpoint)
+    return part if checkpoint is part.checkpoint else replace(part, checkpoint=checkpoint)
+
+
+def _with_unscaled_fp8_widened(part: Part, original: Part, names: set[str]) -> Part:
+    """Reads fp8 as loaders do when no scales come with it. `original` still has all its tensors."""
+    tensors = part.checkpoint.tensors
+    dtype = _stated_dtype(part.config)
+    scales = possible_scales(original, original.checkpoint.tensors.keys() & _same_side(original, names))
+    unscaled = [name for name, scale in scales.items() if not scale and name in names and name in tensors]
+    widened = {name: stored_as(tensors[name], dtype) for name in unscaled if tensors[name].dtype in FP8_TYPES}
+    spent = {each.name for name in widened for each in tensors_beside(name, tensors).values()}
+    spent |= _spent_older_markers(tensors, original.checkpoint.tensors, names)
+    if not widened and not spent:
         return part
-    widened = {tensor.name: stored_as(tensor, _stated_dtype(part.config)) for tensor in narrow}
-    return replace(part.with_tensors({**tensors, **widened}), was_quantized=True)
+    return part.with_tensors(
+        {name: each for name, each in {**tensors, **widened}.items() if name not in spent}
+    )
+
+
+def _same_side(part: Part, names: set[str]) -> Collection[str]:
+    """Gives the tensors that could be scales of these: the denoiser's, the other components', or all."""
+    others = other_component_names(part)
+    if names <= others:
+        return others
+    return part.checkpoint.tensors.keys() - others if names.isdisjoint(others) else part.checkpoint.tensors
+
+
+def _spent_older_markers(
+    left: Mapping[str, Tensor], original: Mapping[str, Tensor], names: set[str]
+) -> set[str]:
+    """Names each `scaled_fp8` tensor that no longer has a scaled layer under it."""
+    markers = sorted((name for name in left if name.endswith(OLDER_MARKER)), key=len, reverse=True)
+
+    def in_use(tensors: Mapping[str, Tensor]) -> set[str | None]:
+        return {
+            next((marker for marker in markers if name.startswith(marker.removesuffix(OLDER_MARKER))), None)
+            for name in tensors
+            if name.endswith("scale_weight")
+        }
+
+    if not markers:
+        return set()
+    return (set(markers) & (names | in_use(original))) - in_use(left)
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> str:
@@ -93,13 +160,17 @@ def _stated_dtype(config: Mapping[str, Any]) -> str:
 
 
 def _with_quantizer_settings(part: Part) -> Mapping[str, Any]:
-    """Gives the config, with the settings that the first GPTQ and AWQ models have in a file of their own."""
-    files = part.weights.tree.files
-    paths = [join(part.weights.folder, name) for name in ("quantize_config.json", "quant_config.json")]
-    blob = next((files[path] for path in paths if path in files), None)
-    if quantization_settings(part.config) or not blob:
+    """Gives the config, with the settings that early quantizers put in a file of their own."""
+    if quantization_settings(part.config):
         return part.config
-    return {**part.config, "quantization_config": json_file.read_object(blob)}
+    files = part.weights.tree.files
+    for name in ("quantize_config.json", "quant_config.json"):
+        if blob := files.get(join(part.weights.folder, name)):
+            return {**part.config, "quantization_config": json_file.read_object(blob)}
+    has_markers = QUANTIZATION_METADATA in part.weights.checkpoint.metadata
+    if join(part.weights.folder, "hf_quant_config.json") in files and not has_markers:
+        return {**part.config, "quantization_config": {"quant_method": MODEL_OPTIMIZER_METHOD}}
+    return part.config
 
 
 def _without_added_biases(part: Part, quantized: Part) -> Part:
@@ -114,40 +185,32 @@ def _without_added_biases(part: Part, quantized: Part) -> Part:
     )
 
 
-def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint | None:
-    """Applies each layer's scales, or returns None if no layer has any. Forms that are not known stay."""
-    if all(tensor.dtype in FULL_PRECISION for tensor in checkpoint.tensors.values()):
-        return None
+def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], names: Collection[str]) -> Decoding:
+    """Applies the scales of the named weights. Unscaled fp8, and forms that are not known, stay."""
+    settings = quantization_settings(config)
+    is_plain = all(checkpoint.tensors[name].dtype in FULL_PRECISION for name in names)
+    # With a transform_config the weights were rotated first, so codes times scales are not the weights.
+    if is_plain or settings.get("transform_config"):
+        return Decoding(checkpoint, has_decoded=False, faults={})
     # Most sources are not quantized, and need not pay for importing these decoders.
     from hubconv_core.schemes.imported import decoded_layers
 
-    settings = quantization_settings(config)
-    if settings.get("transform_config"):
-        # The weights were rotated first, so codes times scales are not the weights.
-        return None
+    chosen = set(names)
     dtype = _stated_dtype(config)
-    markers = {} if is_model_optimizers(config) else _markers_in_header(checkpoint.metadata)
-    tensors = dict(checkpoint.tensors)
-    for name, stored in checkpoint.tensors.items():
-        layer, dot, kind = name.rpartition(".")
-        if stored.dtype in FULL_PRECISION or kind not in ("weight", "weight_packed"):
-            continue
-        names = {suffix: layer + dot + suffix for suffix in QUANTIZER_SUFFIXES}
-        beside = {suffix: tensors[name] for suffix, name in names.items() if name in tensors}
-        marker = markers.get(layer) or beside.get("comfy_quant")
-        if scaled := _scaled(stored, beside, marker, settings):
-            for used in (stored, *beside.values()):
-                del tensors[used.name]
-            weight = f"{layer}{dot}weight"
-            tensors[weight] = Tensor(weight, dtype, scaled.codes.shape, stored.extent, scaled)
-    for decoded in list(decoded_layers(tensors, settings, dtype)):
+    marked = with_marker_tensors(checkpoint)
+    tensors = dict((checkpoint if is_model_optimizers(config) else marked).tensors)
+    before = set(tensors)
+    faults = _apply_scales(tensors, chosen, settings, dtype)
+    named = {name: each for name, each in tensors.items() if name in chosen}
+    for decoded in list(decoded_layers(named, settings, dtype)):
         for used in decoded.replaces:
             del tensors[used.name]
         tensors[decoded.weight.name] = decoded.weight
-    if tensors.keys() == checkpoint.tensors.keys():
-        return None
-    metadata = {key: value for key, value in checkpoint.metadata.items() if key != QUANTIZATION_METADATA}
-    return Checkpoint(_without_leftovers(tensors, dtype), metadata)
+    if tensors.keys() == before:
+        return Decoding(checkpoint, has_decoded=False, faults=faults)
+    leftovers = {name for name in chosen if name.rpartition(".")[2] in _MODEL_WIDE}
+    kept = {name: each for name, each in tensors.items() if name not in leftovers}
+    return Decoding(Checkpoint(kept, marked.metadata), has_decoded=True, faults=faults)
 
 
 def is_model_optimizers(config: Mapping[str, Any]) -> bool:
@@ -156,112 +219,62 @@ def is_model_optimizers(config: Mapping[str, Any]) -> bool:
     return isinstance(settings, dict) and settings.get("quant_method") == MODEL_OPTIMIZER_METHOD
 
 
-def _without_leftovers(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
-    # ComfyUI's older form leaves some fp8 tensors without a scale, and reads those as they are.
-    unscaled = tuple(name.removesuffix("scaled_fp8") for name in tensors if name.endswith("scaled_fp8"))
-    return {
-        name: stored_as(tensor, dtype) if tensor.dtype in _FP8 and name.startswith(unscaled) else tensor
-        for name, tensor in tensors.items()
-        if name.rpartition(".")[2] not in _MODEL_WIDE
+def _apply_scales(
+    tensors: dict[str, Tensor], chosen: set[str], settings: Mapping[str, Any], dtype: str
+) -> dict[str, HubconvError]:
+    """Replaces each chosen layer that has scales by its weight, and gives the faults of the others."""
+    modules = {name.rpartition(".")[0] for name in tensors if name.endswith(QUANTIZER_SUFFIXES)}
+    layers = {
+        weight: beside
+        for name, weight in tensors.items()
+        if name in chosen and name.rpartition(".")[0] in modules and (beside := tensors_beside(name, tensors))
     }
+    texts = contents_of(each for weight, beside in layers.items() for each in _to_read(weight, beside))
+    faults: dict[str, HubconvError] = {}
+    for weight, beside in layers.items():
+        try:
+            decoded = _decoded(weight, beside, texts, settings, dtype)
+        except HubconvError as fault:
+            faults[weight.name] = fault
+            continue
+        if decoded:
+            for used in (weight, *beside.values()):
+                del tensors[used.name]
+            tensors[decoded.name] = decoded
+    return faults
 
 
-def _markers_in_header(metadata: Mapping[str, str]) -> dict[str, Tensor]:
-    """Gives the layer markers in the file's metadata, which ComfyUI reads in place of marker tensors."""
-    text = metadata.get(QUANTIZATION_METADATA, "{}").encode()
-    layers = json_file.read_object(MemoryBlob(QUANTIZATION_METADATA, memoryview(text))).get("layers")
-    return {
-        layer: Tensor.of_file(MemoryBlob(QUANTIZATION_METADATA, memoryview(json.dumps(marker).encode())))
-        for layer, marker in (layers.items() if isinstance(layers, dict) else ())
-    }
+def _to_read(weight: Tensor, beside: Mapping[str, Tensor]) -> list[Tensor]:
+    """Lists the few bytes of a layer that planning cannot do without."""
+    suffixes = (MARKER, "scale_weight") if weight.dtype in FULL_PRECISION else (MARKER,)
+    return [beside[each] for each in suffixes if each in beside and beside[each].size <= MAX_MARKER_BYTES]
 
 
-def _scaled(
-    stored: Tensor, beside: Mapping[str, Tensor], marker: Tensor | None, settings: Mapping[str, Any]
-) -> Scaled | None:
-    """Gives the layer's weight as computed from its codes and scales, or None if its form is not known."""
-    grid = next((beside[suffix] for suffix in _SCALES if suffix in beside), None)
-    overall = next((beside[suffix] for suffix in _OVERALL_SCALES if suffix in beside), None)
-    if not grid or not stored.shape or beside.keys() & set(_NOT_UNDERSTOOD):
+def _decoded(
+    weight: Tensor,
+    beside: Mapping[str, Tensor],
+    texts: Mapping[Tensor, bytes],
+    settings: Mapping[str, Any],
+    dtype: str,
+) -> Tensor | None:
+    stored_marker = beside.get(MARKER)
+    marker = Marker.parsed(weight, stored_marker, texts.get(stored_marker, b"")) if stored_marker else None
+    if weight.dtype in FULL_PRECISION and not marker:
+        return _without_idle_scale(weight, beside, texts)
+    scaled = scaled_weight(weight, beside, marker, settings)
+    if scaled is None:
         return None
-    if marker and marker.size > _MAX_MARKER_BYTES:
+    return Tensor(weight.name.removesuffix("_packed"), dtype, scaled.codes.shape, weight.extent, scaled)
+
+
+def _without_idle_scale(
+    weight: Tensor, beside: Mapping[str, Tensor], texts: Mapping[Tensor, bytes]
+) -> Tensor | None:
+    """Accepts the scale of 1 that some files in ComfyUI's older form give to the layers that they keep."""
+    scale = beside.get("scale_weight")
+    if not scale or not beside.keys() <= set(_OLDER_SCALES):
         return None
-    if overall and (overall.count != 1 or overall.dtype not in FULL_PRECISION):
-        return None
-    layer = StoredLayer(stored, grid, overall, marker, _stated_groups(settings))
-    codes = next((found for recognise in _RECOGNISERS if (found := recognise(layer))), None)
-    if codes is None:
-        return None
-    smoothing = beside.get("pre_quant_scale")
-    factors = tuple(beside[name] for name in _LOW_RANK if name in beside)
-    is_matrix = len(codes.shape) == 2 and codes.shape[1] <= MAX_ROW_ELEMENTS
-    needs_rows = codes.packing or smoothing or factors or grid.dtype not in FULL_PRECISION
-    if (needs_rows and not is_matrix) or not _corrections_fit(codes.shape, smoothing, factors):
-        return None
-    if marker and not layer.has_float_scales:
-        scales = _swizzled(codes, grid)
-    else:
-        scales = Scales(grid, _block(codes, grid, settings))
-    return Scaled(codes, replace(scales, overall=overall), marker, smoothing, factors)
-
-
-def _corrections_fit(shape: tuple[int, ...], smoothing: Tensor | None, factors: Sequence[Tensor]) -> bool:
-    if smoothing and smoothing.count != shape[-1]:
-        return False
-    if not factors:
-        return True
-    rank = factors[0].shape[1:]
-    return [factor.shape for factor in factors] == [(shape[0], *rank), (*rank, shape[-1])]
-
-
-def _swizzled(codes: Codes, grid: Tensor) -> Scales:
-    rows, columns = codes.shape
-    width = codes.scheme.block
-    tiles = math.ceil(rows / 128) * math.ceil(columns / width / 4)
-    if columns % width or grid.count != tiles * 512:
-        raise _misfit(codes, grid)
-    return Scales(grid, (1, width), swizzled=True)
-
-
-def _block(codes: Codes, scale: Tensor, settings: Mapping[str, Any]) -> tuple[int, int]:
-    """Gives the numbers of rows and of columns that share one scale."""
-    if scale.count == 1:
-        return 1, 1
-    if len(codes.shape) == 2 and len(scale.shape) in (1, 2) and scale.count and codes.stored.count:
-        rows, columns = codes.shape
-        grid = (*scale.shape, 1)[:2]
-        # A stated size comes first: edge blocks are partial, so the shapes alone can fit several.
-        for block in [*_stated_blocks(settings), (1, columns), (128, 128)]:
-            if (math.ceil(rows / block[0]), math.ceil(columns / block[1])) == grid:
-                return block
-        if rows % grid[0] == columns % grid[1] == 0:
-            return rows // grid[0], columns // grid[1]
-    raise _misfit(codes, scale)
-
-
-def _misfit(codes: Codes, scale: Tensor) -> HubconvError:
-    return HubconvError(
-        f"{scale.name} {list(scale.shape)} does not fit {codes.stored.name} {list(codes.shape)}.",
-        "Convert the full-precision original.",
-    )
-
-
-def _stated_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    groups = settings.get("config_groups")
-    if not isinstance(groups, dict):
-        return []
-    found = [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-    return [weights for weights in found if isinstance(weights, dict)]
-
-
-def _stated_blocks(settings: Mapping[str, Any]) -> Iterator[tuple[int, int]]:
-    for size in [
-        settings.get("weight_block_size"),
-        *(weights.get("block_structure") for weights in _stated_groups(settings)),
-    ]:
-        if (
-            isinstance(size, list)
-            and len(size) == 2
-            and all(type(side) is int and 0 < side <= 65536 for side in size)
-        ):
-            yield size[0], size[1]
+    is_readable = scale in texts and scale.dtype in FULL_PRECISION
+    if not is_readable or (to_float32(np.frombuffer(texts[scale], np.uint8), scale.dtype) != 1).any():
+        raise UnreadableLayer(weight, f"is {weight.dtype}, and yet has the scale of a quantized weight")
+    return weight

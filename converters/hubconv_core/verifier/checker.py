@@ -13,7 +13,6 @@ from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.workers import Task, check_cancel, default_threads, run_tasks
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.headers import read_header
-from hubconv_core.globs import Globs
 from hubconv_core.loaders.stored import StoredPart
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.records import FileRecord, OutputRecord
@@ -24,8 +23,9 @@ from hubconv_core.source.weight_sets import set_name
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
+from hubconv_core.transforms.exclusion import excluded_names
 from hubconv_core.transforms.experts import split_experts
-from hubconv_core.verifier import configs
+from hubconv_core.verifier import configs, quantized_sources
 from hubconv_core.verifier.tolerances import SELF_CONTAINED, Distance, distance
 
 # The receipt rounds its errors, and the kernels sum in float32.
@@ -73,6 +73,7 @@ class Verifier:
 
         With no source, quantized values can only be checked to be finite.
         """
+        target = TARGETS[output.target]
         by_part: dict[str, list[FileRecord]] = defaultdict(list)
         for file in output.weight_files:
             by_part[str(file.part)].append(file)
@@ -80,16 +81,14 @@ class Verifier:
         for label, files in by_part.items():
             part = _source_part(source, label, len(by_part)) if source else None
             try:
-                has_own_scales = not (part and part.sign_of_quantization)
-                stored = StoredPart(
-                    self._tree,
-                    output,
-                    files,
-                    self._read(files, TARGETS[output.target].container),
-                    has_own_scales,
-                )
+                checkpoint = self._read(files, target.container)
+                if part:
+                    part = quantized_sources.as_converted(part, checkpoint)
+                copied = quantized_sources.copied_names(checkpoint, part, target)
+                stored = StoredPart(self._tree, output, files, checkpoint, copied)
                 decoded = stored.decoded
                 is_primary = part.primary if part else len(by_part) == 1
+                self._report_unread(stored, must_be_read=is_primary and target.quantizes)
                 if is_primary:
                     self.problems += _own_problems(stored, part if knows_family else None)
                 if source and part:
@@ -105,6 +104,14 @@ class Verifier:
             self.problems += configs.copy_problems(output, source)
             self.not_compared += _not_compared(output, source)
         self._check_pairs(pairs, output)
+
+    def _report_unread(self, stored: StoredPart, *, must_be_read: bool) -> None:
+        """Reports the quantized layers that cannot be decoded, so that none passes for checked."""
+        faults = stored.decoding.faults
+        if must_be_read:
+            self.problems += [fault.cause.worded(as_flag) for fault in faults.values()]
+        elif faults:
+            self.not_compared.append(f"These quantized tensors could not be decoded: {some_of(faults)}.")
 
     def _check_pairs(self, pairs: list[tuple[Tensor, Tensor | None]], output: OutputRecord) -> None:
         pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
@@ -177,13 +184,13 @@ class Verifier:
     def _pair(
         self, stored: Mapping[str, Tensor], part: Part, output: OutputRecord
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        excluded = Globs(output.options.exclude)
+        excluded = excluded_names(part, output.options.exclude)
         expert_names = output.hints.expert_names
         expected: dict[str, Tensor] = {}
         for name, tensor in part.checkpoint.tensors.items():
             if name in stored:
                 expected[name] = tensor
-            elif not excluded.match(name, part.match.prefix):
+            elif name not in excluded:
                 is_transposed = part.has_transposed_experts
                 experts = (
                     split_experts(tensor, expert_names, is_transposed=is_transposed) if expert_names else []

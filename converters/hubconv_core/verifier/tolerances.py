@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hubconv_core.dtypes import Bytes, Floats, gguf_block, to_float32
 from hubconv_core.schemes.scaled import Scaled
+from hubconv_core.schemes.w4a8 import GroupedCodes
 from hubconv_core.tables.schemes import SCHEMES, BlockBounds, Rounding
 from hubconv_core.tensor import Reader, Tensor
 
@@ -46,6 +47,9 @@ SELF_CONTAINED = {scheme.dtype: scheme for scheme in SCHEMES.values() if not sch
 _MOST_HEADROOM = 2.1
 # The kernels' float32 sums cannot measure a signal below this.
 _NEGLIGIBLE = 1e-25
+# W4A8's search keeps a scale only if its squared errors add up to less than those of the usual one. Each of
+# those is within an eighth of the group's peak, and there are sixteen.
+_MOST_GROUP_ERROR = 0.5
 # An importance matrix gives up some columns for those that matter, but never most of a tensor.
 _MOST_WEIGHTED_ERROR = 0.75
 
@@ -87,14 +91,26 @@ def _with_scales(scaled: Scaled, expected: Floats, elements: range, output: Read
     sizes = np.abs(exact)
     # Scaled values are not clamped, so a scale that is too small shows.
     in_range = bool((sizes <= rounding.largest * rounding.most_clamped).all())
-    is_rounding = (
-        in_range
-        and bool(_is_close(codes, exact, rounding).all())
-        and _scales_are_used(scaled, rounding, sizes, scales, output)
-    )
+    if isinstance(scaled.codes, GroupedCodes):
+        is_nearest = _has_nearest_levels(scaled.codes.levels(output, elements), codes, exact, rounding)
+    else:
+        is_nearest = bool(_is_close(codes, exact, rounding).all())
+    is_rounding = in_range and is_nearest and _scales_are_used(scaled, rounding, sizes, scales, output)
     signal = _sum_of_squares(wanted)
     allowed = (rounding.most_error or 1) ** 2 * signal + _NEGLIGIBLE
     return Distance(is_rounding, _sum_of_squares(codes * scales - wanted), signal, allowed)
+
+
+def _has_nearest_levels(levels: Floats, found: Floats, exact: Floats, rounding: Rounding) -> bool:
+    """Tells whether each value has the nearest of its group's levels, and whether those suit the group."""
+    groups = exact.reshape(len(levels), -1).T.copy()
+    errors = np.abs(found.reshape(len(levels), -1).T - groups)
+    least = np.full_like(groups, np.inf)
+    for level in levels.T.copy():
+        np.minimum(least, np.abs(groups - level), out=least)
+    # Rounding the levels to int8 adds up to half a step to each of the sixteen errors.
+    most = np.abs(groups).max(axis=0) * _MOST_GROUP_ERROR + 2
+    return bool((errors <= np.minimum(least + rounding.smallest, most)).all())
 
 
 def _scales_are_used(

@@ -15,6 +15,8 @@ from hubconv_core.tensor import Tensor
 from hubconv_core.writers.base import Candidate, NewWriter
 from hubconv_core.writers.safetensors import SafetensorsWriter
 
+ALREADY_QUANTIZED = "already quantized"
+
 
 class CopyWriter(SafetensorsWriter):
     """Stores the tensors that the transforms give, each in its own type."""
@@ -44,8 +46,8 @@ class CastWriter(SafetensorsWriter):
         return list(self.order.model.parts)
 
     def candidates(self, part: Part) -> Iterable[Candidate]:
-        if part.sign_of_quantization:
-            return [Candidate(tensor, "already quantized") for tensor in self.order.tensors(part)]
+        if _stays_quantized(part):
+            return [Candidate(tensor, ALREADY_QUANTIZED) for tensor in self.order.tensors(part)]
         scheme = self.order.scheme
         never_narrowed = Globs(part.family.never_cast)
 
@@ -81,10 +83,15 @@ class CastWriter(SafetensorsWriter):
         return Cast(self.order.scheme.dtype)
 
     def _has_dtype_in_config(self, part: Part) -> bool:
-        return part.is_transformers and not part.sign_of_quantization
+        return part.is_transformers and not _stays_quantized(part)
 
     def _would_overflow(self, part: Part) -> bool:
         return self.order.scheme is FP16 and part.family.overflows_in_fp16
+
+
+def _stays_quantized(part: Part) -> bool:
+    """Tells whether it is a quantized part beside the model. The model itself was dequantized or refused."""
+    return not part.primary and part.sign_of_quantization is not None
 
 
 def with_dtype(config: Mapping[str, Any], scheme: Scheme) -> dict[str, Any]:

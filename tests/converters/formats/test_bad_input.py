@@ -114,7 +114,8 @@ def test_bad_files_beside_the_weights(name, content, message):
 
 @pytest.mark.parametrize("target", ["fp8", "fp8-plain", "bf16"])
 def test_a_source_that_is_already_quantized(target):
-    hubconv.convert(save("ltx.safetensors", ltx2()), "fp8-plain", output="small.safetensors")
+    unknown = {name: tensor.to(torch.float8_e4m3fnuz) for name, tensor in ltx2().items()}
+    save("small.safetensors", unknown)
     refused("already quantized .*full-precision original", "small.safetensors", target)
 
 

@@ -1,4 +1,4 @@
-"""How ComfyUI stores each scheme, as comfy/ops.py and comfy/quant_ops.py of v0.29.0 read it."""
+"""How ComfyUI stores each scheme, as comfy/ops.py and comfy/quant_ops.py of v0.31 read it."""
 
 import json
 from functools import cache
@@ -14,8 +14,9 @@ from hubconv_core.schemes.int8 import ROTATION_GROUP, Int8
 from hubconv_core.schemes.microscaled import Dialect
 from hubconv_core.schemes.mxfp8 import MXFP8_DESCRIPTION, Mxfp8
 from hubconv_core.schemes.nvfp4 import Nvfp4, describe_nvfp4
+from hubconv_core.schemes.w4a8 import W4A8Encoder
 from hubconv_core.source.model import Part
-from hubconv_core.tables.schemes import FP8, FP8_E5M2, INT8, INT8_CONVROT, MXFP8, NVFP4
+from hubconv_core.tables.schemes import FP8, FP8_E5M2, INT8, INT8_CONVROT, MXFP8, NVFP4, W4A8
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import constant
 from hubconv_core.writers.base import NewWriter
@@ -38,9 +39,13 @@ class _MarkedWriter(LinearWriter):
     def item_for(self, part: Part, tensor: Tensor) -> Item:
         item = super().item_for(part, tensor)
         is_packed = item.specs[0].shape != tensor.shape
-        if is_packed and _globs(part.family.measured_by_comfyui).match(tensor.name, part.match.prefix):
+        if is_packed and _is_measured(part, tensor):
             return Item(tensor, kept="ComfyUI detects the model by its width")
         return item
+
+
+def _is_measured(part: Part, weight: Tensor) -> bool:
+    return _globs(part.family.measured_by_comfyui).match(weight.name, part.match.prefix)
 
 
 # These two are asked once for each tensor, and there are only a few different answers.
@@ -75,7 +80,7 @@ class _Int8(_MarkedWriter):
         )
 
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
-        return self.marked(Int8())
+        return _with_marker(Int8(), json.dumps({"format": INT8.marker}))
 
 
 class _RotatedInt8(_Int8):
@@ -86,7 +91,22 @@ class _RotatedInt8(_Int8):
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
         if weight.shape[1] % ROTATION_GROUP:
             return super().encoder_for(part, weight)
-        return self.marked(Int8(rotates=True), convrot=True, convrot_groupsize=ROTATION_GROUP)
+        settings = {"format": INT8.marker, "convrot": True, "convrot_groupsize": ROTATION_GROUP}
+        return _with_marker(Int8(rotates=True), json.dumps(settings))
+
+
+class _W4A8(_RotatedInt8):
+    """Falls back to int8, which runs on the same GPUs, for a layer that cannot be rotated or packed."""
+
+    weights_description = (
+        f"4 bits, with a scale for each {W4A8.block}, after a Hadamard rotation, or in int8 where they do "
+        "not fit"
+    )
+
+    def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
+        if weight.shape[1] % ROTATION_GROUP or _is_measured(part, weight):
+            return super().encoder_for(part, weight)
+        return self.marked(W4A8Encoder(), group_size=W4A8.block, convrot_groupsize=ROTATION_GROUP)
 
 
 class _Nvfp4(_MarkedWriter):
@@ -116,4 +136,5 @@ QUANTIZED_WRITERS: dict[str, NewWriter] = {
     INT8_CONVROT.name: _RotatedInt8,
     NVFP4.name: _Nvfp4,
     MXFP8.name: _Mxfp8,
+    W4A8.name: _W4A8,
 }

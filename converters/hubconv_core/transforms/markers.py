@@ -1,0 +1,78 @@
+"""Finds ComfyUI's markers, which a file holds as tensors or in its header.
+
+The rules are those of `convert_old_quants` in comfy/utils.py and of its callers in comfy/sd.py, v0.29.0.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from hubconv_core.blob import Extent, MemoryBlob, read_directly
+from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.formats import json_file
+from hubconv_core.tensor import Checkpoint, Reader, Tensor
+
+QUANTIZATION_METADATA = "_quantization_metadata"
+MARKER = "comfy_quant"
+# ComfyUI applies the header once to the names as they are, and again after taking one of these off.
+_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
+_SCALES = ("weight_scale", "scale_weight", "weight_s_rel")
+
+
+def with_marker_tensors(checkpoint: Checkpoint) -> Checkpoint:
+    """Moves the markers in the header into tensors, which stay with their layers under any new prefix."""
+    if QUANTIZATION_METADATA not in checkpoint.metadata:
+        return checkpoint
+    metadata = dict(checkpoint.metadata)
+    text = metadata.pop(QUANTIZATION_METADATA).encode()
+    listed = json_file.read_object(MemoryBlob(QUANTIZATION_METADATA, memoryview(text))).get("layers")
+    tensors = dict(checkpoint.tensors)
+    for name, weight in checkpoint.tensors.items():
+        layer, _, kind = name.rpartition(".")
+        if kind != "weight" or not isinstance(listed, dict):
+            continue
+        has_scales = any(f"{layer}.{suffix}" in tensors for suffix in _SCALES)
+        if weight.dtype in FULL_PRECISION and not has_scales:
+            # A tool that widens a file often leaves its header as it was.
+            continue
+        marker = f"{layer}.{MARKER}"
+        if key := _key_for(layer, listed, has_marker_tensor=marker in tensors):
+            content = memoryview(json.dumps(listed[key]).encode())
+            tensors[marker] = Tensor.of_file(MemoryBlob(QUANTIZATION_METADATA, content), marker)
+    return replace(checkpoint, tensors=tensors, metadata=metadata)
+
+
+def _key_for(layer: str, listed: Mapping[str, object], *, has_marker_tensor: bool) -> str | None:
+    """Finds the header's entry for a layer. One that ComfyUI finds wins over a marker tensor."""
+    prefix = next((each for each in _PREFIXES if layer.startswith(each)), "")
+    bare = layer.removeprefix(prefix)
+    keys = [bare, layer]
+    if not has_marker_tensor:
+        # The tensors may have been given another prefix, or none, after the header was written.
+        keys += [each + bare for each in _PREFIXES]
+    return next((key for key in keys if key in listed), None)
+
+
+def contents_of(tensors: Iterable[Tensor]) -> dict[Tensor, bytes]:
+    """Reads small tensors while planning. Neighbours in a file are read together, in one request."""
+    contents = {}
+    runs: list[list[Tensor]] = []
+    for tensor in sorted(tensors, key=lambda each: each.position):
+        last = runs[-1][-1].extent if runs else None
+        if tensor.computed:
+            contents[tensor] = Reader().whole(tensor).tobytes()
+        elif last and last.blob is tensor.extent.blob and last.end == tensor.extent.offset:
+            runs[-1].append(tensor)
+        else:
+            runs.append([tensor])
+    with ThreadPoolExecutor(16) as pool:
+        for found in pool.map(_read_together, runs):
+            contents.update(found)
+    return contents
+
+
+def _read_together(run: list[Tensor]) -> dict[Tensor, bytes]:
+    first = run[0].extent
+    raw = read_directly(Extent(first.blob, first.offset, run[-1].extent.end - first.offset))
+    return {tensor: raw[tensor.extent.offset - first.offset :][: tensor.size].tobytes() for tensor in run}
