@@ -14,6 +14,7 @@ from pydantic import ValidationError, field_validator
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import HubconvError, UsageError, first_problem
 from hubconv_core.globs import Globs
+from hubconv_core.models.attention_rules import Frequencies, InterleavedHeads
 from hubconv_core.models.denoiser_rules import (
     AllowedValues,
     Assumption,
@@ -121,6 +122,8 @@ class Family(Entry):
     spellings: tuple[tuple[str, str], ...] = ()
     splits: dict[str, tuple[str, ...]] = {}
     constants: tuple[Constant, ...] = ()
+    frequencies: tuple[Frequencies, ...] = ()
+    interleaved_heads: InterleavedHeads | None = None
     repairs: Renames = {}
     needs_bare_names: bool = False
     bare_weights: tuple[str, ...] = ()
@@ -149,7 +152,8 @@ class Family(Entry):
     def only_in_comfyui(self) -> set[str]:
         """Names the markers and constants, which are no weights, and which diffusers does not save."""
         constants = (name for constant in self.constants for name in constant.tensors)
-        return {*self.outer_markers, *(marker.tensor for marker in self.markers), *constants}
+        single = (entry.tensor for entries in (self.markers, self.frequencies) for entry in entries)
+        return {*self.outer_markers, *single, *constants}
 
     def as_comfyui_spells(self, name: str) -> str:
         """Gives the name that ComfyUI turns this one into as it loads. Two spellings of a tensor share it."""

@@ -11,6 +11,8 @@ from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import by_new_name, constant
 from hubconv_core.transforms.absorbing import absorbed_tensors
 from hubconv_core.transforms.comfy_settings import markers_for
+from hubconv_core.transforms.frequencies import frequency_tables
+from hubconv_core.transforms.head_order import has_interleaved_heads, with_stacked_heads
 from hubconv_core.transforms.renaming import needs_repair, repaired, to_original_names
 
 PREFIX = "model.diffusion_model."
@@ -38,8 +40,8 @@ def needs_renaming(part: Part) -> bool:
 
 
 def needs_other_names(part: Part) -> bool:
-    """Tells whether ComfyUI reads some of its tensors only under another name."""
-    if needs_renaming(part):
+    """Tells whether ComfyUI reads some of its tensors only under another name, or in another order."""
+    if needs_renaming(part) or has_interleaved_heads(part):
         return True
     return _has_original_names(part.match) and needs_repair(denoiser_tensors(part), part.family)
 
@@ -59,6 +61,7 @@ def denoiser_tensors(part: Part) -> dict[str, Tensor]:
 
 def as_comfyui_denoiser(part: Part) -> Part:
     """Gives the denoiser ComfyUI's names, prefix and markers. A second call changes nothing."""
+    part = with_stacked_heads(part)
     chosen = None if part.match.guessed else part.family
     names = _with_prefix(part.checkpoint.tensors, chosen)
     tensors = by_new_name((names[name], tensor) for name, tensor in part.checkpoint.tensors.items())
@@ -68,6 +71,7 @@ def as_comfyui_denoiser(part: Part) -> Part:
     if needs_renaming(part):
         renamed = to_original_names(bare | absorbed_tensors(part), part.family)
         renamed |= _constants(part.family, renamed)
+        renamed |= frequency_tables(part.family.frequencies, part.config)
         inside = [(_place_of(name), tensor) for name, tensor in renamed.items()]
     else:
         inside = [(PREFIX + name, tensor) for name, tensor in repaired(bare, part.family).items()]
