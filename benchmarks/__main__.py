@@ -15,6 +15,7 @@ from benchmarks.quality import calibration, quality
 from benchmarks.real_repos import real_repos
 from benchmarks.safetensors_targets import int8_and_nvfp4, memory, merge, png, speed, startup
 from benchmarks.scale import larger_than_memory, many_tensors, slow_hub
+from benchmarks.w4a8 import w4a8
 
 DOCS = Path(__file__).parents[1] / "docs"
 BENCHMARKS = {
@@ -22,6 +23,7 @@ BENCHMARKS = {
     for benchmark in (
         speed,
         int8_and_nvfp4,
+        w4a8,
         merge,
         png,
         llama,

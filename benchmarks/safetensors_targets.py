@@ -20,7 +20,7 @@ def speed(folder: Path, rounds: int) -> None:
         "`cp`": ["cp", "--reflink=never", source, out],
         **{
             f"`--to {to}`": [*HUBCONV, "convert", source, "--to", to, "-o", out]
-            for to in ("fp8", "fp8-plain", "gguf:q8_0", "gguf:q4_k_m")
+            for to in ("fp8", "fp8-plain", "w4a8", "gguf:q8_0", "gguf:q4_k_m")
         },
     }
     print_table(f"{source.stat().st_size / 1e9:.1f} GB bf16 DiT", compare(commands, out, rounds))

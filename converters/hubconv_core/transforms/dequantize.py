@@ -69,6 +69,15 @@ def dequantized(part: Part) -> Part:
     return _without_added_biases(result, part)
 
 
+def without_scales(part: Part) -> Part:
+    """Readies a part for a copy that joins or splits tensors. Unscaled fp8 survives that, and so stays."""
+    result = dequantized(part)
+    if not part.was_quantized and result.checkpoint.tensors.keys() == part.checkpoint.tensors.keys():
+        refuse_unread(result, other_component_names(result))
+        return _with_marker_tensors(part)
+    return result
+
+
 def with_layers_decoded(part: Part, names: Collection[str]) -> Part:
     """Reads those of the named tensors as floats that can be. It gives the same part if none is."""
     if all(part.checkpoint.tensors[name].dtype in FULL_PRECISION for name in names):

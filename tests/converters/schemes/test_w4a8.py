@@ -110,3 +110,13 @@ def test_a_value_that_is_not_finite_is_refused(value):
     source = ltx2(256)
     source[f"{QUERY}weight"][200, 77] = value
     refused("to_q.weight holds NaN or infinity", save("in.safetensors", source), "w4a8")
+
+
+@pytest.mark.parametrize(
+    ("target", "fate"), [("w4a8", "stored in int8"), ("nvfp4", "stay in full precision")]
+)
+def test_a_model_that_mostly_does_not_fit_gets_a_note(target, fate):
+    for width, expected in ((256, False), (2520, True)):
+        path = save("in.safetensors", ltx2(256) | {f"{BLOCK}odd.weight": randn(256, width)})
+        (output,) = hubconv.convert(path, target, dry_run=True).outputs
+        assert any(fate in note for note in output.notes) is expected

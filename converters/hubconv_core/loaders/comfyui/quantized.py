@@ -1,6 +1,7 @@
 """How ComfyUI stores each scheme, as comfy/ops.py and comfy/quant_ops.py of v0.31 read it."""
 
 import json
+from collections.abc import Sequence
 from functools import cache
 
 from hubconv_core.blob import MemoryBlob
@@ -19,13 +20,15 @@ from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import FP8, FP8_E5M2, INT8, INT8_CONVROT, MXFP8, NVFP4, W4A8
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import constant
-from hubconv_core.writers.base import NewWriter
+from hubconv_core.writers.base import KEPT_BY_USER, NewWriter
 from hubconv_core.writers.linear import LinearWriter
 
 _DIALECT = Dialect(label="comfyui", swizzles_scales=True, even_column_is_high=True)
 
 
 class _MarkedWriter(LinearWriter):
+    fate_of_misfits = "stay in full precision. fp8 and int8 fit every layer"
+
     def marked(self, encoder: Encoder, **settings: object) -> Encoder:
         """Adds the marker, which is what makes ComfyUI apply a layer's scales."""
         return _with_marker(encoder, json.dumps({"format": self.order.scheme.marker, **settings}))
@@ -42,6 +45,24 @@ class _MarkedWriter(LinearWriter):
         if is_packed and _is_measured(part, tensor):
             return Item(tensor, kept="ComfyUI detects the model by its width")
         return item
+
+    def notes_for(self, part: Part, items: Sequence[Item]) -> list[str]:
+        notes = super().notes_for(part, items)
+        linear = [
+            item for item in items if not part.reason_to_keep(item.tensor) and item.kept != KEPT_BY_USER
+        ]
+        misfits = sum(item.tensor.count for item in linear if self.misfits(item.tensor))
+        total = sum(item.tensor.count for item in linear)
+        if 2 * misfits <= total:
+            return notes
+        return [
+            *notes,
+            f"{misfits / total:.0%} of the Linear weights of {part.weights.label} have sizes that do not fit "
+            f"{self.order.target.name}, and {self.fate_of_misfits}.",
+        ]
+
+    def misfits(self, weight: Tensor) -> bool:
+        return any(side % self.order.scheme.block for side in weight.shape)
 
 
 def _is_measured(part: Part, weight: Tensor) -> bool:
@@ -102,9 +123,13 @@ class _W4A8(_RotatedInt8):
         f"4 bits, with a scale for each {W4A8.block}, after a Hadamard rotation, or in int8 where they do "
         "not fit"
     )
+    fate_of_misfits = "are stored in int8"
+
+    def misfits(self, weight: Tensor) -> bool:
+        return weight.shape[1] % ROTATION_GROUP != 0
 
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
-        if weight.shape[1] % ROTATION_GROUP or _is_measured(part, weight):
+        if self.misfits(weight) or _is_measured(part, weight):
             return super().encoder_for(part, weight)
         return self.marked(W4A8Encoder(), group_size=W4A8.block, convrot_groupsize=ROTATION_GROUP)
 
