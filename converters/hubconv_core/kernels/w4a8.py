@@ -52,15 +52,16 @@ def _levels(magnitudes: Floats, scale: Any) -> Any:
 
 
 @inlined
-def _pick(size: Any, levels: Any, choices: Any) -> Any:
-    """Gives the one of eight choices that belongs to the nearest level."""
-    first = if_less((levels[0] + levels[1]) * 0.5, size, choices[1], choices[0])
-    second = if_less((levels[2] + levels[3]) * 0.5, size, choices[3], choices[2])
-    third = if_less((levels[4] + levels[5]) * 0.5, size, choices[5], choices[4])
-    fourth = if_less((levels[6] + levels[7]) * 0.5, size, choices[7], choices[6])
-    low = if_less((levels[1] + levels[2]) * 0.5, size, second, first)
-    high = if_less((levels[5] + levels[6]) * 0.5, size, fourth, third)
-    return if_less((levels[3] + levels[4]) * 0.5, size, high, low)
+def _from_pair(size: Any, low: Any, high: Any) -> Any:
+    """Gives the distance to the nearer of two levels. Folding at their middle is cheaper than choosing."""
+    return magnitude(magnitude(size - (low + high) * 0.5) - (high - low) * 0.5)
+
+
+@inlined
+def _distance(size: Any, levels: Any) -> Any:
+    lower = lesser(_from_pair(size, levels[0], levels[1]), _from_pair(size, levels[2], levels[3]))
+    upper = lesser(_from_pair(size, levels[4], levels[5]), _from_pair(size, levels[6], levels[7]))
+    return lesser(lower, upper)
 
 
 @inlined
@@ -74,8 +75,7 @@ def _searched(sizes: Floats, peaks: Any, magnitudes: Floats) -> Any:
         levels = _levels(magnitudes, scale)
         errors = fill(0)
         for offset in range(0, _TILE, WIDTH):
-            size = get(sizes, offset)
-            error = size - _pick(size, levels, levels)
+            error = _distance(get(sizes, offset), levels)
             errors = multiply_add(error, error, errors)
         best = if_less(errors, least, scale, best)
         least = lesser(errors, least)
@@ -86,7 +86,10 @@ def _searched(sizes: Floats, peaks: Any, magnitudes: Floats) -> Any:
 @inlined
 def _code(value: Any, levels: Any) -> Any:
     """Gives the place in the codebook, which has the negative levels and then the positive ones."""
-    rank = _pick(magnitude(value), levels, (0, 1, 2, 3, 4, 5, 6, 7))
+    twice = magnitude(value) * 2
+    rank = fill(0)
+    for index in range(7):
+        rank += if_less(levels[index] + levels[index + 1], twice, 1, 0)
     return if_less(value, 0, 7 - rank, 8 + rank)
 
 
