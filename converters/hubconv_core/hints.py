@@ -20,6 +20,8 @@ class Hints:
     # What fused experts are named once they are split.
     expert_names: tuple[str, ...] = ()
     text_encoder: bool = False
+    # `checkpoint` for a denoiser with its text encoders, or the component that was taken out of one.
+    holds: str = ""
     custom_code: bool = False
     # What its class does, as a blueprint names it.
     task: str = ""

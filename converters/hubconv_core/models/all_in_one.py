@@ -29,6 +29,10 @@ class Component:
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def is_clip(self) -> bool:
+        return self.name in ("clip_l", "clip_g", "clip_h")
+
     def bare_name(self, name: str) -> str | None:
         """Gives a tensor's name in the component's own file, or None if it belongs to something else."""
         for prefix in self.prefixes:

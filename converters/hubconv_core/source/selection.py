@@ -3,19 +3,28 @@
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import json_file
-from hubconv_core.models.family import Family, built_in
+from hubconv_core.models.family import Family
 from hubconv_core.models.recognition import Match, recognise, relative_of
 from hubconv_core.phrases import Phrase, Setting
-from hubconv_core.source.model import Model, Part, sign_of_quantization
-from hubconv_core.source.side_files import in_duplicate_folder, is_export, is_pickle, sort_side_files
+from hubconv_core.source.choice import Choice as Choice
+from hubconv_core.source.choice import folders_with_weights, is_gguf_component, no_such_component
+from hubconv_core.source.components import component_part, components_of
+from hubconv_core.source.model import Model, Part
+from hubconv_core.source.root_files import has_quantized_denoiser, stands_for
+from hubconv_core.source.side_files import (
+    in_duplicate_folder,
+    is_export,
+    is_pickle,
+    licences_of,
+    sort_side_files,
+)
 from hubconv_core.source.surroundings import notes_on_other_weights, tokenizer_at_the_top, under_standard_name
 from hubconv_core.source.tree import Tree, join
-from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name, set_of
+from hubconv_core.source.weight_sets import STANDARD_STEMS, WeightSet, find_weight_sets, set_name
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.units import format_size
@@ -29,35 +38,6 @@ _NUMBERED_FOLDER = re.compile(r"\d+_")
 _NOISE_LEVEL = re.compile(r"(high|low)(?=[-_]?noise)", re.IGNORECASE)
 _FORMATS = "safetensors, GGUF, PyTorch pickles and PNGs of weights"
 _VARIANT_ORDER = {"": 0, "fp32": 1, "bf16": 2, "fp16": 3}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Choice:
-    file: str | None = None
-    component: str | None = None
-    # The form to take from a repo that has both a pipeline and a single file.
-    prefers: SourceForm | None = None
-    family: Family | None = None
-    allows_pickles: bool = True
-
-    def spelled_as_in(self, tree: Tree) -> "Choice":
-        """Spells the file or component in the source's letter case, and refuses a component that it lacks."""
-        if self.file:
-            return replace(self, file=_same_but_for_case(self.file, tree.files) or self.file)
-        if not self.component:
-            return self
-        if _is_gguf_component(self.component.lower(), tree):
-            return replace(self, component=self.component.lower())
-        folders = {posixpath.dirname(path) for path in tree.files if set_of(path)}
-        folders = {
-            parent.as_posix() for folder in folders for parent in PurePosixPath(folder, "_").parents[:-1]
-        }
-        if found := _same_but_for_case(self.component, folders):
-            return replace(self, component=found)
-        remedy = (
-            f"Choose among: {some_of(sorted(folders), 12)}." if folders else Phrase("Leave --component out.")
-        )
-        raise HubconvError(f"The source has no component {self.component} with weights.", remedy)
 
 
 class AmbiguousSource(HubconvError):
@@ -104,11 +84,34 @@ class _Selection:
         self._all_sets = self.sets
 
     def model(self) -> Model:
+        component = self.choice.component
         if self.choice.file:
-            return self._from_file(self.choice.file)
-        if self.choice.component and _is_gguf_component(self.choice.component, self.tree):
-            return replace(self._from_folder(""), chosen_gguf_component=self.choice.component)
-        return self._from_folder(self.choice.component or "")
+            model = self._from_file(self.choice.file)
+            return self._one_component(model, component, []) if component else model
+        if not component:
+            return self._from_folder("")
+        if is_gguf_component(component, self.tree):
+            return replace(self._from_folder(""), chosen_gguf_component=component)
+        folders = folders_with_weights(self.tree)
+        if component in folders:
+            return self._from_folder(component)
+        try:
+            model = self._from_folder("")
+        except AmbiguousSource as ambiguity:
+            if any(setting.option == "file" for setting in ambiguity.candidates):
+                raise
+            raise no_such_component(component, folders) from None
+        return self._one_component(model, component, folders)
+
+    def _one_component(self, model: Model, name: str, folders: Sequence[str]) -> Model:
+        """Narrows an all-in-one checkpoint to one component. `folders` are the source's other choices."""
+        whole, *further = model.primary_parts
+        components = [] if further else components_of(whole)
+        for component in components:
+            if name in component.names:
+                part = component_part(whole, component, self.choice.family)
+                return replace(model, parts=(part,), side_files=licences_of(model.side_files))
+        raise no_such_component(name, [*(each.name for each in components), *folders])
 
     def _from_folder(self, base: str) -> Model:
         prefix = self._narrow_to(base)
@@ -185,8 +188,11 @@ class _Selection:
         components = [standard[folder] for folder in folders if folder in standard]
         denoisers = [weights for weights in components if self._is_denoiser(weights)]
         preferred = self.choice.prefers
+        passed_over: list[WeightSet] = []
         if preferred is not SourceForm.PIPELINE:
-            singles = self._unquantized_denoisers([w for w in self.sets if w.folder == base])
+            in_root = self._denoisers_among([w for w in self.sets if w.folder == base])
+            passed_over = [weights for weights in in_root if not stands_for(weights, denoisers)]
+            singles = _unquantized([weights for weights in in_root if weights not in passed_over])
             if len(singles) > 1:
                 whole = {Setting("for", "diffusers"): sum(weights.size for weights in components)}
                 raise AmbiguousSource(self.name, _options(singles + denoisers) | whole)
@@ -198,12 +204,18 @@ class _Selection:
             )
         companions = [weights for weights in components if weights not in denoisers]
         model = self._assemble(denoisers, companions, base, base)
+        if passed_over and preferred is SourceForm.SINGLE_FILE:
+            note = (
+                "The pipeline's own denoiser was used, since these are quantized or are other models: "
+                f"{some_of(weights.label for weights in passed_over)}."
+            )
+            model = replace(model, notes=(*model.notes, note))
         return replace(model, pipeline_class=str(index.get("_class_name"))[:200])
 
     def _from_loose_files(self, base: str) -> Model:
         standard = self._standard_sets()
         sets = [w for w in self.sets if w.stem not in STANDARD_STEMS or w is standard[w.folder]]
-        chosen = sets if len(sets) == 1 else self._unquantized_denoisers(sets)
+        chosen = sets if len(sets) == 1 else _unquantized(self._denoisers_among(sets))
         if not chosen or (len(chosen) > 1 and not _work_together(chosen)):
             raise AmbiguousSource(self.name, _options(chosen or sets))
         folders = {weights.folder for weights in chosen}
@@ -234,13 +246,10 @@ class _Selection:
             return bool(re.search(r"Transformer|UNet|DiT", class_name))
         return _match(weights).is_denoiser or _match(weights, self.choice.family).is_denoiser
 
-    def _unquantized_denoisers(self, sets: Sequence[WeightSet]) -> list[WeightSet]:
+    def _denoisers_among(self, sets: Sequence[WeightSet]) -> list[WeightSet]:
         if len(sets) > MAX_CANDIDATES:
             raise AmbiguousSource(self.name, _options(sets))
-        denoisers = [weights for weights in sets if self._is_denoiser(weights)]
-        return [
-            weights for weights in denoisers if not sign_of_quantization(weights.checkpoint, weights.config)
-        ] or denoisers[:1]
+        return [weights for weights in sets if self._is_denoiser(weights)]
 
     def _assemble(
         self,
@@ -300,6 +309,11 @@ class _Selection:
         )
 
 
+def _unquantized(denoisers: list[WeightSet]) -> list[WeightSet]:
+    """Keeps those in full precision, or the first if there are none."""
+    return [weights for weights in denoisers if not has_quantized_denoiser(weights)] or denoisers[:1]
+
+
 def _in_best_container(sets: Sequence[WeightSet]) -> list[WeightSet]:
     """Keeps the safetensors if there are any, and otherwise the pictures, the pickles or the GGUF files."""
 
@@ -314,16 +328,6 @@ def _in_best_container(sets: Sequence[WeightSet]) -> list[WeightSet]:
     # A repo is full of pictures. Those with a manifest, or the standard name, are weights.
     pictures = [each for each in all_in(Container.PNG) if len(each.paths) > 1 or each.name == "model"]
     return pictures or pickles or all_in(Container.GGUF)
-
-
-def _is_gguf_component(name: str, tree: Tree) -> bool:
-    """Tells whether it names one of this model's GGUF files, which have no folder in the source."""
-    if "config.json" not in tree.files or not any(
-        name in each.gguf_components for each in built_in().values()
-    ):
-        return False
-    relative = relative_of(json_file.read_object(tree.files["config.json"]))
-    return relative is not None and name in relative.gguf_components
 
 
 def _names_a_component(key: str, value: object) -> bool:
@@ -354,10 +358,3 @@ def _setting_for(weights: WeightSet) -> Setting:
     if weights.folder and (weights.name in STANDARD_STEMS or weights.is_adapter):
         return Setting("component", weights.folder)
     return Setting("file", weights.label)
-
-
-def _same_but_for_case(wanted: str, names: Iterable[str]) -> str | None:
-    found = [name for name in names if name.lower() == wanted.lower()]
-    if wanted in found:
-        return wanted
-    return found[0] if len(found) == 1 else None

@@ -12,6 +12,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.lora.adapter import Adapter
 from hubconv_core.transforms.merge import merged_onto
+from hubconv_core.transforms.onto_pipeline.assembly import is_diffusers_base, onto_pipeline
 from hubconv_core.transforms.other_components import with_access_to_all
 from hubconv_core.transforms.tidying import (
     AskLibrary,
@@ -85,11 +86,17 @@ class Chain:
         With `copies`, quantized tensors stay as they are stored, unless something must change them.
         """
         steps = self._reading(primary_only=primary_only, copies=copies)
-        steps += [self._merge] if self.base else own.renaming
+        keeps_base_layout = self._into_pipeline and self.base is not None and is_diffusers_base(self.base)
+        if keeps_base_layout:
+            steps.append(self._fill_pipeline)
+            if primary_only:
+                steps.append(_only_primary_parts)
+        else:
+            steps += [self._merge] if self.base else own.renaming
         if self.adapters:
             steps.append(self._bake)
         steps += own.finishing
-        if self.base:
+        if self.base and not keeps_base_layout:
             steps.append(_as_one_file)
         return self._with_other_licences(self._after(tuple(steps)))
 
@@ -124,6 +131,9 @@ class Chain:
 
     def _merge(self, model: Model) -> Model:
         return merged_onto(model, self.base) if self.base else model
+
+    def _fill_pipeline(self, model: Model) -> Model:
+        return onto_pipeline(model, self.base) if self.base else model
 
     def _bake(self, model: Model) -> Model:
         # Most jobs have no adapter, and need not pay for importing all that bakes one.

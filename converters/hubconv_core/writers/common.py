@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from hubconv_core.errors import HubconvError
 from hubconv_core.hints import Hints
+from hubconv_core.models.all_in_one import Kind, text_encoders_in
 from hubconv_core.models.placement import class_in
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, PlannedFile
+from hubconv_core.source.components import ComponentWeights, kind_of
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.sentence_models import sentence_class
 from hubconv_core.source.side_files import is_licence
@@ -56,7 +58,21 @@ def side_files(order: Order, files: Sequence[PlannedFile], *, licences_only: boo
 
 def source_size(part: Part) -> int:
     weights = part.weights
+    if kind_of(part):
+        return weights.size
     return sum(weights.tree.files[path].size for path in weights.paths if path != weights.index)
+
+
+def absorbed_size(model: Model) -> int:
+    """Adds up the source's other parts that went into a converted one, as a VAE goes into a checkpoint."""
+    if not model.set_aside:
+        return 0
+    read = {tensor.extent.blob for part in model.parts for tensor in part.checkpoint.tensors.values()}
+    return sum(
+        source_size(part)
+        for part in model.set_aside
+        if any(part.weights.tree.files[path] in read for path in part.weights.files)
+    )
 
 
 def file_name_from(words: Iterable[str], separator: str) -> str:
@@ -77,6 +93,18 @@ def shards_of(items: Sequence[Item], limit: int | None, first_head: int = 0) -> 
     return shards
 
 
+def _is_text_encoder(part: Part) -> bool:
+    is_known = part.match.is_text_encoder and part.match.has_comfyui_names
+    return is_known or kind_of(part) is Kind.TEXT_ENCODER
+
+
+def _what_it_holds(part: Part) -> str:
+    if isinstance(part.weights, ComponentWeights):
+        return part.weights.component.name
+    is_wrapped = part.match.has_comfyui_names and part.match.prefix
+    return "checkpoint" if is_wrapped and text_encoders_in(part.checkpoint.tensors) else ""
+
+
 def hints_for(model: Model) -> Hints:
     """Collects what a loading snippet needs to know about the model."""
     parts = [*model.primary_parts, *model.companions.values()]
@@ -88,7 +116,8 @@ def hints_for(model: Model) -> Hints:
         class_name=name[:200] if isinstance(name, str) else "",
         pipeline=model.pipeline_class or "",
         expert_names=parts[0].expert_names,
-        text_encoder=parts[0].match.is_text_encoder and parts[0].match.has_comfyui_names,
+        text_encoder=_is_text_encoder(parts[0]),
+        holds=_what_it_holds(parts[0]),
         custom_code="auto_map" in config,
         task=placement.task if placement else "",
     )

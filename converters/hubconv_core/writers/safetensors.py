@@ -17,6 +17,7 @@ from hubconv_core.tables.targets import PLAIN_COPY
 from hubconv_core.tensor import Tensor
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate, Writer
 from hubconv_core.writers.common import (
+    absorbed_size,
     check_fits_output,
     hints_for,
     no_tensor_left,
@@ -84,7 +85,7 @@ class SafetensorsWriter(Writer):
             files=files + beside,
             shares_folder=self._is_weights_only
             or (is_lone_file and order.layout.names_say_the_target(parts[0])),
-            source_size=sum(map(source_size, parts)),
+            source_size=sum(map(source_size, parts)) + absorbed_size(order.model),
             hints=hints_for(order.model),
             notes=list(dict.fromkeys(notes)),
         )

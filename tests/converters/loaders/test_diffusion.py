@@ -25,7 +25,6 @@ from tests.support.diffusers_models import (
 )
 from tests.support.files import (
     contents,
-    failing,
     fp8_share_of_linears,
     load_all,
     relative_error,
@@ -103,11 +102,12 @@ def test_comfy_kitchen_decodes_the_comfyui_form(target, largest, prefix):
     assert all(same_bytes(tensors[name], source[name]) for name in source)
 
 
-def test_comfyui_is_refused_names_that_it_would_remap_without_their_scales():
+def test_comfyui_is_given_no_names_that_it_would_remap_without_their_scales():
     build("sdxl")[0].save_pretrained("source")
     for family in (None, "sdxl"):
-        with failing("It works with --for diffusers or --for native"):
-            hubconv.convert("source", "fp8", loader="comfyui", family=family)
+        hubconv.convert("source", "fp8", loader="comfyui", family=family, output=f"for-{family}")
+        scaled = [name for name in load_all(f"for-{family}") if name.endswith("weight_scale")]
+        assert "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q.weight_scale" in scaled
 
 
 def test_a_joyai_layout_loads_strictly_under_the_name_that_its_loader_wants():

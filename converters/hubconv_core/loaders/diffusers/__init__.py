@@ -4,6 +4,7 @@ from hubconv_core.loaders.base import NO_TRANSFORMS, Fit, Loader
 from hubconv_core.loaders.diffusers.usage import gguf_usage, safetensors_usage
 from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
 from hubconv_core.loaders.snippets import Location
+from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
 from hubconv_core.tables.containers import Container
@@ -29,8 +30,13 @@ def _with_bare_diffusers_names(model: Model) -> Model:
     parts = []
     for part in map(without_prefix, model.parts):
         # Without a table of names they stay, and diffusers converts them as it loads.
-        if part.family.renames and not part.match.has_diffusers_names and not needs_renaming(part):
-            part = part.with_tensors(to_diffusers_names(part.checkpoint.tensors, part.family))
+        if part.family.has_name_table and not part.match.has_diffusers_names and not needs_renaming(part):
+            renamed = to_diffusers_names(part.checkpoint.tensors, part.family)
+            # diffusers keeps these layers in components of their own.
+            siblings = tuple(part.family.absorbs.values())
+            part = part.with_tensors(
+                {name: each for name, each in renamed.items() if not name.startswith(siblings)}
+            )
         parts.append(part)
     return model.with_parts(parts)
 
@@ -52,6 +58,12 @@ class Diffusers(Loader):
         if model.is_pipeline or (part.is_diffusers and not part.folder):
             return Fit.OWN_LIBRARY
         return "diffusers needs a pipeline, or a component with its config.json and diffusers' names"
+
+    def remedies(self, model: Model) -> list[Phrase]:
+        part = model.primary_parts[0]
+        if model.is_pipeline or part.is_diffusers or not part.match.is_denoiser:
+            return []
+        return [Phrase("Name the diffusers pipeline or component that it was made from with --onto.")]
 
     def transforms(self, target: Target) -> LoaderTransforms:
         if target.container is Container.GGUF:

@@ -1,0 +1,76 @@
+"""What the user chose from a source: a file, a folder, or one component of a checkpoint."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from hubconv_core.errors import HubconvError, UsageError, some_of
+from hubconv_core.formats import json_file
+from hubconv_core.models.family import Family, built_in
+from hubconv_core.models.recognition import relative_of
+from hubconv_core.phrases import Phrase
+from hubconv_core.source.tree import Tree
+from hubconv_core.source.weight_sets import set_of
+from hubconv_core.tables.loaders import SourceForm
+
+_COMPONENT_NAME = re.compile(r"\w{1,60}", re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    file: str | None = None
+    # A folder, or a component of an all-in-one checkpoint. Beside `file` it is always the latter.
+    component: str | None = None
+    # The form to take from a repo that has both a pipeline and a single file.
+    prefers: SourceForm | None = None
+    family: Family | None = None
+    allows_pickles: bool = True
+
+    def spelled_as_in(self, tree: Tree) -> "Choice":
+        """Spells the file and component as the source does, and refuses a folder that it lacks."""
+        file = self.file and (_same_but_for_case(self.file, tree.files) or self.file)
+        if not self.component:
+            return replace(self, file=file)
+        if file and not set_of(file):
+            raise UsageError(Phrase("--file and --component both choose the weights."), "Give only one.")
+        if not file and is_gguf_component(self.component.lower(), tree):
+            return replace(self, component=self.component.lower())
+        if not file and (folder := _same_but_for_case(self.component, folders_with_weights(tree))):
+            return replace(self, component=folder)
+        # Only a checkpoint's header tells whether it has this component.
+        name = re.sub(r"[- ]", "_", self.component.lower())
+        may_be_checkpoint = file or "model_index.json" not in tree.files
+        if may_be_checkpoint and _COMPONENT_NAME.fullmatch(name):
+            return replace(self, file=file, component=name)
+        raise no_such_component(self.component, folders_with_weights(tree))
+
+
+def no_such_component(name: str, others: Iterable[str]) -> HubconvError:
+    listed = some_of(others, 12)
+    remedy = f"Choose among: {listed}." if listed else Phrase("Leave --component out.")
+    return HubconvError(f"The source has no component {name} with weights.", remedy)
+
+
+def folders_with_weights(tree: Tree) -> list[str]:
+    """Lists the folders that have weights in them or below them."""
+    folders = {posixpath.dirname(path) for path in tree.files if set_of(path)}
+    return sorted({each.as_posix() for folder in folders for each in PurePosixPath(folder, "_").parents[:-1]})
+
+
+def is_gguf_component(name: str, tree: Tree) -> bool:
+    """Tells whether it names one of this model's GGUF files, which have no folder in the source."""
+    if "config.json" not in tree.files or not any(
+        name in each.gguf_components for each in built_in().values()
+    ):
+        return False
+    relative = relative_of(json_file.read_object(tree.files["config.json"]))
+    return relative is not None and name in relative.gguf_components
+
+
+def _same_but_for_case(wanted: str, names: Iterable[str]) -> str | None:
+    found = [name for name in names if name.lower() == wanted.lower()]
+    if wanted in found:
+        return wanted
+    return found[0] if len(found) == 1 else None

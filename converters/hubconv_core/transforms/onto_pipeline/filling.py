@@ -1,0 +1,51 @@
+"""Replaces the weights of one of the base's parts, and refuses tensors that do not fit it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.phrases import Phrase
+from hubconv_core.source.model import Part, refuse_quantized
+from hubconv_core.tensor import Checkpoint, Tensor
+from hubconv_core.transforms.dequantize import dequantized
+
+CHECK_THE_BASE = Phrase("Check that --onto is the model that it was trained from.")
+
+
+def in_full_precision(part: Part) -> Part:
+    """Reads a quantized part as floats, or refuses it if its form is not known."""
+    part = dequantized(part)
+    refuse_quantized(part)
+    return part
+
+
+def filled(base: Part, tensors: Mapping[str, Tensor], source: Part) -> tuple[Part, str]:
+    """Gives the base's part with these tensors of `source`, and a report of what came from where."""
+    own = base.checkpoint.tensors
+    label = base.weights.label
+    if unknown := [name for name in tensors if name not in own]:
+        raise HubconvError(
+            f"The base's {label} has no place for {some_of(unknown)} of {source.weights.label}.",
+            CHECK_THE_BASE,
+        )
+    if not tensors:
+        raise HubconvError(f"{source.weights.label} has no tensor for the base's {label}.", CHECK_THE_BASE)
+    replaced = {name: _shaped_like(own[name], tensor, source) for name, tensor in tensors.items()}
+    report = f"{label}: {len(replaced):,} tensors come from {source.weights.label}"
+    if lacking := [name for name in own if name not in replaced]:
+        report += f", and {len(lacking):,} that it lacks from the base ({some_of(lacking)})"
+    checkpoint = Checkpoint({**own, **replaced}, base.checkpoint.metadata)
+    was_quantized = source.was_quantized or (base.was_quantized and bool(lacking))
+    return replace(base, checkpoint=checkpoint, was_quantized=was_quantized), f"{report}."
+
+
+def _shaped_like(old: Tensor, new: Tensor, source: Part) -> Tensor:
+    if new.shape == old.shape:
+        return new if new.name == old.name else replace(new, name=old.name)
+    # A 1x1 convolution and a Linear layer hold the same values.
+    if new.shape == (*old.shape, 1, 1) or old.shape == (*new.shape, 1, 1):
+        return replace(new, name=old.name, shape=old.shape)
+    raise HubconvError(
+        f"{old.name} is {list(new.shape)} in {source.weights.label} and {list(old.shape)} in the base.",
+        CHECK_THE_BASE,
+    )
