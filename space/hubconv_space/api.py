@@ -47,6 +47,7 @@ def add_endpoints(queue: JobQueue) -> None:
         keep: list[str] | None = None,
         onto: str = "",
         lora: list[str] | None = None,
+        skip_unmatched: bool = False,  # noqa: FBT001, FBT002 (Gradio passes every value by position.)
     ) -> Iterator[dict[str, Any]]:
         """Converts a Hub model. `destination` is push, pr or download. The last value is the result."""
         with _as_gradio_errors():
@@ -57,6 +58,7 @@ def add_endpoints(queue: JobQueue) -> None:
                 "file": file,
                 "loader": loader,
                 "keep": keep,
+                "skip_unmatched": skip_unmatched,
             }
             wanted = build_request(str(destination), repo, str(visibility), onto=onto, lora=lora, **options)
             for job in follow_job(queue, Visitor.of(request, oauth), wanted):

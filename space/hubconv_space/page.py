@@ -71,8 +71,11 @@ class Page:
         with gr.Accordion("Advanced options", open=False):
             self.onto = gr.Textbox(label=LABELS["onto"], placeholder="org/base, or a file's URL", max_lines=1)
             self.lora = gr.Textbox(
-                label=LABELS["lora"], placeholder="org/style:0.8, one on each line", lines=2
+                label=LABELS["lora"],
+                placeholder="org/style:0.8 or org/style:0.8:transformer_2, one on each line",
+                lines=2,
             )
+            self.skip_unmatched = gr.Checkbox(label=LABELS["skip-unmatched"])
             self.component = gr.Textbox(label=LABELS["component"], placeholder="transformer", max_lines=1)
             self.file = gr.Textbox(label=LABELS["file"], placeholder="model.safetensors", max_lines=1)
             # The page takes no calibration.
@@ -98,6 +101,7 @@ class Page:
             self.loader,
             self.onto,
             self.lora,
+            self.skip_unmatched,
             self.token,
         }
         shown = [self.summary, self.candidate, self.to, self.start]
@@ -129,7 +133,7 @@ class Page:
             name: values[getattr(self, name)] or ""
             for name in ("source", "component", "file", "loader", "onto")
         }
-        return {**texts, "lora": _lines(values[self.lora])}
+        return {**texts, "lora": _lines(values[self.lora]), "skip_unmatched": values[self.skip_unmatched]}
 
     async def _look_up(self, values: Values, request: gr.Request, oauth: gr.OAuthToken | None) -> Any:
         visitor = Visitor.of(request, oauth, values[self.token])

@@ -65,7 +65,7 @@ def follow_job(queue: JobQueue, visitor: Visitor, request: Request) -> Iterator[
         "file": source.file,
         "component": source.component,
         "onto": plan.base and plan.base.pinned,
-        "lora": tuple(f"{lora.source.pinned}:{lora.strength:f}" for lora in plan.loras),
+        "lora": tuple(lora.pinned for lora in plan.loras),
     }
     job = Job(visitor.identity(), visitor.session, replace(request, **pinned), visitor.token)
     queue.submit(job)

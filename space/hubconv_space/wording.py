@@ -12,6 +12,7 @@ LABELS = {
     "for": "Loader",
     "onto": "Merge base",
     "lora": "LoRAs to bake in",
+    "skip-unmatched": "Skip LoRA keys that match no weight",
     "component": "Component",
     "file": "Weights file",
     "keep": "Keep in full precision",

@@ -21,7 +21,9 @@ inputs:
   onto:
     description: The base to merge a fine-tune onto
   lora:
-    description: LoRAs to bake in, as SOURCE[:STRENGTH], one on each line
+    description: LoRAs to bake in, as SOURCE[:STRENGTH][:COMPONENT], one on each line
+  skip-unmatched:
+    description: true to skip the keys of a LoRA that match no weight
   keep:
     description: Globs of tensors to leave as they are, one on each line
   exclude:
@@ -107,6 +109,7 @@ runs:
         INPUT_FAMILY: ${{ inputs.family }}
         INPUT_ONTO: ${{ inputs.onto }}
         INPUT_LORA: ${{ inputs.lora }}
+        INPUT_SKIP_UNMATCHED: ${{ inputs.skip-unmatched }}
         INPUT_KEEP: ${{ inputs.keep }}
         INPUT_EXCLUDE: ${{ inputs.exclude }}
         INPUT_TENSOR_TYPE: ${{ inputs.tensor-type }}

@@ -28,6 +28,7 @@ def convert(
     family: str | os.PathLike[str] | None = None,
     onto: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    skip_unmatched: bool = False,
     keep: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     tensor_type: str | Sequence[str] = (),

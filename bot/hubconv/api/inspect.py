@@ -27,6 +27,7 @@ def inspect(
     family: str | os.PathLike[str] | None = None,
     onto: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    skip_unmatched: bool = False,
     tensors: bool = False,
     hub_only: bool = False,
     token: str | bool | None = None,

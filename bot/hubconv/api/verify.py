@@ -18,6 +18,7 @@ from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.targets import TARGETS
+from hubconv_core.transforms.lora.adapter import Usage
 from hubconv_core.verifier.checker import Verifier
 
 MAX_PROBLEMS = 100
@@ -112,19 +113,17 @@ def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
         loader=record.loader,
         family=given.family or (options.family if options.family in built_in() else None),
         onto=given.onto or (record.base and record.base.pinned),
-        lora=given.lora or [f"{each.source.pinned}:{each.strength:f}" for each in record.loras],
+        lora=given.lora or [each.pinned for each in record.loras],
+        skip_unmatched=record.skip_unmatched,
     )
     source = open_source(selection, access)
     if options.family_rules and not given.family:
         source = replace(source, choice=replace(source.choice, family=from_rules(options.family_rules)))
     if len(source.loras) == len(record.loras):
-        # The strengths are the receipt's, whether or not they were typed again.
-        source = replace(
-            source,
-            loras=tuple(
-                (lora, each.strength) for (lora, _), each in zip(source.loras, record.loras, strict=True)
-            ),
-        )
+        # Strengths and components are the receipt's, whether or not they were typed again.
+        usages = [Usage(each.strength, each.component, was_accepted=True) for each in record.loras]
+        loras = [lora for lora, _ in source.loras]
+        source = replace(source, loras=tuple(zip(loras, usages, strict=True)))
     if not source.choice.component and (origin.component or not source.choice.file):
         # A copy of the source may be the very file or folder that was chosen from the original.
         chosen = source.choosing(source.choice.file or origin.file, origin.component)

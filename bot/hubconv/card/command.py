@@ -4,6 +4,7 @@ import shlex
 
 from hubconv_core import markdown
 from hubconv_core.receipt.records import GivenFile, OutputRecord, SourceRecord
+from hubconv_core.tables.lora_syntax import join_lora
 from hubconv_core.tables.option import options_of
 from hubconv_core.tables.options import OutputOptions, Recipe, SourceOptions
 
@@ -23,7 +24,10 @@ def command_for(record: OutputRecord) -> str:
         "file": file,
         "component": source.component,
         "onto": _location(record.base) if record.base else None,
-        "lora": tuple(f"{_location(lora.source)}:{lora.strength:g}" for lora in record.loras),
+        "lora": tuple(
+            join_lora(_location(lora.source), f"{lora.strength:g}", lora.component) for lora in record.loras
+        ),
+        "skip_unmatched": record.skip_unmatched,
     }
     words = ["hubconv", "convert", location]
     for option in options_of(OutputOptions, SourceOptions, Recipe):

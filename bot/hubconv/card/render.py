@@ -151,10 +151,10 @@ def _credits(records: Sequence[OutputRecord]) -> str:
 
 def _other_inputs(record: OutputRecord) -> Iterator[str]:
     roles = [("Merged onto", record.base)] if record.base else []
-    for role, source in [
-        *roles,
-        *((f"LoRA at strength {lora.strength:g}:", lora.source) for lora in record.loras),
-    ]:
+    for lora in record.loras:
+        place = f" on {markdown.code(lora.component)}" if lora.component else ""
+        roles.append((f"LoRA{place} at strength {lora.strength:g}:", lora.source))
+    for role, source in roles:
         licence = source.card.get("license_name") or source.card.get("license")
         yield f"- {role} {_credit(source)}" + (f", licensed {markdown.text(str(licence))}" if licence else "")
 

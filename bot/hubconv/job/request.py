@@ -13,6 +13,7 @@ from hubconv.job.validation import checked_values
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase, Setting, argument_name
 from hubconv_core.source.tree import is_hidden, is_safe_path
+from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import (
     OutputOptions,
@@ -20,7 +21,6 @@ from hubconv_core.tables.options import (
     Recipe,
     RunningOptions,
     SourceOptions,
-    split_lora,
 )
 from hubconv_core.tables.targets import TARGETS, Target
 
@@ -54,7 +54,7 @@ class Selection(SourceOptions, _Checked):
     @property
     def inputs(self) -> list[str]:
         bases = [self.onto] if self.onto else []
-        return [self.source, *bases, *(split_lora(lora)[0] for lora in self.lora)]
+        return [self.source, *bases, *(split_lora(lora).source for lora in self.lora)]
 
     def _consistent(self) -> Self:
         if not self.source:

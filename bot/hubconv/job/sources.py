@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hubconv.blueprints.asking import ask_transformers
+from hubconv.blueprints.asking import ask_diffusers, ask_transformers
 from hubconv.hub.address import Address, is_url, parse_address
 from hubconv.job.adapter_base import BaseNotFound, hub_base, is_usable_folder, stated_base
 from hubconv.job.inherited_card import Inherited, inherited_fields
@@ -17,6 +17,7 @@ from hubconv.job.request import Selection
 from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import Cancelled, HubconvError, UsageError, some_of
 from hubconv_core.formats.png import manifest_path
+from hubconv_core.models.blueprint import Blueprint
 from hubconv_core.models.family import built_in, load_family
 from hubconv_core.phrases import Phrase
 from hubconv_core.planner import Planner
@@ -31,9 +32,10 @@ from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import ADAPTER_CONFIG, STANDARD_STEMS, WeightSet, set_of
 from hubconv_core.tables.loaders import LOADERS, SourceForm
-from hubconv_core.tables.options import split_lora
+from hubconv_core.tables.lora_syntax import split_lora
+from hubconv_core.tensor import Spec
 from hubconv_core.transforms.chain import Chain
-from hubconv_core.transforms.lora.adapter import read_adapter
+from hubconv_core.transforms.lora.adapter import Usage, read_adapter
 from hubconv_core.units import format_size
 
 if TYPE_CHECKING:
@@ -72,8 +74,8 @@ class Source:
     snapshot: "Snapshot | None" = None
     # What it is merged onto, or for an adapter, the model that it is baked into.
     base: "Source | None" = None
-    # Each with its strength.
-    loras: "tuple[tuple[Source, float], ...]" = ()
+    loras: "tuple[tuple[Source, Usage], ...]" = ()
+    skip_unmatched: bool = False
     # Whether an installed transformers may be asked about it. A public server builds no stranger's model.
     may_ask_library: bool = True
 
@@ -94,9 +96,13 @@ class Source:
             for blob in [*_files_of([weights]), *beside.values()]:
                 blob.digest = blob.digest or sha256_of(blob)
             contents.append(content_of(_files_of([weights])))
-        loras = [LoraRecord(source=lora.record, strength=strength) for lora, strength in self.loras]
+        loras = [
+            LoraRecord(source=lora.record, strength=usage.strength, component=usage.component)
+            for lora, usage in self.loras
+        ]
         hashes = self.snapshot.hashes if self.snapshot else {}
-        return Origin(self.record, self.base.record if self.base else None, loras, hashes, contents)
+        base = self.base.record if self.base else None
+        return Origin(self.record, base, loras, hashes, contents, skip_unmatched=self.skip_unmatched)
 
     @property
     def suffix(self) -> str:
@@ -108,17 +114,19 @@ class Source:
         with _asking_for_one_file():
             base = self.base.model if self.base else None
         adapters = [
-            read_adapter(weights, lora.name, strength)
-            for weights, (lora, strength) in zip(self._lora_weights, self.loras, strict=True)
+            read_adapter(weights, lora.name, usage, skip_unmatched=self.skip_unmatched)
+            for weights, (lora, usage) in zip(self._lora_weights, self.loras, strict=True)
         ]
         if base and self.adapter:
-            adapters.insert(0, read_adapter(self.adapter, self.name, 1))
+            adapters.insert(
+                0, read_adapter(self.adapter, self.name, Usage(), skip_unmatched=self.skip_unmatched)
+            )
             model = replace(base, name=model.name)
             base = None
         library = next((each._card.library for each in self.with_others if each._card.library != "peft"), "")
         model = replace(model, suffix=self.suffix, card_library=library)
         into_pipeline = self.base is not None and self.base.choice.prefers is SourceForm.PIPELINE
-        ask_library = ask_transformers if self.may_ask_library else None
+        ask_library = _ask_library if self.may_ask_library else None
         return Planner(Chain(model, base, adapters, ask_library, into_pipeline=into_pipeline))
 
     @property
@@ -179,6 +187,11 @@ class Source:
         )
 
 
+def _ask_library(config: Mapping[str, Any], tensors: Mapping[str, Spec]) -> Blueprint | None:
+    ask = ask_diffusers if "_class_name" in config else ask_transformers
+    return ask(config, tensors)
+
+
 @contextmanager
 def _asking_for_one_file() -> Iterator[None]:
     """Rewords the error for an ambiguous base or LoRA, for which `--file` and `--component` are no remedy."""
@@ -210,11 +223,21 @@ def open_source(selection: Selection, access: Access, prefers: SourceForm | None
         base = _base_of_adapter(source, access)
     if base and source.adapter:
         base = replace(base, choice=replace(base.choice, family=source.choice.family))
-    loras = [
-        (open_alone(Selection.of(source=text), access), strength)
-        for text, strength in map(split_lora, selection.lora)
-    ]
-    return replace(source, base=base, loras=tuple(loras), may_ask_library=not access.hub_only)
+    return replace(
+        source,
+        base=base,
+        loras=tuple(_open_lora(text, access) for text in selection.lora),
+        skip_unmatched=selection.skip_unmatched,
+        may_ask_library=not access.hub_only,
+    )
+
+
+def _open_lora(text: str, access: Access) -> tuple[Source, Usage]:
+    def is_path(source: str) -> bool:
+        return not access.hub_only and os.path.exists(os.path.expanduser(source))
+
+    chosen = split_lora(text, is_path)
+    return open_alone(Selection.of(source=chosen.source), access), Usage(chosen.strength, chosen.component)
 
 
 def _base_of_adapter(source: Source, access: Access) -> Source | None:

@@ -73,6 +73,7 @@ def _recipe(record: OutputRecord) -> dict[str | Setting, object]:
     recorded = record.options
     recipe: dict[str | Setting, object] = {
         "LoRA strength": [lora.strength for lora in record.loras],
+        "LoRA component": [lora.component for lora in record.loras],
         # A built-in family's rules change with hubconv, which makes an update.
         Setting("family"): recorded.family if recorded.family in built_in() else recorded.family_sha256,
     }

@@ -45,6 +45,9 @@ def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mappi
     others += [(lora.source, lora.strength) for lora in record.loras]
     if not hashes or not all(other.commit for other, _ in others):
         return None
+    # That release could not be told a LoRA's component, so its output may have it in another.
+    if any(lora.component for lora in record.loras):
+        return None
     options = record.model_dump(include={"options"}, exclude_defaults=True)["options"]
     options.pop("family_rules", None)
     if (family := options.pop("family", None)) in _FAMILY_HASHES:

@@ -37,6 +37,7 @@ class Origin:
     hashes: Mapping[str, str]
     # A hash of each input's weights: the source's, the base's, then each LoRA's.
     contents: Sequence[str] = ()
+    skip_unmatched: bool = False
 
 
 def planned_record(output: Output, origin: Origin, options: RecordedRecipe[GivenFile]) -> OutputRecord:
@@ -54,6 +55,7 @@ def planned_record(output: Output, origin: Origin, options: RecordedRecipe[Given
         source=origin.source,
         base=origin.base,
         loras=origin.loras,
+        skip_unmatched=origin.skip_unmatched,
         options=options,
         shares_folder=output.shares_folder,
         source_bytes=output.source_size,

@@ -14,6 +14,7 @@ from hubconv_core.formats.versioned import parse_versioned
 from hubconv_core.hints import Hints
 from hubconv_core.source.tree import is_hidden, is_safe_path
 from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.lora_syntax import join_lora
 from hubconv_core.tables.options import File, Recipe
 from hubconv_core.tables.targets import TARGETS
 
@@ -60,6 +61,13 @@ class SourceRecord(Record):
 class LoraRecord(Record):
     source: SourceRecord
     strength: float
+    # The part of the model that it was baked into, if one was named.
+    component: str | None = None
+
+    @property
+    def pinned(self) -> str:
+        """Gives the value of `--lora` for exactly these weights, if they are on the Hub."""
+        return join_lora(str(self.source.pinned), f"{self.strength:f}", self.component)
 
 
 class GivenFile(Record):
@@ -131,6 +139,7 @@ class OutputRecord(Record):
     source: SourceRecord
     base: SourceRecord | None = None
     loras: Annotated[list[LoraRecord], FailFast()] = []
+    skip_unmatched: bool = False
     options: RecordedRecipe[GivenFile]
     # The folder that a loader is pointed at, if not the receipt's own.
     folder: RelativePath = ""

@@ -3,7 +3,6 @@
 The command line, validation, jobs files, the receipt, the card's command and the reference derive from it.
 """
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,25 +11,13 @@ from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import find_loader
+from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, declare
 from hubconv_core.tables.schemes import GGUF_SCHEMES
 from hubconv_core.tables.targets import Target, find_target
 
 # A given file is an address in a request, a blob for the planner, and a name with a hash in the receipt.
 File = TypeVar("File")
-
-
-def split_lora(text: str) -> tuple[str, float]:
-    """Splits `SOURCE[:STRENGTH]`. The source may hold colons of its own."""
-    source, colon, strength = text.strip().rpartition(":")
-    if not colon or not re.fullmatch(r"[-+\d.,e\s]*|\s*[-+]?(nan|inf)", strength, re.IGNORECASE):
-        source = text
-        strength = "1"
-    if not source.strip() or not re.fullmatch(r"[-+]?(\d{1,6}\.?\d*|\.\d+)([eE]-\d)?", strength.strip()):
-        raise UsageError(
-            Phrase("--lora takes a source and perhaps a strength, with a decimal point, as in org/style:0.8.")
-        )
-    return source.strip(), float(strength)
 
 
 def split_tensor_type(text: str) -> tuple[str, str]:
@@ -129,11 +116,12 @@ class SourceOptions:
     )
     lora: tuple[str, ...] = declare(
         Kind.PLACES,
-        "Bake in a LoRA. Repeat it for several.",
-        metavar="SOURCE[:STRENGTH]",
+        "Bake in a LoRA. Repeat it for several. COMPONENT chooses among denoisers, as in transformer_2.",
+        metavar="SOURCE[:STRENGTH][:COMPONENT]",
         most=32,
         tidy=_tidy_loras,
     )
+    skip_unmatched: bool = declare(Kind.FLAG, "Skip the keys of a LoRA that match no weight, and list them.")
 
 
 @dataclass(frozen=True, kw_only=True)

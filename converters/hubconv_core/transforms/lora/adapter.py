@@ -1,62 +1,53 @@
-"""Reads an adapter's keys: a LoRA in kohya's, PEFT's or diffusers' style, and PEFT's other methods."""
+"""Reads an adapter's header: what it changes in each module, and by which method."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import DECODABLE
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.lora.keys import (
+    ENDINGS,
+    LOHA_ROLES,
+    LOKR_ROLES,
+    MAX_KEY_LENGTH,
+    is_bfl_control,
+    parse_key,
+)
 from hubconv_core.transforms.lora.settings import (
     MERGE_IT_YOURSELF,
     PEFT_PREFIX,
     AdapterSettings,
     read_settings,
 )
+from hubconv_core.transforms.lora.tucker import with_core
 
-_KEY = re.compile(
-    r"(?P<module>.+?)(?:"
-    r"(?:\.lora_|[._]lora\.|\.lora_linear_layer\.)(?P<side>up|down)\.weight"
-    r"|\.lora_(?P<letter>[AB])(?:\.[\w-]+)?\.(?P<kind>weight|bias)"
-    r"|\.(?P<extra>alpha|diff|diff_b))"
-)
-_TOKENS = {"token_adapter.trainable_tokens_delta": "tokens", "trainable_tokens_delta": "tokens"}
-# For each `peft_type`: how its further keys end, and the role of each.
-_PEFT_ENDINGS: dict[str, dict[str, str]] = {
-    "LORA": {
-        "lora_embedding_A": "embedding_down",
-        "lora_embedding_B": "embedding_up",
-        "lora_magnitude_vector": "magnitude",
-        "lora_magnitude_vector.weight": "magnitude",
-        **_TOKENS,
-    },
-    "ADALORA": {"lora_A": "down", "lora_B": "up", "lora_E": "weights_of_ranks"},
-    "IA3": {"ia3_l": "multipliers"},
-    "LOHA": {name: name for name in ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")},
-    "LOKR": {f"lokr_w{side}{part}": f"lokr_w{side}{part}" for side in "12" for part in ("", "_a", "_b")},
-    "LN_TUNING": {},
-    "TRAINABLE_TOKENS": _TOKENS,
-}
 # PEFT's wrappers around a module that is saved whole.
 _AROUND_SAVED = re.compile(r"\.(token_adapter|base_layer|ln_tuning_layers|modules_to_save)(\.default)?(?=\.)")
-_OTHER_KINDS = {
-    "dora_scale": "DoRA",
-    "lora_magnitude": "DoRA",
-    "hada_": "LoHa",
-    "lokr_": "LoKr",
-    "oft_": "OFT",
-    "lora_mid": "Tucker LoCon",
-    "lora_embedding": "embedding LoRA",
-}
-_MAX_KEY_LENGTH = 300
+_OTHER_METHODS = {"OFT": re.compile(r"[._]b?oft_"), "GLoRA": re.compile(r"\.[ab][12]\.weight$")}
+_OF_A_METHOD = re.compile(r"lora_|dora_scale|hada_|lokr_|oft_")
+_PAIR_ROLES = {"up", "down", "mid", "up_bias", "magnitude", "weights_of_ranks", "reshape_weight"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How the user wants an adapter baked."""
+
+    strength: float = 1
+    # The part of the model that it is for.
+    component: str | None = None
+    # Whether an output was already made so. hubconv 0.1 took a `transformer.` key for that folder's alone.
+    was_accepted: bool = False
 
 
 @dataclass(frozen=True)
 class Change:
-    """What an adapter does to one module. A plain LoRA has up, down, up_bias, alpha, diff and diff_b."""
+    """What an adapter does to one module: its tensors, by the roles that keys.py gives them."""
 
     module: str
     tensors: Mapping[str, Tensor]
@@ -71,28 +62,36 @@ class Change:
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    strength: float
+    usage: Usage
+    skips_unmatched: bool
     settings: AdapterSettings
     changes: list[Change]
     # Tensors that replace the model's or are new, by their names in the loaded model.
     saved: Mapping[str, Tensor]
+    # Keys that change no layer, such as those of a bundled embedding. They are skipped.
+    stray_keys: list[str]
     notes: list[str]
     side_files: Mapping[str, Blob]
     # Where PEFT saved it among those files. It is None for any other LoRA.
     peft_folder: str | None
 
+    @property
+    def strength(self) -> float:
+        return self.usage.strength
 
-def read_adapter(weights: WeightSet, name: str, strength: float) -> Adapter:
+
+def read_adapter(weights: WeightSet, name: str, usage: Usage, *, skip_unmatched: bool = False) -> Adapter:
     settings = read_settings(weights, name)
-    if settings.method not in _PEFT_ENDINGS:
+    if settings.method not in ENDINGS:
         raise HubconvError(
             f"{name} has peft_type = {settings.method}, which hubconv cannot bake.", MERGE_IT_YOURSELF
         )
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     saved = {}
     unknown = []
+    is_bfl = is_bfl_control(weights.checkpoint.tensors)
     for key, tensor in weights.checkpoint.tensors.items():
-        module, role = _parse_key(key, settings)
+        module, role = parse_key(key, settings.method, is_bfl=is_bfl)
         # peft may save a module of the base's beside the copy that replaced it.
         if ".original_module." in key and weights.is_adapter:
             continue
@@ -102,58 +101,67 @@ def read_adapter(weights: WeightSet, name: str, strength: float) -> Adapter:
             unknown.append(key)
         else:
             modules[module][role] = tensor
-    if unknown or not (modules or saved):
-        raise _unknown_keys(name, unknown, settings)
+    are_strays = bool(modules) and settings.method == "LORA" and _are_strays(unknown, modules)
+    if (unknown and not (are_strays and skip_unmatched)) or not (modules or saved):
+        raise _unknown_keys(name, unknown, settings, can_skip=are_strays)
+    if is_bfl:
+        # Its input layer is wider than the base's, since it also takes the control image.
+        modules["img_in"]["reshape_weight"] = modules["img_in"]["down"]
     changes = [_checked(name, Change(module, tensors)) for module, tensors in modules.items() if tensors]
     notes = []
-    if not settings.values and any(module.startswith("base_model.") for module in modules):
+    if not settings.values and any(_lacks_pefts_alpha(change) for change in changes):
         notes.append(f"{name} has no adapter_config.json, so alpha was taken to equal the rank.")
     return Adapter(
         name=name,
-        strength=strength,
+        usage=usage,
+        skips_unmatched=skip_unmatched,
         settings=settings,
         # AdaLoRA prunes some modules to nothing.
         changes=[change for change in changes if not _is_pruned(change)],
         saved=saved,
+        stray_keys=unknown,
         notes=notes,
         side_files=weights.tree.files,
         peft_folder=weights.folder if weights.is_adapter else None,
     )
 
 
-def _parse_key(key: str, settings: AdapterSettings) -> tuple[str, str | None]:
-    """Gives the module that a key belongs to, and the tensor's role in it."""
-    if len(key) > _MAX_KEY_LENGTH:
-        return "", None
-    for ending, role in _PEFT_ENDINGS[settings.method].items() if settings.values else ():
-        if key.endswith(f".{ending}"):
-            return key.removesuffix(f".{ending}"), role
-    found = _KEY.fullmatch(key) if settings.method == "LORA" else None
-    if not found:
-        return "", None
-    role = found["side"] or found["extra"] or {"A": "down", "B": "up"}[found["letter"]]
-    # Attention processors name a projection through themselves.
-    module = found["module"].replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")
-    return module, f"{role}_bias" if found["kind"] == "bias" else role
-
-
 def _is_saved_whole(key: str) -> bool:
-    belongs_to_a_method = "lora_" in key or any(part in key for part in _OTHER_KINDS)
-    return key.startswith(PEFT_PREFIX) and len(key) <= _MAX_KEY_LENGTH and not belongs_to_a_method
+    return key.startswith(PEFT_PREFIX) and len(key) <= MAX_KEY_LENGTH and not _OF_A_METHOD.search(key)
 
 
-def _unknown_keys(name: str, unknown: list[str], settings: AdapterSettings) -> HubconvError:
+def _lacks_pefts_alpha(change: Change) -> bool:
+    return change.module.startswith("base_model.") and "alpha" not in change.tensors
+
+
+def _are_strays(keys: list[str], modules: Collection[str]) -> bool:
+    """Tells whether the layers stay right without these keys, because none is a part of a layer's change."""
+    for key in keys:
+        if len(key) > MAX_KEY_LENGTH or _other_method([key]) or _OF_A_METHOD.search(key.partition(".")[2]):
+            return False
+        if any(key[: dot.start()] in modules for dot in re.finditer(r"\.", key)):
+            return False
+    return True
+
+
+def _other_method(keys: list[str]) -> str | None:
+    return next((method for method, sign in _OTHER_METHODS.items() if any(map(sign.search, keys))), None)
+
+
+def _unknown_keys(
+    name: str, unknown: list[str], settings: AdapterSettings, *, can_skip: bool
+) -> HubconvError:
     listed = some_of(unknown) or "none at all"
-    kind = next((kind for part, kind in _OTHER_KINDS.items() for key in unknown if part in key), None)
     if settings.method != "LORA":
         cause = (
             f"{name} has peft_type = {settings.method}, and keys that hubconv cannot bake with it: {listed}."
         )
-    elif kind:
-        cause = f"{name} is a {kind} adapter, which hubconv cannot bake unless PEFT saved it."
+    elif method := _other_method(unknown):
+        cause = f"{name} uses {method}, which hubconv cannot bake."
     else:
         cause = f"{name} has keys that are no part of one plain LoRA: {listed}."
-    return HubconvError(cause, MERGE_IT_YOURSELF)
+    remedy = Phrase("Add --skip-unmatched to bake the rest.") if can_skip else MERGE_IT_YOURSELF
+    return HubconvError(cause, remedy)
 
 
 def _is_pruned(change: Change) -> bool:
@@ -161,22 +169,40 @@ def _is_pruned(change: Change) -> bool:
 
 
 def _checked(name: str, change: Change) -> Change:
-    """Checks a module's low-rank pair, if it has one."""
+    """Checks that a module has one method, and all that the method needs."""
+    roles = change.tensors.keys()
+    is_loha = not roles.isdisjoint(LOHA_ROLES)
+    is_lokr = not roles.isdisjoint(LOKR_ROLES)
+    is_pair = not roles.isdisjoint({*_PAIR_ROLES, "embedding_up", "embedding_down"})
+    if sum((is_loha, is_lokr, is_pair, "set_weight" in roles)) > 1:
+        raise HubconvError(f"{name} changes {change.module} by several methods at once.", MERGE_IT_YOURSELF)
+    if "alpha" in roles and change.tensors["alpha"].count != 1:
+        raise HubconvError(f"The alpha of {change.module} in {name} is not one number.", MERGE_IT_YOURSELF)
+    if is_loha and (missing := [role for role in LOHA_ROLES[:4] if role not in roles]):
+        raise HubconvError(
+            f"{name} is a LoHa adapter that lacks {some_of(missing)} of {change.module}.", "Save it again."
+        )
+    if is_loha or is_lokr or _is_pruned(change):
+        return change
+    needs_a_pair = is_pair or "dora_scale" in roles or roles == {"alpha"}
+    return _with_checked_pair(name, change) if needs_a_pair else change
+
+
+def _with_checked_pair(name: str, change: Change) -> Change:
     tensors = dict(change.tensors)
     for side in ("up", "down"):
         if f"embedding_{side}" in tensors:
             tensors[side] = tensors[f"embedding_{side}"]
-    needs_a_pair = tensors.keys() & {"up", "down", "up_bias", "alpha", "magnitude", "weights_of_ranks"}
-    if not needs_a_pair or _is_pruned(change):
-        return change
     up = tensors.get("up")
     down = tensors.get("down")
-    alpha = tensors.get("alpha")
     if not up or not down:
         raise HubconvError(f"{name} lacks the up or the down matrix of {change.module}.", "Save it again.")
-    rank = down.shape[0] if len(down.shape) > 1 and down.count else 0
-    if not rank or len(up.shape) < 2 or up.count != up.shape[0] * rank or (alpha and alpha.count != 1):
+    # A LoCon may keep its kernel in a third tensor, between the other two.
+    if "mid" in tensors:
+        down = with_core(tensors.pop("mid"), down)
+    rank = down.shape[0] if down and len(down.shape) > 1 and down.count else 0
+    if not down or not rank or len(up.shape) < 2 or up.count != up.shape[0] * rank:
         raise HubconvError(
             f"The up and down matrices of {change.module} in {name} do not fit together.", MERGE_IT_YOURSELF
         )
-    return Change(change.module, tensors)
+    return Change(change.module, {**tensors, "down": down})

@@ -1,23 +1,41 @@
-"""PEFT's methods other than a plain LoRA, as peft 0.22 computes them at inference."""
+"""The methods other than a plain LoRA: DoRA, LoHa, LoKr and PEFT's others.
 
-from collections.abc import Callable, Iterator, Sequence
+What PEFT saved is computed as peft 0.22 does at inference. kohya's and LyCORIS's files are computed as in
+comfy/weight_adapter/ of ComfyUI 0.29.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from hubconv_core.dtypes import FULL_PRECISION, Floats
 from hubconv_core.errors import HubconvError
-from hubconv_core.models.blueprint import Role
 from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import edited
+from hubconv_core.tensor_views import RowEdit, edited, transposed
 from hubconv_core.transforms.lora.adapter import Adapter, Change
-from hubconv_core.transforms.lora.addresses import Slot
-from hubconv_core.transforms.lora.settings import MERGE_IT_YOURSELF
+from hubconv_core.transforms.lora.keys import LOKR_ROLES
+from hubconv_core.transforms.lora.layer import Layer
+from hubconv_core.transforms.lora.slots import is_whole_weight
 from hubconv_core.transforms.lora.statistics import leading_part, norms
+from hubconv_core.transforms.lora.tucker import with_core
 
-_PLAIN_ROLES = {"up", "down", "up_bias", "alpha", "diff", "diff_b", "embedding_up", "embedding_down"}
+_PLAIN_ROLES = {
+    *("up", "down", "up_bias", "alpha", "embedding_up", "embedding_down"),
+    *("diff", "diff_b", "reshape_weight"),
+}
 # These move a part of each weight into the LoRA as training starts, and peft does so again on loading.
 _DECOMPOSING_STARTS = ("pissa", "olora")
+_EPSILON = np.finfo(np.float32).eps
+
+
+@dataclass(frozen=True)
+class _Addition:
+    """A method's change at full strength. `added` gives rows of the weight with it, from `wholes`."""
+
+    label: object
+    wholes: Sequence[Tensor]
+    added: RowEdit
 
 
 def is_plain(adapter: Adapter, change: Change) -> bool:
@@ -25,30 +43,34 @@ def is_plain(adapter: Adapter, change: Change) -> bool:
     return change.tensors.keys() <= _PLAIN_ROLES and not _decomposition(adapter, change)
 
 
-def is_transposed(adapter: Adapter, change: Change, slot: Slot) -> bool:
-    """Tells whether the weight is stored as [in, out], as an embedding is and GPT-2's matrices are."""
-    if "embedding_up" in change.tensors:
-        return True
-    if role := slot.part.role_of(slot.weight):
-        return role is Role.CONV1D
-    return bool(adapter.settings.values.get("fan_in_fan_out")) or slot.part.family.has_transposed_weights
+def changed_weight(layer: Layer) -> Tensor:
+    """Gives the layer's weight after a change that is not plain."""
+    given = layer.change.tensors
+    first = layer.slots[0].weight
+    for slot in layer.slots:
+        weight = slot.weight
+        if weight.dtype not in FULL_PRECISION or not weight.count or weight.shape[1:] != first.shape[1:]:
+            raise layer.misfit()
+    if "set_weight" in given:
+        return _replacement(layer)
+    if "multipliers" in given:
+        return _ia3(layer)
+    addition = _addition(layer)
+    if "magnitude" in given:
+        return _with_magnitudes(layer, addition)
+    if "dora_scale" in given:
+        return _with_dora_scale(layer, addition)
+    return layer.edited(layer.weight, addition.label, addition.wholes, addition.added)
 
 
-def changed_by_method(adapter: Adapter, change: Change, slots: Sequence[Slot]) -> Iterator[Tensor]:
-    layer = _Layer(adapter, change, slots[0])
-    is_whole_matrix = len(slots) == 1 and len(slots[0].weight_rows) == layer.weight.shape[0]
-    if not is_whole_matrix or layer.weight.dtype not in FULL_PRECISION or not layer.weight.count:
-        raise layer.misfit()
-    if "multipliers" in change.tensors:
-        yield from _ia3(layer)
-    elif "hada_w1_a" in change.tensors:
-        yield _loha(layer)
-    elif any(role.startswith("lokr") for role in change.tensors):
-        yield _lokr(layer)
-    elif "up" in change.tensors and "up_bias" not in change.tensors:
-        yield _low_rank(layer)
-    else:
-        raise layer.misfit()
+def changed_bias(layer: Layer) -> Tensor | None:
+    """Gives the layer's bias after its method, if that changes it. Only IA³ on outputs does."""
+    vector = layer.change.tensors.get("multipliers")
+    bias = layer.slots[0].bias
+    outputs = layer.sides[0]
+    if not vector or not bias or vector.shape != (outputs, 1) or bias.shape != (outputs,):
+        return None
+    return layer.edited(bias, "ia3", [vector], _times_rows)
 
 
 def _decomposition(adapter: Adapter, change: Change) -> str | None:
@@ -56,88 +78,37 @@ def _decomposition(adapter: Adapter, change: Change) -> str | None:
     return start if start in _DECOMPOSING_STARTS and "embedding_up" not in change.tensors else None
 
 
-@dataclass(frozen=True)
-class _Layer:
-    adapter: Adapter
-    change: Change
-    slot: Slot
-
-    @property
-    def weight(self) -> Tensor:
-        return self.slot.weight
-
-    @property
-    def is_transposed(self) -> bool:
-        return is_transposed(self.adapter, self.change, self.slot)
-
-    @property
-    def sides(self) -> tuple[int, int]:
-        """Gives the numbers of outputs and of inputs."""
-        rows = self.weight.shape[0]
-        columns = self.weight.count // rows
-        return (columns, rows) if self.is_transposed else (rows, columns)
-
-    def matrices(self, *roles: str) -> list[Tensor]:
-        found = [self.change.tensors.get(role) for role in roles]
-        if not all(each and len(each.shape) > 1 and each.count for each in found):
-            raise self.misfit()
-        return [each for each in found if each]
-
-    def check_product(self, left: Tensor, right: Tensor) -> None:
-        is_a_product = left.count == left.shape[0] * right.shape[0]
-        if not is_a_product or (left.shape[0], right.count // right.shape[0]) != self.sides:
-            raise self.misfit()
-
-    def product(self, left: Floats, right: Floats, rows: slice) -> Floats:
-        """Gives those rows of the stored weight's change."""
-        left = left.reshape(len(left), -1)
-        right = right.reshape(len(right), -1)
-        return right.T[rows] @ left.T if self.is_transposed else left[rows] @ right
-
-    def along_outputs(self, vector: Floats, rows: slice) -> Floats:
-        return vector.reshape(1, -1) if self.is_transposed else vector.reshape(-1, 1)[rows]
-
-    def edited(
-        self, tensor: Tensor, label: object, wholes: Sequence[Tensor], edit: Callable[..., Floats]
-    ) -> Tensor:
-        """Makes the edit, and goes as far towards its result as the adapter's strength says."""
-        strength = np.float32(self.adapter.strength)
-
-        def weighted(values: Floats, rows: slice, *arrays: Floats) -> Floats:
-            result = edit(values, rows, *arrays)
-            if not np.isfinite(result).all():
-                raise HubconvError(
-                    f"{self.change.module} in {self.adapter.name} gives NaN or infinity.",
-                    "That adapter is damaged.",
-                )
-            return result if strength == 1 else values + strength * (result - values)
-
-        return edited(tensor, (label, self.adapter.strength, self.is_transposed), wholes, weighted)
-
-    def misfit(self) -> HubconvError:
-        return HubconvError(
-            f"{self.change.module} in {self.adapter.name} does not fit {self.weight.name} "
-            f"{list(self.weight.shape)} in a way that hubconv can bake.",
-            "Check that it is for this model and size.",
-            MERGE_IT_YOURSELF,
-        )
-
-
-def _low_rank(layer: _Layer) -> Tensor:
-    """Bakes DoRA, AdaLoRA, or a LoRA that took a part of the weight as its start."""
+def _addition(layer: Layer) -> _Addition:
     given = layer.change.tensors
-    settings = layer.adapter.settings
+    if "hada_w1_a" in given:
+        return _loha(layer)
+    if any(role in given for role in LOKR_ROLES):
+        return _lokr(layer)
+    if "up" in given and "up_bias" not in given:
+        return _low_rank(layer)
+    raise layer.misfit()
+
+
+def _replacement(layer: Layer) -> Tensor:
+    """Takes the adapter's tensor in place of the weight, at any strength."""
+    new = layer.change.tensors["set_weight"]
+    if new.shape != layer.weight.shape or new.dtype not in FULL_PRECISION:
+        raise layer.misfit()
+    return new
+
+
+def _low_rank(layer: Layer) -> _Addition:
+    """Adds a LoRA's product, an AdaLoRA's, or that of a LoRA that took a part of the weight as its start."""
+    given = layer.change.tensors
     up, down = layer.matrices("up", "down")
     layer.check_product(up, down)
     rank = layer.change.rank
     if "weights_of_ranks" in given:
         if given["weights_of_ranks"].count != rank:
             raise layer.misfit()
-        down = edited(
-            down, "by rank", [given["weights_of_ranks"]], lambda v, rows, by: v * by.reshape(-1, 1)[rows]
-        )
-        rank = settings.stated_rank(layer.change.module)
-    factor = settings.scaling(layer.change.module, rank)
+        down = edited(down, "by rank", [given["weights_of_ranks"]], _times_rows)
+        rank = layer.adapter.settings.stated_rank(layer.change.module)
+    up, factor = layer.scaled(up, rank)
     wholes = [up, down]
     start = _decomposition(layer.adapter, layer.change)
     if start and (layer.is_transposed or len(layer.weight.shape) != 2 or rank > min(layer.sides)):
@@ -153,76 +124,147 @@ def _low_rank(layer: _Layer) -> Tensor:
             values = values - moved * (part[:outputs][rows] @ part[outputs:].T)
         return values + factor * layer.product(left, right, rows)
 
-    label = ("low rank", factor, start)
-    if "magnitude" not in given:
-        return layer.edited(layer.weight, label, wholes, added)
-    if given["magnitude"].count != layer.sides[0]:
+    return _Addition(("low rank", factor, start), wholes, added)
+
+
+def _pair(layer: Layer, name: str, core_name: str) -> list[Tensor]:
+    """Gives the left and right matrices of one of LoHa's or LoKr's products, with any Tucker core undone."""
+    left, right = layer.matrices(f"{name}_a", f"{name}_b")
+    if core_name not in layer.change.tensors:
+        return [left, right]
+    joined = with_core(layer.change.tensors[core_name], right)
+    if not joined or len(left.shape) != 2:
         raise layer.misfit()
-    lengths = norms(
-        edited(layer.weight, (label, layer.is_transposed), wholes, added), of_columns=layer.is_transposed
-    )
-
-    def rescaled(values: Floats, rows: slice, wanted: Floats, found: Floats, *arrays: Floats) -> Floats:
-        return added(values, rows, *arrays) * layer.along_outputs(wanted.ravel() / found, rows)
-
-    return layer.edited(layer.weight, ("dora", label), [given["magnitude"], lengths, *wholes], rescaled)
+    return [transposed(left), joined]
 
 
-def _ia3(layer: _Layer) -> Iterator[Tensor]:
-    """Multiplies a layer's outputs, or a feed-forward layer's inputs."""
-    (vector,) = layer.matrices("multipliers")
-    outputs, inputs = layer.sides
-    if len(layer.weight.shape) != 2 or vector.shape not in ((outputs, 1), (1, inputs)):
-        raise layer.misfit()
-    scales_outputs = vector.shape == (outputs, 1)
-    scales_rows = scales_outputs != layer.is_transposed
-
-    def of_rows(values: Floats, rows: slice, by: Floats) -> Floats:
-        return values * by.reshape(-1, 1)[rows]
-
-    def of_columns(values: Floats, rows: slice, by: Floats) -> Floats:
-        return values * by.reshape(1, -1)
-
-    yield layer.edited(layer.weight, ("ia3", scales_rows), [vector], of_rows if scales_rows else of_columns)
-    bias = layer.slot.part.checkpoint.tensors.get(layer.weight.name.removesuffix("weight") + "bias")
-    if bias and scales_outputs and bias.shape == (outputs,):
-        yield layer.edited(bias, "ia3", [vector], of_rows)
-
-
-def _loha(layer: _Layer) -> Tensor:
+def _loha(layer: Layer) -> _Addition:
     """Adds two low-rank products, multiplied element by element."""
-    wholes = layer.matrices("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")
-    layer.check_product(*wholes[:2])
-    layer.check_product(*wholes[2:])
-    factor = layer.adapter.settings.scaling(layer.change.module, wholes[1].shape[0])
+    first = _pair(layer, "hada_w1", "hada_t1")
+    second = _pair(layer, "hada_w2", "hada_t2")
+    layer.check_product(*first)
+    layer.check_product(*second)
+    left, factor = layer.scaled(first[0], layer.change.tensors["hada_w1_b"].shape[0])
 
     def added(values: Floats, rows: slice, *arrays: Floats) -> Floats:
-        first = layer.product(arrays[0], arrays[1], rows)
-        return values + factor * first * layer.product(arrays[2], arrays[3], rows)
+        product = layer.product(arrays[0], arrays[1], rows)
+        return values + factor * product * layer.product(arrays[2], arrays[3], rows)
 
-    return layer.edited(layer.weight, ("loha", factor), wholes, added)
+    return _Addition(("loha", factor), [left, first[1], *second], added)
 
 
-def _lokr(layer: _Layer) -> Tensor:
+def _lokr(layer: Layer) -> _Addition:
     """Adds the Kronecker product of two matrices, each of which may itself be a low-rank product."""
     given = layer.change.tensors
     outer, inner = (
-        layer.matrices(name) if name in given else layer.matrices(f"{name}_a", f"{name}_b")
+        layer.matrices(name) if name in given else _pair(layer, name, name.replace("_w", "_t"))
         for name in ("lokr_w1", "lokr_w2")
     )
-    are_products = all(len(pair) == 1 or pair[0].shape[-1] == pair[1].shape[0] for pair in (outer, inner))
-    are_matrices = all(len(each.shape) == 2 for each in (*outer, *inner, layer.weight))
-    sides = (outer[0].shape[0] * inner[0].shape[0], outer[-1].shape[-1] * inner[-1].shape[-1])
-    if layer.is_transposed or not (are_products and are_matrices) or sides != layer.sides:
+    pairs = [half for half in (outer, inner) if len(half) == 2]
+    are_products = all(left.shape[1:] == right.shape[:1] for left, right in pairs)
+    # A convolution's kernel counts among the inner matrix's columns.
+    columns = [half[-1].count // half[-1].shape[0] for half in (outer, inner)]
+    sides = (outer[0].shape[0] * inner[0].shape[0], columns[0] * columns[1])
+    if layer.is_transposed or not are_products or sides != layer.sides:
         raise layer.misfit()
     settings = layer.adapter.settings
-    factor = settings.scaling(layer.change.module, settings.stated_rank(layer.change.module))
+    if settings.method == "LOKR":
+        factor = settings.scaling(layer.change.module, settings.stated_rank(layer.change.module))
+    elif pairs:
+        outer[0], factor = layer.scaled(outer[0], pairs[-1][1].shape[0])
+    else:
+        # Two whole matrices have no rank, so any alpha beside them means nothing.
+        factor = 1
 
     def added(values: Floats, rows: slice, *arrays: Floats) -> Floats:
-        halves = (arrays[: len(outer)], arrays[len(outer) :])
-        first, second = (half[0] @ half[1] if len(half) == 2 else half[0] for half in halves)
-        blocks, within = np.divmod(np.arange(rows.start, rows.stop), len(second))
-        product: Floats = (first[blocks, :, None] * second[within, None, :]).reshape(values.shape)
+        blocks, within = np.divmod(np.arange(rows.start, rows.stop), inner[0].shape[0])
+        first = _rows_of(arrays[: len(outer)], blocks)
+        second = _rows_of(arrays[len(outer) :], within)
+        product: Floats = (first[:, :, None] * second[:, None, :]).reshape(values.shape)
         return values + np.float32(factor) * product
 
-    return layer.edited(layer.weight, ("lokr", factor), [*outer, *inner], added)
+    return _Addition(("lokr", factor), [*outer, *inner], added)
+
+
+def _rows_of(factors: Sequence[Floats], rows: np.ndarray) -> Floats:
+    """Gives those rows of a matrix, or of the product of two."""
+    left, *rest = (each.reshape(len(each), -1) for each in factors)
+    chosen: Floats = left[rows]
+    return chosen @ rest[0] if rest else chosen
+
+
+def _with_magnitudes(layer: Layer, addition: _Addition) -> Tensor:
+    """Bakes PEFT's DoRA, which gives each output's weights a trained length."""
+    magnitude = layer.change.tensors["magnitude"]
+    if magnitude.count != layer.sides[0]:
+        raise layer.misfit()
+    lengths = norms(_at_full_strength(layer, addition), of_columns=layer.is_transposed)
+
+    def rescaled(values: Floats, rows: slice, wanted: Floats, found: Floats, *arrays: Floats) -> Floats:
+        return addition.added(values, rows, *arrays) * layer.along_outputs(wanted.ravel() / found, rows)
+
+    wholes = [magnitude, lengths, *addition.wholes]
+    return layer.edited(layer.weight, ("dora", addition.label), wholes, rescaled)
+
+
+def _with_dora_scale(layer: Layer, addition: _Addition) -> Tensor:
+    """Bakes LyCORIS's DoRA, which has a trained length for each output or for each input channel."""
+    scale = layer.change.tensors["dora_scale"]
+    is_of_outputs = _scales_outputs(layer, scale)
+    # For outputs ComfyUI divides by the lengths before the change, and for inputs by those after it.
+    measured = layer.weight if is_of_outputs else _at_full_strength(layer, addition)
+    lengths = norms(measured, of_columns=not is_of_outputs)
+
+    def rescaled(values: Floats, rows: slice, wanted: Floats, found: Floats, *arrays: Floats) -> Floats:
+        changed = addition.added(values, rows, *arrays)
+        if is_of_outputs:
+            return _times_rows(changed, rows, wanted.ravel() / (found + _EPSILON))
+        # A convolution has a column for each place in each channel's kernel.
+        by_channel = found.reshape(scale.count, -1)
+        ratios = wanted.ravel() / (np.linalg.norm(by_channel, axis=1) + _EPSILON)
+        return _times_columns(changed, rows, np.repeat(ratios, by_channel.shape[1]))
+
+    wholes = [scale, lengths, *addition.wholes]
+    return layer.edited(layer.weight, ("dora scale", is_of_outputs, addition.label), wholes, rescaled)
+
+
+def _scales_outputs(layer: Layer, scale: Tensor) -> bool:
+    if layer.is_transposed or len(layer.weight.shape) < 2:
+        raise layer.misfit()
+    outputs, inputs = layer.weight.shape[:2]
+    fits_outputs = scale.shape[:1] == (outputs,) and scale.count == outputs
+    fits_inputs = scale.count == inputs and (len(scale.shape) == 1 or scale.shape[:2] == (1, inputs))
+    if fits_outputs and fits_inputs and outputs > 1:
+        raise HubconvError(
+            f"{layer.adapter.name} is a DoRA adapter whose {scale.name} does not show which side of a "
+            "square weight it scales.",
+            "Save it with the shape [outputs, 1] or [1, inputs].",
+        )
+    if not (fits_outputs or fits_inputs):
+        raise layer.misfit()
+    return fits_outputs
+
+
+def _at_full_strength(layer: Layer, addition: _Addition) -> Tensor:
+    return edited(layer.weight, (addition.label, layer.is_transposed), addition.wholes, addition.added)
+
+
+def _ia3(layer: Layer) -> Tensor:
+    """Multiplies a layer's outputs, or a feed-forward layer's inputs."""
+    (vector,) = layer.matrices("multipliers")
+    outputs, inputs = layer.sides
+    is_a_matrix = is_whole_weight(layer.slots) and len(layer.weight.shape) == 2
+    if not is_a_matrix or vector.shape not in ((outputs, 1), (1, inputs)):
+        raise layer.misfit()
+    scales_outputs = vector.shape == (outputs, 1)
+    scales_rows = scales_outputs != layer.is_transposed
+    edit = _times_rows if scales_rows else _times_columns
+    return layer.edited(layer.weight, ("ia3", scales_rows), [vector], edit)
+
+
+def _times_rows(values: Floats, rows: slice, by: Floats) -> Floats:
+    return values * by.reshape(-1, 1)[rows]
+
+
+def _times_columns(values: Floats, rows: slice, by: Floats) -> Floats:
+    return values * by.reshape(1, -1)

@@ -8,8 +8,10 @@ from hubconv_core.source.checking import check_adapted
 from hubconv_core.source.model import Model, Part
 from hubconv_core.transforms.lora.adapter import Adapter, Change
 from hubconv_core.transforms.lora.baking import bake
+from hubconv_core.transforms.lora.components import components_of
 from hubconv_core.transforms.lora.fused_experts import with_expert_changes
 from hubconv_core.transforms.lora.loaded_names import LoadedNames
+from hubconv_core.transforms.lora.matching import match, notes_on_skipped, refuse_unmatched
 from hubconv_core.transforms.lora.peft_files import with_adapters_files
 from hubconv_core.transforms.lora.settings import MERGE_IT_YOURSELF
 from hubconv_core.transforms.lora.whole_modules import (
@@ -19,16 +21,23 @@ from hubconv_core.transforms.lora.whole_modules import (
 )
 
 
-def baked_into(model: Model, adapters: Sequence[Adapter]) -> Model:
+def baked_into(model: Model, adapters: Sequence[Adapter], *, denoisers_only: bool = False) -> Model:
+    """With `denoisers_only`, the output will not hold the other components of an all-in-one file."""
     for adapter in adapters:
-        layers = {each.module for each in adapter.changes}
-        layers.update(name.rpartition(".")[0] for name in adapter.saved)
-        report = f"Baked {adapter.name} into {len(layers):,} layers at strength {adapter.strength:g}."
         main, *others = model.parts
         had_faults = main.differences.are_faults
         main, changes = _prepared(main, adapter)
-        parts = bake([main, *others], replace(adapter, changes=changes))
-        model = model.with_parts(parts, report, *adapter.notes)
+        model = model.with_parts([main, *others])
+        components = components_of(model, denoisers_only=denoisers_only)
+        matches = match(components, replace(adapter, changes=changes))
+        skipped = {each.module for each in changes} - {layer.change.module for layer in matches.layers}
+        layers = {each.module for each in adapter.changes} - skipped
+        layers.update(name.rpartition(".")[0] for name in adapter.saved)
+        refuse_unmatched(matches, adapter, len(layers))
+        place = f" of {adapter.usage.component}" if adapter.usage.component else ""
+        report = f"Baked {adapter.name} into {len(layers):,} layers{place} at strength {adapter.strength:g}."
+        notes = [report, *notes_on_skipped(matches, adapter), *adapter.notes]
+        model = model.with_parts(bake(model.parts, matches.layers), *notes)
         if adapter.peft_folder is not None and main.is_transformers:
             model = with_adapters_files(model, adapter.side_files, adapter.peft_folder, adapter.name)
         if adapter.saved and not had_faults:
