@@ -129,4 +129,4 @@ def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
         chosen = source.choosing(source.choice.file or origin.file, origin.component)
         with suppress(HubconvError):
             source = chosen if chosen.model else source
-    return source.planner.model_for(TARGETS[record.target], record.loader)
+    return source.planner.model_for(TARGETS[record.target], record.loader, exclude=options.exclude)
