@@ -1,6 +1,6 @@
 """Lays a fine-tune over its base."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
@@ -9,6 +9,7 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import Checkpoint, Tensor
 from hubconv_core.tensor_views import by_new_name, stored_as
+from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.comfy_names import PREFIX, as_comfyui_denoiser, with_markers
 from hubconv_core.transforms.comfy_settings import check_settings, markers_ruled_out, with_config_metadata
 from hubconv_core.transforms.completeness import check_completeness
@@ -33,11 +34,13 @@ def merged_onto(model: Model, base: Model) -> Model:
             Phrase("--onto is for a denoiser and its checkpoint, not for a transformers model."),
             "Leave it out.",
         )
+    if old.match.is_text_encoder:
+        return _merged_text_encoder(model, tuned, dequantized(old), base.name)
     notes = [*check_settings(tuned), *check_settings(old)]
     old = with_config_metadata(as_comfyui_denoiser(dequantized(old)))
     tuned = _spelled_like(as_comfyui_denoiser(tuned), old)
     old = _without_markers(old, markers_ruled_out(tuned))
-    checkpoint, report = _merge(tuned.checkpoint, old.checkpoint, base.name)
+    checkpoint, report = _merge(tuned.checkpoint, old, base.name)
     match = recognise(checkpoint.tensors, {}, None if tuned.match.guessed else tuned.family)
     was_quantized = tuned.was_quantized or old.was_quantized
     merged = with_markers(replace(tuned, checkpoint=checkpoint, match=match, was_quantized=was_quantized))
@@ -45,21 +48,29 @@ def merged_onto(model: Model, base: Model) -> Model:
     return model.with_parts([merged], report, *notes)
 
 
+def _merged_text_encoder(model: Model, tuned: Part, old: Part, base_name: str) -> Model:
+    """Merges under the names that the two have, since ComfyUI finds no text encoder behind a prefix."""
+    checkpoint, report = _merge(tuned.checkpoint, old, base_name)
+    was_quantized = tuned.was_quantized or old.was_quantized
+    merged = replace(tuned, checkpoint=checkpoint, match=old.match, was_quantized=was_quantized)
+    return model.with_parts([merged], report)
+
+
 def _spelled_like(tuned: Part, base: Part) -> Part:
     """Gives the fine-tune's tensors the base's names, wherever the two are names of one tensor."""
-    family = base.family
+    family = tuned.family if base.match.guessed else base.family
     tensors = tuned.checkpoint.tensors
     bare = _under_prefix(tensors)
     beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
     base_names = {family.as_comfyui_spells(name): name for name in _under_prefix(base.checkpoint.tensors)}
+
+    def base_has(names: Iterable[str]) -> bool:
+        return all(family.as_comfyui_spells(name) in base_names for name in names)
+
     # A few layers have no signature to tell their naming, so the base's table must.
     if not tuned.match.is_denoiser and family.has_name_table:
         table = NameTable(family, [*bare, *base_names])
-        is_original = all(family.as_comfyui_spells(name) in base_names for name in bare)
-        originals = [table.original(name) for name in bare]
-        if not is_original and all(
-            each and family.as_comfyui_spells(each) in base_names for each in originals
-        ):
+        if not base_has(bare) and base_has(table.original(name) or "" for name in bare):
             bare = to_original_names(bare, family, table)
     inside = [
         (PREFIX + base_names.get(family.as_comfyui_spells(name), name), tensor)
@@ -79,8 +90,9 @@ def _without_markers(base: Part, markers: Container[str]) -> Part:
     )
 
 
-def _merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpoint, str]:
+def _merge(tuned: Checkpoint, base_part: Part, base_name: str) -> tuple[Checkpoint, str]:
     """Returns the result, and a report of what came from where."""
+    base = base_part.checkpoint
     shared = [name for name in tuned.tensors if name in base.tensors]
     if not shared:
         examples = " and ".join(next(iter(side.tensors), "none") for side in (tuned, base))
@@ -117,7 +129,9 @@ def _merge(tuned: Checkpoint, base: Checkpoint, base_name: str) -> tuple[Checkpo
     copied = {
         name: tensor for name, tensor in base.tensors.items() if name not in tensors and name not in stale
     }
-    if undecoded := [name for name in copied if name.rpartition(".")[2] in QUANTIZER_SUFFIXES]:
+    # An all-in-one file's text encoder keeps its scales.
+    inside = copied.keys() - other_component_names(base_part)
+    if undecoded := [name for name in sorted(inside) if name.rpartition(".")[2] in QUANTIZER_SUFFIXES]:
         raise HubconvError(
             f"{base_name} is quantized in a form that hubconv cannot read ({some_of(undecoded)}).",
             "Merge onto the full-precision base.",

@@ -14,6 +14,11 @@ from hubconv_core.loaders.comfyui.names import (
     with_settings_in_metadata,
 )
 from hubconv_core.loaders.comfyui.quantized import QUANTIZED_WRITERS
+from hubconv_core.loaders.comfyui.text_encoders import (
+    is_text_encoder,
+    text_encoder_fit,
+    with_text_encoder_names,
+)
 from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
 from hubconv_core.loaders.snippets import Location, fetching
 from hubconv_core.loaders.stored import StoredPart
@@ -22,9 +27,8 @@ from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4
+from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4, W4A8
 from hubconv_core.tables.targets import COMFY_COPY, GGUF_TARGETS, TARGETS, Target
-from hubconv_core.tensor import Reader
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.common import file_name_from
@@ -34,7 +38,7 @@ from hubconv_core.writers.unscaled import LargeTensorWriter
 from hubconv_core.writers.whole_model import COPY_AND_CAST_WRITERS, CopyWriter
 
 # The first ComfyUI that reads each of the newer schemes.
-_SINCE_VERSION = {INT8: "0.27", INT8_CONVROT: "0.27", MXFP8: "0.18", NVFP4: "0.8"}
+_SINCE_VERSION = {INT8: "0.27", INT8_CONVROT: "0.27", MXFP8: "0.18", NVFP4: "0.8", W4A8: "0.31"}
 _UNDETECTED = "ComfyUI is not known to detect a model under these tensor names"
 
 
@@ -54,9 +58,9 @@ class _SingleFiles(Layout):
 
 def _gguf_writer(order: Order) -> Writer:
     # Other targets never pay for importing gguf.
-    from hubconv_core.loaders.comfyui.gguf_writer import ComfyGgufWriter
+    from hubconv_core.loaders.comfyui.gguf_writer import comfyui_gguf_writer
 
-    return ComfyGgufWriter(order)
+    return comfyui_gguf_writer(order)
 
 
 class ComfyUI(Loader):
@@ -73,6 +77,8 @@ class ComfyUI(Loader):
 
     def fit(self, model: Model, target: Target) -> Fit | str:
         parts = model.primary_parts
+        if all(map(is_text_encoder, parts)):
+            return text_encoder_fit(parts[0], target)
         is_gguf = target.container is Container.GGUF
         if is_gguf and is_for_llama_cpp(model):
             return "ComfyUI does not read this model as GGUF"
@@ -90,14 +96,19 @@ class ComfyUI(Loader):
 
     def transforms(self, target: Target) -> LoaderTransforms:
         renaming = with_prefix_and_names if target is COMFY_COPY else with_detectable_names
+        finishing = (with_text_encoder_names, with_settings_in_metadata)
         if target.container is Container.GGUF:
-            return LoaderTransforms((renaming,), (with_settings_in_metadata, with_bare_names))
-        return LoaderTransforms((renaming,), (with_settings_in_metadata, with_bare_names_if_needed))
+            from hubconv_core.loaders.comfyui.gguf_writer import as_comfyui_gguf_reads_it
+
+            return LoaderTransforms((renaming,), (*finishing, with_bare_names, as_comfyui_gguf_reads_it))
+        return LoaderTransforms((renaming,), (*finishing, with_bare_names_if_needed))
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         target = TARGETS[record.target]
         if record.hints.text_encoder:
             command = fetching(record, location, "ComfyUI/models/text_encoders")
+            if target.container is Container.GGUF:
+                return f"{command}\n\nInstall ComfyUI-GGUF, and load it with the **CLIPLoader (GGUF)** node."
             return f"{command}\n\nLoad it with the **Load CLIP** node."
         command = fetching(record, location, "ComfyUI/models/diffusion_models")
         if target.container is Container.GGUF:
@@ -121,8 +132,7 @@ class ComfyUI(Loader):
 
 
 def _is_marked(layer: Scaled) -> bool:
-    marker = layer.codes.scheme.marker
-    return marker is not None and layer.marker_settings(Reader()).get("format") == marker
+    return layer.marker is not None and layer.marker.format is not None
 
 
 def _is_unknown(part: Part) -> bool:

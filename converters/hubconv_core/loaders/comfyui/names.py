@@ -1,11 +1,11 @@
 """The transforms that make a model one that ComfyUI detects."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from hubconv_core.loaders.comfyui.text_encoders import as_comfyui_text_encoder, is_text_encoder
+from hubconv_core.loaders.comfyui.text_encoders import is_text_encoder
 from hubconv_core.source.model import Model, Part
 from hubconv_core.transforms.absorbing import check_absorbed
-from hubconv_core.transforms.chain import dequantize_primary_parts
 from hubconv_core.transforms.comfy_names import (
     as_comfyui_denoiser,
     needs_other_names,
@@ -15,11 +15,12 @@ from hubconv_core.transforms.comfy_names import (
 )
 from hubconv_core.transforms.comfy_settings import check_settings, with_config_metadata
 from hubconv_core.transforms.completeness import check_completeness
-from hubconv_core.transforms.dequantize import QUANTIZATION_METADATA
+from hubconv_core.transforms.dequantize import without_scales
+from hubconv_core.transforms.markers import with_marker_tensors
 
 
 def can_be_renamed(part: Part) -> bool:
-    return needs_renaming(part) or is_text_encoder(part) or part.match.wrapped_comfyui
+    return needs_renaming(part) or part.match.wrapped_comfyui
 
 
 def with_detectable_names(model: Model) -> Model:
@@ -46,29 +47,24 @@ def _seems_prefixed(part: Part) -> bool:
 
 
 def _for_comfyui(model: Model, rename_denoiser: Callable[[Part], Part]) -> Model:
+    # A text encoder gets its names last, so that a LoRA can use those of the source.
+    if all(map(is_text_encoder, model.primary_parts)):
+        return model
     parts = []
     notes = []
-    for part in _ready_for_renaming(model).parts:
-        if is_text_encoder(part):
-            parts.append(as_comfyui_text_encoder(part))
-        elif part.match.is_text_encoder:
-            parts.append(part)
-        else:
-            notes += [*check_settings(part), *check_absorbed(part)]
-            denoiser = rename_denoiser(part)
-            notes += check_completeness(denoiser, is_from_diffusers=part.is_diffusers)
-            parts.append(denoiser)
+    for part in map(_ready_for_renaming, model.parts):
+        notes += [*check_settings(part), *check_absorbed(part)]
+        denoiser = rename_denoiser(part)
+        notes += check_completeness(denoiser, is_from_diffusers=part.is_diffusers)
+        parts.append(denoiser)
     return model.with_parts(parts, *notes)
 
 
-def _ready_for_renaming(model: Model) -> Model:
-    """Dequantizes if renaming would part a weight from its scales, or from its marker in the header."""
-    for part in model.parts:
-        if needs_other_names(part) or is_text_encoder(part):
-            return dequantize_primary_parts(model)
-        if QUANTIZATION_METADATA in part.checkpoint.metadata:
-            return dequantize_primary_parts(model)
-    return model
+def _ready_for_renaming(part: Part) -> Part:
+    """Dequantizes if renaming would part a weight from its scales. Otherwise only its markers must follow."""
+    if needs_other_names(part):
+        return without_scales(part)
+    return replace(part, checkpoint=with_marker_tensors(part.checkpoint))
 
 
 def with_settings_in_metadata(model: Model) -> Model:
