@@ -10,6 +10,7 @@ from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.loaders.stored import StoredPart
+from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part
@@ -61,6 +62,10 @@ class Loader(ABC):
     @abstractmethod
     def usage(self, record: OutputRecord, location: Location) -> str:
         """Gives Markdown with a snippet that runs as written: against the repo, or in the output's folder."""
+
+    def remedies(self, model: Model) -> list[Phrase]:
+        """Says what would make it take a model that it does not take as it is."""
+        return []
 
     def library_of(self, record: OutputRecord) -> str:
         """Gives the card's `library_name` for an output that is not a GGUF."""

@@ -24,9 +24,11 @@ class WrongLoader(HubconvError):
         reasons = "; ".join(refused.values())
         working = [Setting("for", name) for name in _fits(model, target)]
         remedies = [Phrase("It works with {}.", Phrase.joining(" or ", working))] if working else []
-        self.summary = Phrase.joining(" ", [f"{reasons}.", *remedies])
+        own = [remedy for name in refused for remedy in loader_named(name).remedies(model)]
+        self.summary = Phrase.joining(" ", [f"{reasons}.", *own, *remedies])
         super().__init__(
             f"Cannot write {target.format} for {' or '.join(refused)}: {reasons}.",
+            *own,
             *(remedies or [Phrase("This source works with {}.", _working_pairs(model))]),
         )
 

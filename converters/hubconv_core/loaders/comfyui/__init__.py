@@ -5,6 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from hubconv_core.errors import some_of
 from hubconv_core.loaders.base import Fit, Loader
+from hubconv_core.loaders.comfyui.all_in_one import (
+    fit_of_plain_component,
+    folder_and_advice,
+    with_note_on_prediction,
+)
 from hubconv_core.loaders.comfyui.names import (
     can_be_renamed,
     with_bare_names,
@@ -30,6 +35,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4, W4A8
 from hubconv_core.tables.targets import COMFY_COPY, GGUF_TARGETS, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
+from hubconv_core.transforms.one_checkpoint import as_one_checkpoint
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.common import file_name_from
 from hubconv_core.writers.layout import Layout
@@ -40,6 +46,10 @@ from hubconv_core.writers.whole_model import COPY_AND_CAST_WRITERS, CopyWriter
 # The first ComfyUI that reads each of the newer schemes.
 _SINCE_VERSION = {INT8: "0.27", INT8_CONVROT: "0.27", MXFP8: "0.18", NVFP4: "0.8", W4A8: "0.31"}
 _UNDETECTED = "ComfyUI is not known to detect a model under these tensor names"
+_LOADING_A_DENOISER = (
+    "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that also "
+    "holds the VAE can go in `models/checkpoints` instead."
+)
 
 
 class _SingleFiles(Layout):
@@ -76,6 +86,8 @@ class ComfyUI(Loader):
     renames_by_family = True
 
     def fit(self, model: Model, target: Target) -> Fit | str:
+        if verdict := fit_of_plain_component(model, target):
+            return verdict
         parts = model.primary_parts
         if all(map(is_text_encoder, parts)):
             return text_encoder_fit(parts[0], target)
@@ -100,23 +112,25 @@ class ComfyUI(Loader):
         if target.container is Container.GGUF:
             from hubconv_core.loaders.comfyui.gguf_writer import as_comfyui_gguf_reads_it
 
-            return LoaderTransforms((renaming,), (*finishing, with_bare_names, as_comfyui_gguf_reads_it))
-        return LoaderTransforms((renaming,), (*finishing, with_bare_names_if_needed))
+            return LoaderTransforms(
+                (renaming, with_note_on_prediction), (*finishing, with_bare_names, as_comfyui_gguf_reads_it)
+            )
+        return LoaderTransforms(
+            (renaming, with_note_on_prediction, as_one_checkpoint), (*finishing, with_bare_names_if_needed)
+        )
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         target = TARGETS[record.target]
-        if record.hints.text_encoder:
+        own_place = folder_and_advice(record)
+        if record.hints.text_encoder and not own_place:
             command = fetching(record, location, "ComfyUI/models/text_encoders")
             if target.container is Container.GGUF:
                 return f"{command}\n\nInstall ComfyUI-GGUF, and load it with the **CLIPLoader (GGUF)** node."
             return f"{command}\n\nLoad it with the **Load CLIP** node."
-        command = fetching(record, location, "ComfyUI/models/diffusion_models")
+        folder, advice = own_place or ("diffusion_models", _LOADING_A_DENOISER)
+        command = fetching(record, location, f"ComfyUI/models/{folder}")
         if target.container is Container.GGUF:
             return f"{command}\n\nInstall ComfyUI-GGUF, and load it with the **Unet Loader (GGUF)** node."
-        advice = (
-            "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file "
-            "that also holds the VAE can go in `models/checkpoints` instead."
-        )
         if target.scheme in _SINCE_VERSION:
             advice += f" It needs ComfyUI {_SINCE_VERSION[target.scheme]} or later."
         return f"{command}\n\n{advice}"

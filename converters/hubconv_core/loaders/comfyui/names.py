@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from hubconv_core.loaders.comfyui.all_in_one import is_plain_component
 from hubconv_core.loaders.comfyui.text_encoders import is_text_encoder
 from hubconv_core.source.model import Model, Part
 from hubconv_core.transforms.absorbing import check_absorbed
@@ -48,7 +49,7 @@ def _seems_prefixed(part: Part) -> bool:
 
 def _for_comfyui(model: Model, rename_denoiser: Callable[[Part], Part]) -> Model:
     # A text encoder gets its names last, so that a LoRA can use those of the source.
-    if all(map(is_text_encoder, model.primary_parts)):
+    if all(is_text_encoder(part) or is_plain_component(part) for part in model.primary_parts):
         return model
     parts = []
     notes = []
