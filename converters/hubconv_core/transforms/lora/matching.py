@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.phrases import Phrase
+from hubconv_core.source.model import Part
+from hubconv_core.transforms.head_order import has_interleaved_heads
 from hubconv_core.transforms.lora.adapter import Adapter, Change
 from hubconv_core.transforms.lora.addresses import Address, Addresses
 from hubconv_core.transforms.lora.components import Component
@@ -42,7 +44,17 @@ def match(components: Sequence[Component], adapter: Adapter) -> Matches:
             layer = replace(layer, change=replace(change, tensors=rest))
         if layer.change.tensors:
             matches.layers.append(layer)
+    for part in {slot.part for layer in matches.layers for slot in layer.slots}:
+        _refuse_interleaved_heads(part, adapter)
     return matches
+
+
+def _refuse_interleaved_heads(part: Part, adapter: Adapter) -> None:
+    if has_interleaved_heads(part):
+        raise HubconvError(
+            f"{part.weights.label} has q, k and v in the order of their heads, and {adapter.name} may not.",
+            Phrase("Convert it --for=comfyui, which stacks them as LoRAs expect."),
+        )
 
 
 def refuse_unmatched(matches: Matches, adapter: Adapter, layers_baked: int) -> None:
