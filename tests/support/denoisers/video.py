@@ -1,4 +1,4 @@
-"""Tiny Wan, LTX, Cosmos, Krea, Qwen-Image and other denoisers. Each builder takes settings that replace its own."""
+"""Tiny Wan, LTX, Cosmos, Krea and other denoisers. Each builder takes settings that replace its own."""
 
 from functools import partial
 from pathlib import Path
@@ -192,12 +192,6 @@ CASES = {
     "wan-i2v": Case("wan", partial(wan, **_WAN_IMAGE), _WAN_BACK, "wan--i2v"),
     "wan-vace": Case("wan", wan_vace, _WAN_BACK, "wan--vace"),
     "wan-animate": Case("wan", wan_animate, _wan_animate_back, "wan--animate"),
-    "wan-animate-2": Case(
-        "wan-animate-2",
-        wan_animate_2,
-        _back(converters.convert_wan_animate_2_transformer_to_diffusers),
-        "wan--i2v",
-    ),
     "ltx-video": Case(
         "ltx-video", ltx_video, _back(converters.convert_ltx_transformer_checkpoint_to_diffusers)
     ),
