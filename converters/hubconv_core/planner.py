@@ -135,7 +135,7 @@ class Planner:
 
     def _refuse_unread(self, model: Model, target: Target, recipe: Recipe[Blob]) -> None:
         for part in model.primary_parts:
-            if target.scheme or part.was_quantized or self._chain.adapters:
+            if target.scheme or part.was_quantized or self._chain.adapters or self._chain.base:
                 refuse_unread(part, excluded_names(part, recipe.exclude) | other_component_names(part))
 
     def _transformed(self, target: Target, loader: str, *, one_file: bool) -> Model:

@@ -238,7 +238,7 @@ def _apply_scales(
         for name, weight in tensors.items()
         if name in chosen and name.rpartition(".")[0] in modules and (beside := tensors_beside(name, tensors))
     }
-    texts = contents_of(each for weight, beside in layers.items() for each in _to_read(weight, beside))
+    texts = contents_of([each for weight, beside in layers.items() for each in _to_read(weight, beside)])
     faults: dict[str, HubconvError] = {}
     for weight, beside in layers.items():
         try:

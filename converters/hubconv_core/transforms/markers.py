@@ -4,20 +4,24 @@ The rules are those of `convert_old_quants` in comfy/utils.py and of its callers
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from hubconv_core.blob import Extent, MemoryBlob, read_directly
 from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.errors import InvalidFile
 from hubconv_core.formats import json_file
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
+from hubconv_core.units import format_size
 
 QUANTIZATION_METADATA = "_quantization_metadata"
 MARKER = "comfy_quant"
 # ComfyUI applies the header once to the names as they are, and again after taking one of these off.
 _PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
 _SCALES = ("weight_scale", "scale_weight", "weight_s_rel")
+# Real markers take under 200 bytes each.
+_MAX_READ_BYTES = 8_000_000
 
 
 def with_marker_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -26,6 +30,8 @@ def with_marker_tensors(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     metadata = dict(checkpoint.metadata)
     text = metadata.pop(QUANTIZATION_METADATA).encode()
+    if not any(map(_is_quantized_or_a_scale, checkpoint.tensors.values())):
+        return replace(checkpoint, metadata=metadata)
     listed = json_file.read_object(MemoryBlob(QUANTIZATION_METADATA, memoryview(text))).get("layers")
     tensors = dict(checkpoint.tensors)
     for name, weight in checkpoint.tensors.items():
@@ -43,6 +49,10 @@ def with_marker_tensors(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, metadata=metadata)
 
 
+def _is_quantized_or_a_scale(tensor: Tensor) -> bool:
+    return tensor.dtype not in FULL_PRECISION or tensor.name.endswith(_SCALES)
+
+
 def _key_for(layer: str, listed: Mapping[str, object], *, has_marker_tensor: bool) -> str | None:
     """Finds the header's entry for a layer. One that ComfyUI finds wins over a marker tensor."""
     prefix = next((each for each in _PREFIXES if layer.startswith(each)), "")
@@ -54,8 +64,13 @@ def _key_for(layer: str, listed: Mapping[str, object], *, has_marker_tensor: boo
     return next((key for key in keys if key in listed), None)
 
 
-def contents_of(tensors: Iterable[Tensor]) -> dict[Tensor, bytes]:
+def contents_of(tensors: Collection[Tensor]) -> dict[Tensor, bytes]:
     """Reads small tensors while planning. Neighbours in a file are read together, in one request."""
+    if (size := sum(tensor.size for tensor in tensors)) > _MAX_READ_BYTES:
+        raise InvalidFile(
+            f"The layers' markers take {format_size(size)}, over the limit of {format_size(_MAX_READ_BYTES)}.",
+            "Check that it is the right file.",
+        )
     contents = {}
     runs: list[list[Tensor]] = []
     for tensor in sorted(tensors, key=lambda each: each.position):

@@ -127,3 +127,13 @@ def test_verify_fails_on_a_wrong_dialect_and_on_what_it_cannot_decode():
         "int8.safetensors", {n: t for n, t in load_file("int8.safetensors").items() if "comfy_quant" not in n}
     )
     assert any("neither a ComfyUI marker" in each for each in hubconv.verify("int8.safetensors").problems)
+
+
+def test_markers_are_read_from_the_hub_and_only_up_to_a_limit(hub):
+    stored, markers, values = source("w4a8")
+    hub.add("lab/small", save("source/dit.safetensors", stored | marker_tensors(markers)).parent)
+    assert_decodes("lab/small", values)
+    for number in range(900):
+        stored[f"{PREFIX}{number}.weight"] = torch.zeros(1, 1, dtype=torch.int8)
+        stored[f"{PREFIX}{number}.comfy_quant"] = torch.zeros(9000, dtype=torch.uint8)
+    refused("markers take 8.1 MB, over the limit", save("in.safetensors", stored), "bf16")
