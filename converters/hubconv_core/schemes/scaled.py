@@ -194,9 +194,6 @@ class Scaled(Computed):
             return values
         return (values.reshape(-1, self.rotation) @ _hadamard(self.rotation)).ravel()
 
-    def marker_settings(self, reader: Reader) -> Mapping[str, Any]:
-        return self.marker.settings if self.marker else {}
-
 
 def nibbles(raw: Bytes) -> Bytes:
     """Gives the two numbers in each byte, the low one first."""
