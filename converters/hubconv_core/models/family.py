@@ -236,13 +236,29 @@ class Family(Entry):
 
 @cache
 def built_in() -> dict[str, Family]:
+    return dict(sorted((general_families() | denoiser_families()).items()))
+
+
+@cache
+def general_families() -> dict[str, Family]:
+    """Gives the families of transformers models and text encoders, and the fallbacks."""
+    return _families_in(_FOLDER)
+
+
+@cache
+def denoiser_families() -> dict[str, Family]:
+    """Gives them apart from the others, so that a language model does not wait for them to be read."""
+    return _families_in(_FOLDER / "denoisers")
+
+
+def _families_in(folder: Path) -> dict[str, Family]:
     # A file whose name starts with an underscore only holds what several others extend.
-    return {name: _read(path) for name, path in _BUILT_IN_FILES.items() if not name.startswith("_")}
+    return {path.stem: _read(path) for path in sorted(folder.glob("[!_]*.toml"))}
 
 
 def catalogue_family() -> Family:
     """Gives the family of every model that has a blueprint and no family of its own."""
-    return built_in()["transformers"]
+    return general_families()["transformers"]
 
 
 def load_family(name_or_path: str) -> Family:
@@ -289,13 +305,16 @@ def _fields_in(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"extends must be one of: {', '.join(name for name in _BUILT_IN_FILES if name[0] != '_')}"
         )
-    fields = {
-        key: value for key, value in _fields_in(_BUILT_IN_FILES[parent]).items() if key not in _NOT_INHERITED
-    }
+    fields = {key: value for key, value in _built_in_fields(parent).items() if key not in _NOT_INHERITED}
     for key, value in own.items():
         # `expert_names` is always a list of three.
         fields[key] = value if key == "expert_names" else _extended(fields.get(key), value)
     return fields
+
+
+@cache
+def _built_in_fields(name: str) -> dict[str, Any]:
+    return _fields_in(_BUILT_IN_FILES[name])
 
 
 def _extended(inherited: object, own: object) -> object:

@@ -7,7 +7,14 @@ from typing import Any
 
 from hubconv_core.models.blueprint import Blueprint
 from hubconv_core.models.catalogue import catalogued, catalogued_denoiser
-from hubconv_core.models.family import Family, NameStyle, Signature, built_in, catalogue_family
+from hubconv_core.models.family import (
+    Family,
+    NameStyle,
+    Signature,
+    built_in,
+    catalogue_family,
+    general_families,
+)
 
 # ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
 _COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
@@ -72,21 +79,23 @@ def relative_of(config: Mapping[str, Any]) -> Family | None:
     """Finds the entry that lists this model type or class among its `relatives`."""
     classes = config.get("architectures")
     labels = [config.get("model_type"), *(classes[:1] if isinstance(classes, list) else [])]
-    for family in built_in().values():
+    for family in general_families().values():
         if any(fnmatchcase(str(label), glob) for label in labels for glob in family.relatives):
             return family
     return None
 
 
 def _by_model_type(config: Mapping[str, Any]) -> Family | None:
-    return next((each for each in built_in().values() if config.get("model_type") in each.model_types), None)
+    families = general_families().values()
+    return next((each for each in families if config.get("model_type") in each.model_types), None)
 
 
 def _by_names(names: Container[str], config: Mapping[str, Any]) -> Match:
-    families = built_in()
-    if match := _by_signature(families.values(), names, config):
+    is_catalogued = is_transformers(config) and catalogued(config["model_type"]) is not None
+    if not is_catalogued and (match := _by_signature(built_in().values(), names, config)):
         return match
-    return Match(families["generic-transformers" if is_transformers(config) else "generic"], guessed=True)
+    fallback = "generic-transformers" if is_transformers(config) else "generic"
+    return Match(general_families()[fallback], guessed=True)
 
 
 def is_transformers(config: Mapping[str, Any]) -> bool:

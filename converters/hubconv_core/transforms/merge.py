@@ -44,7 +44,7 @@ def merged_onto(model: Model, base: Model) -> Model:
     match = recognise(checkpoint.tensors, {}, None if tuned.match.guessed else tuned.family)
     was_quantized = tuned.was_quantized or old.was_quantized
     merged = with_markers(replace(tuned, checkpoint=checkpoint, match=match, was_quantized=was_quantized))
-    notes += check_completeness(merged, is_from_diffusers=False)
+    notes += check_completeness(merged, is_merged=True)
     return model.with_parts([merged], report, *notes)
 
 

@@ -16,7 +16,11 @@ from tests.support.files import llama_folder, load_all, refused, write
 def test_each_entry_is_recognised_by_all_that_it_lists(name):
     family = built_in()[name]
     found = [recognise((), {"model_type": model_type}).family for model_type in family.model_types]
-    found += [recognise(signature.present, {}).family for signature in family.signatures]
+    for signature in family.signatures:
+        recognised = recognise(signature.present, {}).family
+        # Where two models have the very same names in ComfyUI, either entry serves.
+        is_shared = signature.loader == "comfyui" and signature in recognised.signatures
+        found.append(family if is_shared else recognised)
     if not found and family.relatives:
         traits = recognise((), {"architectures": list(family.relatives)}).family
         assert traits.gguf_components == family.gguf_components != ()
