@@ -31,6 +31,8 @@ class LoaderTransforms:
     # These run before LoRAs are matched to names. A merge takes their place, since it gives its own names.
     renaming: tuple[Transform, ...] = ()
     finishing: tuple[Transform, ...] = ()
+    # Whether the finishing steps drop all of an all-in-one file but its denoiser.
+    writes_denoisers_only: bool = False
 
 
 def dequantize_primary_parts(model: Model) -> Model:
@@ -94,7 +96,7 @@ class Chain:
         else:
             steps += [self._merge] if self.base else own.renaming
         if self.adapters:
-            steps.append(self._bake)
+            steps.append(self._bake_into_denoisers if own.writes_denoisers_only else self._bake)
         steps += own.finishing
         if self.base and not keeps_base_layout:
             steps.append(_as_one_file)
@@ -140,6 +142,11 @@ class Chain:
         from hubconv_core.transforms.lora.peft_model import baked_into
 
         return with_access_to_all(model, lambda opened: baked_into(opened, self.adapters))
+
+    def _bake_into_denoisers(self, model: Model) -> Model:
+        from hubconv_core.transforms.lora.peft_model import baked_into
+
+        return baked_into(model, self.adapters, denoisers_only=True)
 
     def _with_other_licences(self, model: Model) -> Model:
         side_files = dict(model.side_files)

@@ -13,10 +13,10 @@ from hubconv_core.models.clip_names import PROJECTION
 from hubconv_core.models.vae_names import is_attention_weight, original_vae_names
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.clip_tensors import in_open_clip_layout, in_transformers_layout
-from hubconv_core.source.model import Model, Part, refuse_quantized
+from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import by_new_name
-from hubconv_core.transforms.dequantize import dequantized
+from hubconv_core.transforms.full_precision import in_full_precision
 
 _VAE_FOLDER = "vae"
 _VAE_PREFIX = "first_stage_model."
@@ -69,7 +69,7 @@ def as_one_checkpoint(model: Model) -> Model:
     others = {part.folder: part for part in model.set_aside}
     layout = _layout(unet, others)
     places = [_VAE_FOLDER, *layout.encoders]
-    taken = {folder: _in_full_precision(others[folder]) for folder in places if folder in others}
+    taken = {folder: in_full_precision(others[folder]) for folder in places if folder in others}
     if not taken:
         return model
     tensors = by_new_name([*unet.checkpoint.tensors.items(), *_prefixed_tensors(taken, layout)])
@@ -93,12 +93,6 @@ def _layout(unet: Part, others: Mapping[str, Part]) -> _Layout:
         is_refiner = second.config.get("hidden_size") == unet.config.get("cross_attention_dim")
         return _REFINER if is_refiner else _SDXL
     return _SDXL
-
-
-def _in_full_precision(part: Part) -> Part:
-    part = dequantized(part)
-    refuse_quantized(part)
-    return part
 
 
 def _prefixed_tensors(parts: Mapping[str, Part], layout: _Layout) -> Iterator[tuple[str, Tensor]]:

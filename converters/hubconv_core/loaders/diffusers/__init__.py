@@ -67,7 +67,7 @@ class Diffusers(Loader):
 
     def transforms(self, target: Target) -> LoaderTransforms:
         if target.container is Container.GGUF:
-            return LoaderTransforms(finishing=(_with_bare_diffusers_names,))
+            return LoaderTransforms(finishing=(_with_bare_diffusers_names,), writes_denoisers_only=True)
         return NO_TRANSFORMS
 
     def usage(self, record: OutputRecord, location: Location) -> str:

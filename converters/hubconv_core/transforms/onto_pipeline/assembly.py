@@ -9,9 +9,10 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.side_files import is_licence, licences_of
 from hubconv_core.tensor_views import by_new_name
+from hubconv_core.transforms.full_precision import in_full_precision
 from hubconv_core.transforms.onto_pipeline.companions import with_own_companions
 from hubconv_core.transforms.onto_pipeline.denoiser import bare_tensors, in_diffusers_names
-from hubconv_core.transforms.onto_pipeline.filling import filled, in_full_precision
+from hubconv_core.transforms.onto_pipeline.filling import filled
 from hubconv_core.transforms.onto_pipeline.markers import settings_from_markers
 
 _NOISE_LEVEL = re.compile(r"(high|low)[-_]?noise", re.IGNORECASE)

@@ -9,7 +9,8 @@ from hubconv_core.models.vae_names import original_vae_names
 from hubconv_core.source.components import component_part
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
-from hubconv_core.transforms.onto_pipeline.filling import filled, in_full_precision
+from hubconv_core.transforms.full_precision import in_full_precision
+from hubconv_core.transforms.onto_pipeline.filling import filled
 
 
 def with_own_companions(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from hubconv_core.errors import HubconvError
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
+from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.comfy_names import PREFIX, as_comfyui_denoiser, denoiser_tensors, with_markers
@@ -44,7 +45,9 @@ def in_diffusers_names(
 
 def _has_diffusers_names(weights: Mapping[str, Tensor], source: Part, like: Mapping[str, Tensor]) -> bool:
     match = source.match
-    if match.has_comfyui_names or match.wrapped_comfyui:
+    if match.has_diffusers_names and not match.has_comfyui_names:
+        return True
+    if not weights.keys() <= like.keys():
         return False
-    # Nothing identifies a file of a few fine-tuned layers but its names.
-    return match.has_diffusers_names or (not match.is_denoiser and weights.keys() <= like.keys())
+    # Nothing identifies a few fine-tuned layers but their names, and some models have only one naming.
+    return not match.is_denoiser or recognise(like, {}).has_comfyui_names

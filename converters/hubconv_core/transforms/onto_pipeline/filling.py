@@ -5,18 +5,10 @@ from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.phrases import Phrase
-from hubconv_core.source.model import Part, refuse_quantized
+from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint, Tensor
-from hubconv_core.transforms.dequantize import dequantized
 
 CHECK_THE_BASE = Phrase("Check that --onto is the model that it was trained from.")
-
-
-def in_full_precision(part: Part) -> Part:
-    """Reads a quantized part as floats, or refuses it if its form is not known."""
-    part = dequantized(part)
-    refuse_quantized(part)
-    return part
 
 
 def filled(base: Part, tensors: Mapping[str, Tensor], source: Part) -> tuple[Part, str]:
