@@ -31,10 +31,13 @@ def _with_loadable_shapes(part: Part) -> Part:
 def _loadable(tensor: Tensor) -> Tensor:
     # ComfyUI-GGUF fails on a tensor with no axes. ComfyUI takes a vector of one element in its place.
     if not tensor.shape:
-        return replace(tensor, shape=(1,))
+        tensor = replace(tensor, shape=(1,))
     # Only the name of an empty marker counts, and GGUF lacks some of the types that people give it.
     if not tensor.count and tensor.dtype not in FULL_PRECISION:
         return constant(tensor.name, [])
+    # A mask has the same bytes as integers, and torch casts them back as it loads them.
+    if tensor.dtype == "BOOL":
+        return replace(tensor, dtype="I8")
     return tensor
 
 

@@ -30,6 +30,8 @@ _MAX_DISTANT_FILES = 4
 _LEAST_SHARE_OF_ROWS = 0.9
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _ROLE_OF = {"<s>": "start", "<bos>": "start", "</s>": "end", "<eos>": "end", "<pad>": "padding"}
+# Later ones are text: Gemma has <s> and </s> as HTML tags.
+_PIECES_WITH_ROLES = 4
 _SPACE = "\u2581"
 _UNMERGED_SCORE = -1e9
 
@@ -93,7 +95,8 @@ def _as_sentencepiece(described: Mapping[str, Any]) -> SentencePieceModel:
     else:
         texts = dict(enumerate(text for text, _ in model["vocab"]))
         scores = dict(model["vocab"])
-        unknown = texts[model["unk_id"]]
+        # transformers 5 states T5's `unk_id` for UMT5 too, whose own is another.
+        unknown = "<unk>" if "<unk>" in scores else texts[model["unk_id"]]
     added = {token["id"]: token["content"] for token in described.get("added_tokens") or ()}
     texts |= added
     if unknown not in texts.values() or not any(text.startswith(_SPACE) for text in texts.values()):
@@ -104,7 +107,7 @@ def _as_sentencepiece(described: Mapping[str, Any]) -> SentencePieceModel:
         text = texts[number]
         if text == unknown:
             return Piece(text, 0, PieceType.UNKNOWN)
-        if text in _ROLE_OF and number in added:
+        if text in _ROLE_OF and number < _PIECES_WITH_ROLES:
             return Piece(text, 0, PieceType.CONTROL)
         if has_all_bytes and _BYTE.fullmatch(text):
             return Piece(text, 0, PieceType.BYTE)
@@ -113,9 +116,7 @@ def _as_sentencepiece(described: Mapping[str, Any]) -> SentencePieceModel:
         return Piece(text, scores.get(text, _UNMERGED_SCORE), PieceType.NORMAL)
 
     pieces = [piece(number) for number in range(len(texts))]
-    # Gemma has <s> and </s> too, as HTML tags that come after its own start and end tokens.
-    roles = {_ROLE_OF[each.text]: each.text for each in reversed(pieces) if each.type is PieceType.CONTROL}
-    pieces = [_as_text_unless_it_has_a_role(each, roles) for each in pieces]
+    roles = {_ROLE_OF[each.text]: each.text for each in pieces if each.type is PieceType.CONTROL}
     steps = [*_steps(described.get("normalizer")), *_steps(described.get("pre_tokenizer"))]
     character_map = next(
         (step["precompiled_charsmap"] for step in steps if step["type"] == "Precompiled"), ""
@@ -128,12 +129,6 @@ def _as_sentencepiece(described: Mapping[str, Any]) -> SentencePieceModel:
         adds_space_in_front=any(map(_adds_space_in_front, steps)),
         merges_spaces=any(map(_merges_spaces, steps)),
     )
-
-
-def _as_text_unless_it_has_a_role(piece: Piece, roles: Mapping[str, str]) -> Piece:
-    if piece.type is PieceType.CONTROL and piece.text not in roles.values():
-        return piece._replace(type=PieceType.USER_DEFINED)
-    return piece
 
 
 def _scores_of_merges(model: Mapping[str, Any]) -> dict[str, float]:

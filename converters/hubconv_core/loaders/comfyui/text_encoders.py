@@ -73,10 +73,6 @@ def with_text_encoder_names(model: Model) -> Model:
     return model.with_parts(parts, *notes)
 
 
-def as_comfyui_text_encoder(part: Part) -> Part:
-    return _as_comfyui_loads_it(part, [])
-
-
 def _as_comfyui_loads_it(part: Part, notes: list[str]) -> Part:
     if part.weights.container is Container.GGUF:
         return replace(part, match=replace(part.match, is_text_encoder=True, has_comfyui_names=True))
