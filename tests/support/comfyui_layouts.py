@@ -4,8 +4,8 @@ A file in `FOLDER` is called FAMILY.txt or FAMILY--VARIANT.txt, and has lines su
 
     blocks.{0-29}.ffn.0.weight 8960x1536 linear measured +bias
 
-`linear` marks the weight of a layer whose scales ComfyUI applies, `measured` one whose width its detection reads,
-and `+bias` a layer that has a bias. A line that starts with @ gives a key of the file's metadata.
+`linear` marks the weight of a layer whose scales ComfyUI applies, `measured` one whose width its detection
+reads, and `+bias` a layer that has a bias. A line that starts with @ gives a key of the file's metadata.
 """
 
 import itertools

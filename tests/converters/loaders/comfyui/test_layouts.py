@@ -1,0 +1,70 @@
+"""Plans every model that ComfyUI builds, at its full width, from a file that is only a header."""
+
+import math
+import re
+from collections import defaultdict
+
+import pytest
+
+from hubconv.job.request import Request
+from hubconv.job.sources import Access, open_source
+from hubconv_core.models.family import NOT_UNDERSTOOD, built_in
+from hubconv_core.models.recognition import recognise
+from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.targets import TARGETS
+from tests.support.comfyui_layouts import NAMES, layout, pattern_of, save_sparse
+
+PREFIX = "model.diffusion_model."
+# NVFP4 takes only matrices of whole blocks.
+BLOCK_SIZE = 16
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_linear_layers_get_scales_and_most_of_them_do(name):
+    recorded = layout(name)
+    shapes = _without_repeated_blocks(recorded)
+    for prefix in ("", PREFIX, "model.", "model.model.", "net."):
+        match = recognise({prefix + each for each in shapes}, {})
+        assert (match.family.title, match.prefix) == (built_in()[recorded.family].title, prefix)
+        assert match.has_comfyui_names
+
+    output = _planned(save_sparse("source.safetensors", shapes, metadata=recorded.metadata))
+    assert not [note for note in output.notes if "lacks" in note]
+    items = {item.tensor.name.removeprefix(PREFIX): item for item in output.items}
+    assert {each: item.tensor.shape for each, item in items.items()} == shapes
+    assert not [each for each, item in items.items() if item.kept == NOT_UNDERSTOOD]
+    packed = {each for each, item in items.items() if not item.kept}
+    assert packed <= recorded.linear
+    assert not packed & recorded.measured
+
+    # The blocks that were left out count like the ones that they repeat.
+    packed_patterns = set(map(pattern_of, packed))
+    fitting = [
+        each for each in recorded.linear if all(size % BLOCK_SIZE == 0 for size in recorded.shapes[each])
+    ]
+    converted = [each for each in fitting if pattern_of(each) in packed_patterns]
+    assert _count(converted, recorded) > 0.6 * _count(fitting, recorded)
+
+
+def _planned(path):
+    """Plans NVFP4, which packs two values into a byte, and so changes the widths that detection sees."""
+    source = open_source(Request.of(source=path, to="nvfp4"), Access(False, None))
+    return source.planner.plan(TARGETS["nvfp4"], "comfyui", Recipe())
+
+
+def _without_repeated_blocks(recorded):
+    """Leaves out each block that is like the two before it, since planning takes time for every tensor."""
+    blocks = defaultdict(dict)
+    for name, shape in recorded.shapes.items():
+        if found := re.match(r"(\D+)\.(\d+)\.(.+)", name):
+            blocks[found[1], int(found[2])][found[3]] = shape, name in recorded.measured
+    repeated = tuple(
+        f"{stack}.{number}."
+        for (stack, number), block in blocks.items()
+        if block == blocks.get((stack, number - 1)) == blocks.get((stack, number - 2))
+    )
+    return {name: shape for name, shape in recorded.shapes.items() if not name.startswith(repeated)}
+
+
+def _count(names, recorded):
+    return sum(math.prod(recorded.shapes[name]) for name in names)
