@@ -17,6 +17,7 @@ from tests.support.comfyui_layouts import NAMES, layout, pattern_of, save_sparse
 PREFIX = "model.diffusion_model."
 # NVFP4 takes only matrices of whole blocks.
 BLOCK_SIZE = 16
+DEEP_STACK = 6
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -48,12 +49,12 @@ def test_only_linear_layers_get_scales_and_most_of_them_do(name):
 
 def _planned(path):
     """Plans NVFP4, which packs two values into a byte, and so changes the widths that detection sees."""
-    source = open_source(Request.of(source=path, to="nvfp4"), Access(False, None))
+    source = open_source(Request.of(source=path, to="nvfp4"), Access(token=False, cancel=None))
     return source.planner.plan(TARGETS["nvfp4"], "comfyui", Recipe())
 
 
 def _without_repeated_blocks(recorded):
-    """Leaves out each block that is like the two before it, since planning takes time for every tensor."""
+    """Leaves out the blocks of a deep stack that are like the two before them. That plans much sooner."""
     blocks = defaultdict(dict)
     for name, shape in recorded.shapes.items():
         if found := re.match(r"(\D+)\.(\d+)\.(.+)", name):
@@ -61,10 +62,20 @@ def _without_repeated_blocks(recorded):
     repeated = tuple(
         f"{stack}.{number}."
         for (stack, number), block in blocks.items()
-        if block == blocks.get((stack, number - 1)) == blocks.get((stack, number - 2))
+        if (stack, DEEP_STACK) in blocks
+        and block == blocks.get((stack, number - 1)) == blocks.get((stack, number - 2))
     )
     return {name: shape for name, shape in recorded.shapes.items() if not name.startswith(repeated)}
 
 
 def _count(names, recorded):
     return sum(math.prod(recorded.shapes[name]) for name in names)
+
+
+def test_every_family_that_comfyui_reads_has_a_recorded_layout():
+    denoisers = {
+        name
+        for name, family in built_in().items()
+        if not family.comfyui_text_encoder and any(each.loader == "comfyui" for each in family.signatures)
+    }
+    assert denoisers == {layout(name).family for name in NAMES}
