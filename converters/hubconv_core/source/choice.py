@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats import json_file
-from hubconv_core.models.family import Family, built_in
+from hubconv_core.models.family import Family, general_families
 from hubconv_core.models.recognition import relative_of
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.tree import Tree
@@ -62,7 +62,7 @@ def folders_with_weights(tree: Tree) -> list[str]:
 def is_gguf_component(name: str, tree: Tree) -> bool:
     """Tells whether it names one of this model's GGUF files, which have no folder in the source."""
     if "config.json" not in tree.files or not any(
-        name in each.gguf_components for each in built_in().values()
+        name in each.gguf_components for each in general_families().values()
     ):
         return False
     relative = relative_of(json_file.read_object(tree.files["config.json"]))

@@ -88,19 +88,20 @@ class Chain:
         With `copies`, quantized tensors stay as they are stored, unless something must change them.
         """
         steps = self._reading(primary_only=primary_only, copies=copies)
-        keeps_base_layout = self._into_pipeline and self.base is not None and is_diffusers_base(self.base)
-        if keeps_base_layout:
-            steps.append(self._fill_pipeline)
-            if primary_only:
-                steps.append(_only_primary_parts)
-        else:
-            steps += [self._merge] if self.base else own.renaming
+        steps += self._merging(primary_only=primary_only) if self.base else own.renaming
         if self.adapters:
             steps.append(self._bake_into_denoisers if own.writes_denoisers_only else self._bake)
         steps += own.finishing
-        if self.base and not keeps_base_layout:
+        if self.base and not self._keeps_base_layout:
             steps.append(_as_one_file)
         return self._with_other_licences(self._after(tuple(steps)))
+
+    def merged(self) -> Model:
+        """Gives the denoiser as its base completes it, before any LoRA or a loader's own transforms."""
+        steps = self._reading(primary_only=True, copies=False) + self._merging(primary_only=True)
+        if not self._keeps_base_layout:
+            steps.append(_as_one_file)
+        return self._after(tuple(steps))
 
     def as_read(self, *, primary_only: bool, copies: bool) -> Model:
         """Gives the model that `transformed` starts from, before any merge, LoRA or renaming."""
@@ -115,6 +116,15 @@ class Chain:
         if primary_only or self.base:
             steps.append(_only_primary_parts)
         return steps
+
+    def _merging(self, *, primary_only: bool) -> list[Transform]:
+        if not self._keeps_base_layout:
+            return [self._merge]
+        return [self._fill_pipeline, _only_primary_parts] if primary_only else [self._fill_pipeline]
+
+    @property
+    def _keeps_base_layout(self) -> bool:
+        return self._into_pipeline and self.base is not None and is_diffusers_base(self.base)
 
     def _look(self, model: Model) -> Model:
         return with_fitting_blueprints(model, self._ask_library) if self._ask_library else model

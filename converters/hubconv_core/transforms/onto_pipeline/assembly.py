@@ -37,6 +37,9 @@ def onto_pipeline(model: Model, base: Model) -> Model:
     )
     for source, folder in _places(model, base):
         result = _with_denoiser(result, in_full_precision(source), folder)
+    if unused := [part.weights.label for part in model.set_aside]:
+        note = f"Only the denoiser of {model.name} was used, and not {some_of(unused)}."
+        result = result.with_parts(result.parts, note)
     return result
 
 
