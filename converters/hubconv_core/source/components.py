@@ -63,9 +63,18 @@ def components_of(part: Part) -> list[Component]:
     return components_in(names)
 
 
+def component_sizes(part: Part) -> dict[str, int]:
+    """Gives the bytes of each component, if the part is an all-in-one checkpoint."""
+    components = components_of(part)
+    if len(components) < 2:
+        return {}
+    tensors = part.checkpoint.tensors
+    return {each.name: sum(tensors[name].size for name in _own_names(part, each)) for each in components}
+
+
 def component_part(whole: Part, component: Component, family: Family | None = None) -> Part:
     """Gives the component as a part of its own, recognised anew. `family` is the user's choice."""
-    checkpoint = checkpoint_of(whole, component)
+    checkpoint = _checkpoint_of(whole, component)
     source = whole.weights
     weights = ComponentWeights(
         tree=source.tree,
@@ -89,13 +98,10 @@ def _match(checkpoint: Checkpoint, component: Component, family: Family | None) 
     return replace(match, has_comfyui_names=True)
 
 
-def checkpoint_of(whole: Part, component: Component) -> Checkpoint:
+def _checkpoint_of(whole: Part, component: Component) -> Checkpoint:
     """Gives the component's tensors and metadata, under the names that it has in a file of its own."""
     tensors = whole.checkpoint.tensors
-    if component.kind is Kind.DENOISER:
-        names = _denoiser_names(whole, component)
-    else:
-        names = {name: bare for name in tensors if (bare := component.bare_name(name))}
+    names = _own_names(whole, component)
     own = by_new_name((new, tensors[name]) for name, new in names.items())
     if component.is_clip:
         own = in_transformers_layout(own)
@@ -104,9 +110,13 @@ def checkpoint_of(whole: Part, component: Component) -> Checkpoint:
     return Checkpoint(own, _metadata(whole.checkpoint, component, names), whole.checkpoint.fields)
 
 
-def _denoiser_names(whole: Part, denoiser: Component) -> dict[str, str]:
+def _own_names(whole: Part, component: Component) -> dict[str, str]:
+    """Gives each of the component's tensors the name that it has without the component's prefix."""
     tensors = whole.checkpoint.tensors
-    (prefix,) = denoiser.prefixes
+    if component.kind is not Kind.DENOISER:
+        return {name: bare for name in tensors if (bare := component.bare_name(name))}
+    # ComfyUI finds a denoiser under its prefix in any file, so it keeps that.
+    (prefix,) = component.prefixes
     others = (TOKENIZER_PREFIX, *(each for other in components_in(tensors) for each in other.prefixes))
     inside = [name for name in tensors if name.startswith(prefix) and not name.startswith(others)]
     markers = [name for name in whole.family.outer_markers if name in tensors]
