@@ -113,7 +113,9 @@ class ComfyUI(Loader):
             from hubconv_core.loaders.comfyui.gguf_writer import as_comfyui_gguf_reads_it
 
             return LoaderTransforms(
-                (renaming, with_note_on_prediction), (*finishing, with_bare_names, as_comfyui_gguf_reads_it)
+                (renaming, with_note_on_prediction),
+                (*finishing, with_bare_names, as_comfyui_gguf_reads_it),
+                writes_denoisers_only=True,
             )
         return LoaderTransforms(
             (renaming, with_note_on_prediction, as_one_checkpoint), (*finishing, with_bare_names_if_needed)
