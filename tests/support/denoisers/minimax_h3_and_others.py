@@ -50,6 +50,21 @@ def _pixart():
     )
 
 
+def _hunyuan_dit():
+    return diffusers.HunyuanDiT2DModel(
+        num_attention_heads=2,
+        attention_head_dim=16,
+        hidden_size=32,
+        num_layers=4,
+        in_channels=4,
+        patch_size=2,
+        cross_attention_dim=16,
+        cross_attention_dim_t5=16,
+        pooled_projection_dim=8,
+        activation_fn="gelu-approximate",
+    )
+
+
 def _by_diffusers(converter):
     return lambda tensors, model: converter(tensors, config=model.config)
 
@@ -69,5 +84,6 @@ CASES = {
     "mochi": Case(
         "mochi", _mochi, _by_diffusers(single_file_utils.convert_mochi_transformer_checkpoint_to_diffusers)
     ),
+    "hunyuan-dit": Case("hunyuan-dit", _hunyuan_dit),
     "pixart": Case("pixart", _pixart),
 }
