@@ -26,7 +26,7 @@ from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.dequantize import refuse_unread, with_layers_decoded
 from hubconv_core.transforms.exclusion import (
     excluded_names,
-    matched_names,
+    patterns_named_in,
     unmatched_patterns,
     without_excluded,
     without_orphans,
@@ -96,28 +96,39 @@ class Planner:
         """Checks and transforms the source. An excluded tensor is never the reason for a refusal.
 
         Checks, renaming and LoRAs expect a whole model, so excluded tensors normally stay until the writer
-        leaves them out. If that is refused, or loses the names that were given, they go first.
+        leaves them out. If that is refused, or loses the names that were given, they go first: those that
+        the refusal names, and failing that all of them.
         """
-        start = None
-        try:
-            start = self._checked(target, loader, recipe, one_file=one_file)
-            if not unmatched_patterns(start.model, recipe.exclude):
-                return start
-        except HubconvError as error:
-            refusal = error
         source = self._chain.model
-        spent = set(recipe.exclude) - set(unmatched_patterns(source, recipe.exclude))
-        if spent:
-            smaller = Planner(self._chain.starting_from(partial(without_excluded, patterns=recipe.exclude)))
+        in_source = set(recipe.exclude) - set(unmatched_patterns(source, recipe.exclude))
+        spent: set[str] = set()
+        outcomes: list[_Start | HubconvError] = []
+        while True:
             try:
-                second = smaller._checked(target, loader, recipe, one_file=one_file)
-                return replace(second, spent_patterns=spent)
-            except HubconvError:
-                if start is None and _blames_excluded(refusal, source, recipe.exclude):
-                    raise
-        if start is None:
-            raise refusal
-        return start
+                start = self._without(spent)._checked(target, loader, recipe, one_file=one_file)
+            except HubconvError as refusal:
+                to_drop = patterns_named_in(refusal.cause.worded(as_flag), source, in_source - spent)
+                if not to_drop:
+                    outcomes.append(refusal)
+                    to_drop = in_source - spent
+            else:
+                start = replace(start, spent_patterns=spent)
+                outcomes.append(start)
+                to_drop = set(unmatched_patterns(start.model, recipe.exclude)) & (in_source - spent)
+                if not to_drop:
+                    return start
+            if not to_drop:
+                break
+            spent = spent | to_drop
+        # Dropping more did not help, so the first outcome that no excluded tensor explains is the true one.
+        if isinstance(outcomes[0], HubconvError):
+            raise outcomes[0]
+        return outcomes[0]
+
+    def _without(self, patterns: Collection[str]) -> "Planner":
+        if not patterns:
+            return self
+        return Planner(self._chain.starting_from(partial(without_excluded, patterns=sorted(patterns))))
 
     def _checked(self, target: Target, loader: str | None, recipe: Recipe[Blob], *, one_file: bool) -> _Start:
         takes_any_tensors = loader is not None and LOADERS[loader].takes_any_tensors
@@ -180,16 +191,6 @@ class Planner:
                 )
         if order.recipe.calibration and (self._chain.base or self._chain.adapters):
             yield "The calibration was made before the merge or LoRAs, which may change the activations."
-
-
-def _blames_excluded(refusal: HubconvError, source: Model, patterns: Sequence[str]) -> bool:
-    cause = refusal.cause.worded(as_flag)
-    names = (
-        name.removeprefix(part.match.prefix)
-        for part in source.parts
-        for name in matched_names(part, patterns)
-    )
-    return any(name in cause for name in names)
 
 
 def _for_writer(part: Part, target: Target, recipe: Recipe[Blob]) -> Part:

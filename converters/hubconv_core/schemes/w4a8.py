@@ -68,7 +68,8 @@ class GroupedCodes(Codes):
     def _table(self, reader: Reader) -> Floats:
         if self.codebook:
             return reader.whole_values(self.codebook)
-        return np.arange(2**self.bits, dtype=np.float32) - 2 ** (self.bits - 1)
+        half = 1 << (self.bits - 1)
+        return np.arange(-half, half, dtype=np.float32)
 
     def _unpacked(self, raw: Bytes) -> Bytes:
         if self.bits == 4:

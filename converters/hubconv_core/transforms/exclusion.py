@@ -1,6 +1,6 @@
 """What `--exclude` takes with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hubconv_core.globs import Globs
@@ -25,6 +25,16 @@ def excluded_names(part: Part, patterns: Sequence[str]) -> set[str]:
 
 def unmatched_patterns(model: Model, patterns: Sequence[str]) -> tuple[str, ...]:
     return tuple(each for each in patterns if not any(matched_names(part, [each]) for part in model.parts))
+
+
+def patterns_named_in(message: str, model: Model, patterns: Iterable[str]) -> set[str]:
+    """Gives the patterns that match a tensor which the message names."""
+    return {
+        pattern
+        for pattern in patterns
+        for part in model.parts
+        if any(name.removeprefix(part.match.prefix) in message for name in matched_names(part, [pattern]))
+    }
 
 
 def without_orphans(part: Part, patterns: Sequence[str]) -> Part:

@@ -11,7 +11,7 @@ FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 # ComfyUI's older form has this tensor beside the model. It leaves some fp8 tensors without a scale.
 OLDER_MARKER = "scaled_fp8"
 _PARAMETERS = ("weight", "bias")
-_BUFFERS = ("inv_freq", "position_ids", "num_batches_tracked")
+_BUFFERS = ("inv_freq", "position_ids", "running_mean", "running_var", "num_batches_tracked")
 # A model's own tensors have "scale" in their names too, as norms do. They have none of the others.
 _QUANTIZER_WORDS = frozenset(("scales", "amax", "absmax", "fp8", "qscale", "dequant"))
 _SCALE_WORDS = _QUANTIZER_WORDS | {"scale", "scaling"}

@@ -162,6 +162,9 @@ def test_an_excluded_tensor_needs_no_name_in_comfyui_and_need_not_fit_the_base()
     save("flux/diffusion_pytorch_model.safetensors", load_all(folder) | {"probe.weight": randn(4, 4)})
     refused("probe.weight", folder, "comfy")
     assert_same_tensors(converted(folder, "comfy", exclude="probe"), load_file("expected.safetensors"))
+    assert f"{PREFIX}img_in.weight" not in converted(folder, "comfy", exclude=["probe", "img_in"])
+    both = converted(folder, "comfy", exclude=["probe", "*.bias"])
+    assert not any(name.endswith("bias") for name in both)
     tuned = save("tuned.safetensors", ltx2(seed=5) | {f"{QUERY}.weight": randn(8, 8)})
     found = converted(tuned, "comfy", onto=save("base.safetensors", ltx2()), exclude="*.to_q.weight")
     assert_same_tensors(found, {n: each for n, each in ltx2(seed=5).items() if not n.endswith("to_q.weight")})
@@ -188,3 +191,14 @@ def test_a_copy_under_comfyuis_prefix_stays_quantized():
     assert_same_tensors(found, {name if "vae." in name else PREFIX + name: t for name, t in marked.items()})
     hubconv.convert(sources.build("flux"), "fp8", loader="diffusers", output="small")
     assert converted("small", "comfy")[f"{PREFIX}double_blocks.0.img_attn.qkv.weight"].dtype == E4M3
+
+
+@pytest.mark.parametrize("form", ENCODER_FORMS)
+def test_a_lora_widens_only_the_encoder_layer_that_it_changes(form):
+    source, kept, values = all_in_one(form)
+    path, delta = lora(f"{ENCODER}q")
+    expected = {name: each for name, each in kept.items() if not name.startswith(f"{ENCODER}q.")}
+    found = encoder_of(converted(source, "fp8", lora=path))
+    baked = (values[f"{ENCODER}q.weight"].float() + delta).bfloat16()
+    torch.testing.assert_close(found.pop(f"{ENCODER}q.weight"), baked)
+    assert_same_tensors(found, expected)
