@@ -12,7 +12,7 @@ from tests.support.llama_cpp import MIXED_TEXT, PROSE
 
 def random_model(model_type, **settings):
     """Its norms are random too, so that two swapped ones show."""
-    model = transformers_models.build(model_type, **settings).requires_grad_(False)
+    model = transformers_models.build(model_type, **settings).requires_grad_(requires_grad=False)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.add_(torch.randn(parameter.shape) * 0.2)

@@ -18,7 +18,7 @@ from hubconv_core.formats.sentencepiece import MAX_PIECES, Piece, PieceType, Sen
 from hubconv_core.models.text_encoders import TextEncoderNames
 from hubconv_core.source.tokenizer_files import tokenizer_files
 from hubconv_core.source.weight_sets import WeightSet
-from hubconv_core.tensor import Tensor
+from hubconv_core.tensor import Reader, Tensor
 
 MAX_TOKENIZER_BYTES = 64_000_000
 SENTENCEPIECE_TENSOR = "spiece_model"
@@ -64,10 +64,29 @@ def _elsewhere(weights: WeightSet, file_names: list[str], rows: int) -> Tensor |
         if posixpath.basename(path) in file_names and blob.size <= MAX_TOKENIZER_BYTES
     ]
     for blob in blobs[:_MAX_DISTANT_FILES]:
-        model = sentencepiece.parse(bytes(blob.read(0, blob.size)))
-        if model and _LEAST_SHARE_OF_ROWS * rows <= len(model.pieces) <= rows:
-            return Tensor.of_file(blob)
+        tokenizer = Tensor.of_file(blob)
+        if _fits(_count_pieces(tokenizer), rows):
+            return tokenizer
     return None
+
+
+def notes_on_other_vocabulary(tokenizer: Tensor, rows: int) -> Iterator[str]:
+    """Warns of a SentencePiece model that belongs to another encoder."""
+    pieces = _count_pieces(tokenizer)
+    if pieces and not _fits(pieces, rows):
+        yield (
+            f"The tokenizer that was found has {pieces:,} pieces, and the embedding {rows:,} rows. If it is "
+            "another model's, prompts will become garbage: put the right one beside the weights."
+        )
+
+
+def _count_pieces(tokenizer: Tensor) -> int:
+    model = sentencepiece.parse(Reader().whole(tokenizer).tobytes())
+    return len(model.pieces) if model else 0
+
+
+def _fits(pieces: int, rows: int) -> bool:
+    return _LEAST_SHARE_OF_ROWS * rows <= pieces <= rows
 
 
 def _made_from(blob: Blob, *, is_sentencepiece: bool) -> Tensor:

@@ -16,7 +16,7 @@ from hubconv_core.loaders.comfyui.text_encoder_sizes import (
     check_settings,
     note_on_other_size,
 )
-from hubconv_core.loaders.comfyui.text_encoder_tokenizers import tokenizer_tensor
+from hubconv_core.loaders.comfyui.text_encoder_tokenizers import notes_on_other_vocabulary, tokenizer_tensor
 from hubconv_core.loaders.gguf_kinds import is_text_encoder_gguf
 from hubconv_core.models.family import Family
 from hubconv_core.models.recognition import Match, relative_of
@@ -85,7 +85,10 @@ def _as_comfyui_loads_it(part: Part, notes: list[str]) -> Part:
     has_tokenizer = names.tokenizer_tensor in tensors or (size is not None and size.has_own_tokenizer)
     if not names.tokenizer or has_tokenizer:
         return part
-    if tokenizer := tokenizer_tensor(part.weights, names, Measurements.of(tensors).vocabulary):
+    rows = Measurements.of(tensors).vocabulary
+    if tokenizer := tokenizer_tensor(part.weights, names, rows):
+        if size and rows:
+            notes += notes_on_other_vocabulary(tokenizer, rows)
         return part.with_tensors(by_new_name([*tensors.items(), (names.tokenizer_tensor, tokenizer)]))
     cause = f"ComfyUI reads the tokenizer from the weights file, but the source has no {names.tokenizer}."
     remedy = "Copy it from the original model beside the weights, and convert their folder."

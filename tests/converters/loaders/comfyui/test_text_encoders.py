@@ -13,7 +13,13 @@ import hubconv
 from tests.support import transformers_models
 from tests.support.comfyui_layouts import save_sparse
 from tests.support.files import assert_same_tensors, randn, refused, relative_error, save, write
-from tests.support.text_encoders import as_bytes, random_model, save_as_component, single_file
+from tests.support.text_encoders import (
+    as_bytes,
+    random_model,
+    save_as_component,
+    sentencepiece_model,
+    single_file,
+)
 
 GEMMA_3_4B = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "vocab_size": 262208}
 GEMMA_3_4B |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -181,6 +187,21 @@ def test_settings_that_comfyui_would_replace_are_refused(change, message):
     write("source/config.json", json.loads(Path("source/config.json").read_text()) | change)
     with pytest.raises(hubconv.HubconvError, match=f"as Gemma 3 4B.*{message}"):
         plan("comfy")
+
+
+def test_another_models_tokenizer_gets_a_warning():
+    save_at_full_size(hf.Gemma3TextModel, "gemma3_text", **GEMMA_3_4B)
+    write("source/tokenizer/spiece.model", sentencepiece_model())
+    (note,) = plan("comfy").notes
+    assert "has 400 pieces, and the embedding 262,208 rows" in note
+
+
+def test_a_single_file_gets_the_tokenizer_that_it_lacks():
+    save("source/gemma.safetensors", single_file("gemma2"))
+    assert "has no tokenizer.model" in plan("comfy").notes[0]
+    write("source/tokenizer.model", b"pieces")
+    tensors, _ = for_comfyui("source")
+    assert bytes(tensors["spiece_model"]) == b"pieces"
 
 
 def test_another_size_gets_a_warning_with_the_settings_that_differ():
