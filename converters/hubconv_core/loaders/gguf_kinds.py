@@ -14,9 +14,12 @@ TEXT_ARCHITECTURES = ("t5", "t5encoder", "llama", "qwen2vl", "qwen3", "qwen3vl",
 
 def is_for_llama_cpp(model: Model) -> bool:
     part = model.primary_parts[0]
+    # A few denoisers, such as ACE-Step 1.5, have a config in transformers' style.
+    if part.match.is_denoiser:
+        return False
     if part.is_transformers or part.family.gguf_components:
         return True
-    if part.weights.container is not Container.GGUF or part.match.is_denoiser:
+    if part.weights.container is not Container.GGUF:
         return False
     return _architecture_of(part) not in IMAGE_ARCHITECTURES
 
