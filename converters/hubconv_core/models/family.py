@@ -129,6 +129,7 @@ class Family(Entry):
     bare_weights: tuple[str, ...] = ()
     markers: tuple[Marker, ...] = ()
     outer_markers: tuple[str, ...] = ()
+    needed_in_gguf: tuple[str, ...] = ()
     config_metadata: dict[str, MetadataValue] = {}
     fixed_sizes: AllowedValues = {}
     assumptions: tuple[Assumption, ...] = ()

@@ -58,13 +58,14 @@ class Match:
 
 
 def recognise(names: Container[str], config: Mapping[str, Any], chosen: Family | None = None) -> Match:
-    """Finds the family by the config's model type, or else by tensor names. `chosen` overrides both."""
+    """Finds the family by tensor names, or else by the config's model type. `chosen` overrides both."""
     known = _by_model_type(config)
     if chosen:
         match = _by_signature([chosen], names, config) or Match(chosen)
     else:
-        match = Match(known) if known else _by_names(names, config)
-    if (traits := known or relative_of(config)) and traits is not match.family:
+        match = _by_names(names, config, known)
+    traits = known or relative_of(config)
+    if traits and traits is not match.family and not match.is_denoiser:
         match = replace(match, family=match.family.with_traits_of(traits))
     if chosen is None and (blueprint := catalogued_denoiser(config)):
         return match.with_denoiser_blueprint(blueprint)
@@ -90,10 +91,14 @@ def _by_model_type(config: Mapping[str, Any]) -> Family | None:
     return next((each for each in families if config.get("model_type") in each.model_types), None)
 
 
-def _by_names(names: Container[str], config: Mapping[str, Any]) -> Match:
-    is_catalogued = is_transformers(config) and catalogued(config["model_type"]) is not None
-    if not is_catalogued and (match := _by_signature(built_in().values(), names, config)):
+def _by_names(names: Container[str], config: Mapping[str, Any], known: Family | None) -> Match:
+    """Finds a family by its signature. Failing that, gives the `known` one or a fallback."""
+    is_known_type = known or (is_transformers(config) and catalogued(config["model_type"]))
+    families = general_families() if is_known_type else built_in()
+    if match := _by_signature(families.values(), names, config):
         return match
+    if known:
+        return Match(known)
     fallback = "generic-transformers" if is_transformers(config) else "generic"
     return Match(general_families()[fallback], guessed=True)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
 from hubconv_core.models.recognition import Match, recognise
 from hubconv_core.source.model import Part
@@ -150,5 +151,5 @@ def without_prefix(part: Part) -> Part:
         prefix = PREFIX
     inside = ((name, tensor) for name, tensor in tensors.items() if name.startswith(prefix))
     bare = part.with_tensors(by_new_name((name.removeprefix(prefix), tensor) for name, tensor in inside))
-    markers = {name: tensors[name] for name in part.family.outer_markers if name in tensors}
-    return _with_further_tensors(bare, markers)
+    needed = Globs([*part.family.outer_markers, *part.family.needed_in_gguf])
+    return _with_further_tensors(bare, {name: tensors[name] for name in tensors if needed.match(name)})
