@@ -9,7 +9,7 @@ from hubconv_core.blob import Blob, LocalBlob
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import lfs
 from hubconv_core.globs import Globs
-from hubconv_core.loaders.base import NO_TRANSFORMS, loader_named, writer_for
+from hubconv_core.loaders.base import loader_named, writer_for
 from hubconv_core.loaders.choice import choose_loader, loaders_for
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.plan import Output
@@ -175,7 +175,7 @@ class Planner:
     def _as_loaders_see_it(self) -> Model:
         """Gives the model after any merge, since a fine-tune may be recognisable only with its base."""
         if self._chain.base:
-            return self._chain.transformed(NO_TRANSFORMS, primary_only=True, copies=False)
+            return self._chain.merged()
         return self._chain.model
 
     def _notes(self, order: Order) -> Iterator[str]:

@@ -11,6 +11,7 @@ from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSu
 from hubconv.job.sources import Access, Source, open_alone, open_source
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.choice import WrongLoader
+from hubconv_core.source.components import component_sizes
 from hubconv_core.source.model import Part
 from hubconv_core.source.selection import AmbiguousSource
 from hubconv_core.tables.options import Recipe
@@ -80,6 +81,7 @@ def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
         quantized=part.sign_of_quantization,
         metadata=dict(weights.checkpoint.metadata),
         tensors=list(listed) if list_tensors else None,
+        components=component_sizes(part),
     )
 
 

@@ -115,6 +115,9 @@ def inspection_report(result: Inspection) -> Iterator[str]:
         yield f"  {counts} ({', '.join(part.dtypes)}); {format_size(part.bytes)} in {part.files} file(s)"
         if part.quantized:
             yield f"  Already quantized: {part.quantized}"
+        if part.components:
+            sizes = (f"{name} ({format_size(size)})" for name, size in part.components.items())
+            yield f"  For --component: {', '.join(sizes)}"
         if part.metadata:
             yield f"  Metadata: {some_of(part.metadata, 8)}"
         yield from columns([(t.name, t.dtype, str(t.shape)) for t in part.tensors or ()], "    ")

@@ -183,6 +183,8 @@ class PartSummary(Record):
     quantized: str | None
     metadata: dict[str, str]
     tensors: list[TensorSummary] | None
+    # For an all-in-one checkpoint: what `component` can take out of it, and the bytes of each.
+    components: dict[str, int] = Field(default={}, exclude_if=lambda components: not components)
 
 
 class TargetSummary(Record):
