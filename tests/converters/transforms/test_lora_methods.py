@@ -90,7 +90,7 @@ def with_dora(weight, change, scale, strength):
     changed = weight + change.reshape(weight.shape)
     measured = changed if scale.shape[0] == 1 else weight
     axes = [axis for axis, size in enumerate(scale.shape) if size == 1]
-    return torch.lerp(weight, changed * scale / measured.norm(dim=axes, keepdim=True), strength)
+    return torch.lerp(weight, changed * scale / measured.square().sum(axes, keepdim=True).sqrt(), strength)
 
 
 @pytest.mark.parametrize("scale_shape", [(6, 1, 1, 1), (1, 4, 1, 1)])

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from hubconv_core.models import all_in_one
 from hubconv_core.models.all_in_one import DENOISER_NAMES, Kind
+from hubconv_core.source.components import ComponentWeights
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.transforms.lora.namings import Naming, clip_naming, denoiser_namings, own_naming
@@ -17,6 +18,7 @@ _HIGH_NOISE = ("high", "high_noise", "high_noise_model", "transformer")
 _LOW_NOISE = ("low", "low_noise", "low_noise_model", "transformer_2")
 _NOISE_LEVEL = re.compile(r"(high|low)[-_ ]?noise", re.IGNORECASE)
 _ENCODER_FOLDER = re.compile(r"text_encoder(_\d+)?")
+_LANGUAGE_MODEL = "language_model."
 _CLIP_LAYER = re.compile(r"(?:text_model\.)?encoder\.layers\.(\d{1,3})\.mlp\.fc1\.weight")
 # ComfyUI tells the largest CLIP by its depth (detect_te_model in comfy/sd.py, 0.29).
 _LAYER_OF_CLIP_G = 30
@@ -41,7 +43,7 @@ class Component:
         own = own_naming(self.part, self.prefix)
         if self.is_text_encoder:
             # A multimodal model's language model has had two places among its modules.
-            unwrapped = {name.replace("language_model.", ""): slots for name, slots in own.items()}
+            unwrapped = {name.replace(_LANGUAGE_MODEL, ""): own[name] for name in own if _LANGUAGE_MODEL in name}
             is_clip = any(name.startswith("clip_") for name in self.names)
             return (clip_naming(own) if is_clip else own), unwrapped
         if not self.is_main:
@@ -95,6 +97,8 @@ def _whole(part: Part, model: Model) -> Component:
 def _given_names(part: Part, model: Model) -> list[str]:
     """Gives the names of its folder and its file, the one that tells it from the others first."""
     weights = part.weights
+    if isinstance(weights, ComponentWeights):
+        return [*weights.component.names, weights.stem.lower()]
     folder = [posixpath.basename(weights.folder), weights.folder]
     file = [weights.stem, posixpath.basename(weights.label)] if weights.stem not in STANDARD_STEMS else []
     shares_folder = any(each.weights.folder == weights.folder for each in model.parts if each is not part)
