@@ -118,7 +118,7 @@ def test_the_receipt_and_the_card_repeat_the_component_and_the_skipping(hub):
     words = shlex.split(command)
     again = {**job, "lora": words[words.index("--lora") + 1]}
     assert "--skip-unmatched" in words
-    assert not hubconv.convert(**again, skip_done=True).changed
+    assert hubconv.convert(**again, skip_done=True).outputs[0].status == "up to date"
     with failing("another LoRA component"):
         hubconv.convert(**job, lora="lab/style:0.5:transformer", skip_done=True)
 

@@ -187,6 +187,15 @@ def test_differences_reach_norms_and_bare_parameters(key, name):
     assert_close(baked(source, {key: difference}, ":2"), tensors | {name: tensors[name] + 2 * difference})
 
 
+def test_a_table_may_be_flat_on_one_side_but_never_transposed():
+    tensors = {"flat": noise(12), "table": noise(3, 4)}
+    source = save("source.safetensors", tensors)
+    difference = noise(3, 4)
+    found = baked(source, {"flat.diff": difference})
+    assert_close(found, tensors | {"flat": tensors["flat"] + difference.flatten()})
+    refused("does not fit", source, "fp32", lora=save("x.safetensors", {"table.diff": noise(4, 3)}))
+
+
 QKV_LAYER = kohya("lora_unet", QKV)
 LOKR = {f"{QKV_LAYER}.lokr_w1": torch.ones(3, 1), f"{QKV_LAYER}.lokr_w2": torch.ones(WIDTH, WIDTH)}
 
