@@ -20,6 +20,7 @@ from hubconv_space.downloads import Downloads
 from hubconv_space.limits import Limits
 from tests.hub import ALICE, BOB
 from tests.support.files import blocks, contents, llama_folder, save, write
+from tests.support.loras import pair
 from tests.support.programs import ROOT, free_port, wait_until, web_server
 from tests.support.space import Gate, running_space
 
@@ -96,6 +97,18 @@ def test_a_restricted_result_is_never_left_on_the_server(hub, space):
     assert result(convert(space, "acme/private", ALICE))["download"] is None
     assert hub.repos["alice/private-FP8"].private
     assert contents(space.folder) == before
+
+
+def test_a_loras_component_and_skipping_reach_the_worker(hub, space):
+    for level in ("high", "low"):
+        save(f"experts/{level}_noise_model/model.safetensors", blocks())
+    hub.add("lab/experts", Path("experts"))
+    lora = pair("blocks.0.fc", (64, 64)) | pair("blocks.9.fc", (64, 64))
+    hub.add("lab/style", save("style/x.safetensors", lora).parent)
+    options = {"to": "fp32", "destination": "download", "lora": ["lab/style:0.5:low"]}
+    outcome = result(convert(space, "lab/experts", **options, skip_unmatched=True))
+    assert [(each["strength"], each["component"]) for each in outcome["loras"]] == [(0.5, "low")]
+    assert any("blocks.9.fc" in note for note in outcome["outputs"][0]["notes"])
 
 
 def test_sources_are_hub_repos_only(hub, space, upstream):

@@ -37,8 +37,8 @@ def _key(module: str) -> str:
 
 def _index(naming: Naming) -> _Index:
     """Lists the slots by key. A parameter that is no layer's weight goes by its whole name."""
-    layers = defaultdict(list)
-    parameters = defaultdict(list)
+    layers: dict[str, list[list[Slot]]] = defaultdict(list)
+    parameters: dict[str, list[list[Slot]]] = defaultdict(list)
     for name, slots in naming.items():
         found = layers if name.endswith(".weight") else parameters
         readings = found[_key(name.removesuffix(".weight"))]

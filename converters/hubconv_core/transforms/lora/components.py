@@ -43,7 +43,9 @@ class Component:
         own = own_naming(self.part, self.prefix)
         if self.is_text_encoder:
             # A multimodal model's language model has had two places among its modules.
-            unwrapped = {name.replace(_LANGUAGE_MODEL, ""): own[name] for name in own if _LANGUAGE_MODEL in name}
+            unwrapped = {
+                name.replace(_LANGUAGE_MODEL, ""): own[name] for name in own if _LANGUAGE_MODEL in name
+            }
             is_clip = any(name.startswith("clip_") for name in self.names)
             return (clip_naming(own) if is_clip else own), unwrapped
         if not self.is_main:

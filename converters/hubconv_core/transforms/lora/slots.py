@@ -78,9 +78,9 @@ def gathered(slots: Sequence[Slot]) -> Tensor:
 def with_new_rows(weight: Tensor, new_rows: Sequence[tuple[range, Run]]) -> Tensor | None:
     """Gives the weight with each range of rows taken from its run. It is None if two ranges overlap."""
     dtype = weight.dtype.replace("F64", "F32")
-    only, run = new_rows[0][1]
-    if len(new_rows) == 1 and len(run) == only.count == weight.count:
-        return replace(weight, dtype=dtype, computed=stored_as(only, dtype).computed)
+    source, elements = new_rows[0][1]
+    if len(new_rows) == 1 and len(elements) == source.count == weight.count:
+        return replace(weight, dtype=dtype, computed=stored_as(source, dtype).computed)
     runs = []
     position = 0
     for rows, run in sorted(new_rows, key=lambda entry: entry[0].start):

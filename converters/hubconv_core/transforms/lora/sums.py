@@ -133,10 +133,10 @@ def _fits(term: Term, target: Tensor, rows: int) -> bool:
     if term.slot.is_transposed and not term.transposed:
         return False
     is_whole = len(term.slot.weight_rows) == target.shape[0] == rows
-    if term.right is None and is_whole and term.left.count == target.count:
-        # A table may be flat in one naming and have rows in the other.
-        if _is_vector(term.left) or _is_vector(target):
-            return True
+    # A table may be flat in one naming and have rows in the other.
+    is_only_reshaped = term.left.count == target.count and (_is_vector(term.left) or _is_vector(target))
+    if term.right is None and is_whole and is_only_reshaped:
+        return True
     last = term.right or term.left
     shape = (term.left.shape[0], last.count // last.shape[0])
     return (shape[::-1] if term.transposed else shape) == (rows, target.count // target.shape[0])
