@@ -78,4 +78,5 @@ def test_every_family_that_comfyui_reads_has_a_recorded_layout():
         for name, family in built_in().items()
         if not family.comfyui_text_encoder and any(each.loader == "comfyui" for each in family.signatures)
     }
-    assert denoisers == {layout(name).family for name in NAMES}
+    # A family with the very names of another, as Wan Animate 2 has, is recorded as a variant of that one.
+    assert denoisers <= {each for name in NAMES for each in (layout(name).family, name.replace("--", "-"))}
