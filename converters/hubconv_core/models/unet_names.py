@@ -53,7 +53,7 @@ def unet_renames(names: Collection[str]) -> dict[str, str]:
 
 
 def _modules_of(names: Collection[str]) -> set[str]:
-    modules = set()
+    modules: set[str] = set()
     for name in names:
         parts = name.split(".", _MAX_NAME_PARTS)[:_MAX_NAME_PARTS]
         modules.update(".".join(parts[:count]) for count in range(1, len(parts) + 1))

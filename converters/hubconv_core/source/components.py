@@ -7,6 +7,7 @@ from functools import cached_property
 
 from hubconv_core.blob import MemoryBlob
 from hubconv_core.formats import json_file
+from hubconv_core.globs import Globs
 from hubconv_core.models.all_in_one import (
     DENOISER_NAMES,
     TOKENIZER_PREFIX,
@@ -119,8 +120,8 @@ def _own_names(whole: Part, component: Component) -> dict[str, str]:
     (prefix,) = component.prefixes
     others = (TOKENIZER_PREFIX, *(each for other in components_in(tensors) for each in other.prefixes))
     inside = [name for name in tensors if name.startswith(prefix) and not name.startswith(others)]
-    markers = [name for name in whole.family.outer_markers if name in tensors]
-    return {name: name for name in (*inside, *markers)}
+    needed_beside = Globs([*whole.family.outer_markers, *whole.family.needed_in_gguf])
+    return {name: name for name in (*inside, *filter(needed_beside.match, tensors))}
 
 
 def _tokenizer(tensors: Mapping[str, Tensor], encoder: Component) -> dict[str, Tensor]:
