@@ -25,8 +25,8 @@ from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.dequantize import refuse_unread, with_layers_decoded
 from hubconv_core.transforms.exclusion import (
+    choices_to_drop,
     excluded_names,
-    patterns_named_in,
     unmatched_patterns,
     without_excluded,
     without_orphans,
@@ -82,7 +82,7 @@ class Planner:
         _refuse_lfs_pointers(output)
         base = self._chain.base
         base_size = sum(map(source_size, base.primary_parts)) if base else 0
-        notes = [*start.findings, *output.notes, *self._notes(writer.order)]
+        notes = [*start.findings, *self._notes(writer.order), *output.notes]
         return replace(output, source_size=max(output.source_size, base_size), notes=notes)
 
     def model_for(self, target: Target, loader: str, *, exclude: Sequence[str] = ()) -> Model:
@@ -96,31 +96,20 @@ class Planner:
         """Checks and transforms the source. An excluded tensor is never the reason for a refusal.
 
         Checks, renaming and LoRAs expect a whole model, so excluded tensors normally stay until the writer
-        leaves them out. If that is refused, or loses the names that were given, they go first: those that
-        the refusal names, and failing that all of them.
+        leaves them out. If that is refused, or loses the names that were given, they are dropped first.
         """
-        source = self._chain.model
-        in_source = set(recipe.exclude) - set(unmatched_patterns(source, recipe.exclude))
-        spent: set[str] = set()
+        in_source = set(recipe.exclude) - set(unmatched_patterns(self._chain.model, recipe.exclude))
         outcomes: list[_Start | HubconvError] = []
-        while True:
+        for dropped in choices_to_drop(in_source):
             try:
-                start = self._without(spent)._checked(target, loader, recipe, one_file=one_file)
+                start = self._without(dropped)._checked(target, loader, recipe, one_file=one_file)
             except HubconvError as refusal:
-                to_drop = patterns_named_in(refusal.cause.worded(as_flag), source, in_source - spent)
-                if not to_drop:
-                    outcomes.append(refusal)
-                    to_drop = in_source - spent
-            else:
-                start = replace(start, spent_patterns=spent)
-                outcomes.append(start)
-                to_drop = set(unmatched_patterns(start.model, recipe.exclude)) & (in_source - spent)
-                if not to_drop:
-                    return start
-            if not to_drop:
-                break
-            spent = spent | to_drop
-        # Dropping more did not help, so the first outcome that no excluded tensor explains is the true one.
+                outcomes.append(refusal)
+                continue
+            if not unmatched_patterns(start.model, sorted(in_source - dropped)):
+                return replace(start, spent_patterns=dropped)
+            outcomes.append(start)
+        # Dropping did not help, so the outcome for the whole source stands.
         if isinstance(outcomes[0], HubconvError):
             raise outcomes[0]
         return outcomes[0]

@@ -15,9 +15,11 @@ from hubconv_core.models.family import (
     catalogue_family,
     general_families,
 )
+from hubconv_core.models.prefixes import (
+    COMFYUI_PREFIXES,
+)
 
-# ComfyUI looks under these prefixes (comfy/model_detection.py, v0.29.0). Trainers leave the others.
-_COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")
+# Trainers leave these, and ComfyUI does not look under them.
 _OTHER_PREFIXES = (
     *("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod."),
     *("module.model.", "_orig_mod.model.", "model._orig_mod.", "module._orig_mod."),
@@ -112,7 +114,7 @@ def _by_signature(
     families: Collection[Family], names: Container[str], config: Mapping[str, Any]
 ) -> Match | None:
     denoisers = [family for family in families if not family.comfyui_text_encoder]
-    if found := _most_specific(denoisers, names, config, _COMFYUI_PREFIXES + _OTHER_PREFIXES):
+    if found := _most_specific(denoisers, names, config, (*COMFYUI_PREFIXES, "", *_OTHER_PREFIXES)):
         styles = found.styles
         match = Match(found.family, found.prefix, is_denoiser=True)
         if found.prefix in _OTHER_PREFIXES:

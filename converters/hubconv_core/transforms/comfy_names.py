@@ -6,6 +6,10 @@ from dataclasses import replace
 
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
+from hubconv_core.models.prefixes import (
+    OTHER_COMPONENTS,
+    USUAL_PREFIX,
+)
 from hubconv_core.models.recognition import Match, recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
@@ -16,23 +20,11 @@ from hubconv_core.transforms.frequencies import frequency_tables
 from hubconv_core.transforms.head_order import has_interleaved_heads, with_stacked_heads
 from hubconv_core.transforms.renaming import needs_repair, repaired, to_original_names
 
-PREFIX = "model.diffusion_model."
 _COMPILER_WRAPPER = re.compile(r"(^|(?<=\.))_orig_mod\.")
 _PARALLEL_WRAPPER = re.compile(r"^(module\.)+")
 _WRAPPERS = re.compile(r"(model\.){0,2}(module\.)?(diffusion_model\.)*")
 # These could also be a layer of the model, so they count as wrappers only around every name.
 _OUTER_WRAPPERS = ("net.", "transformer.", "unet.")
-_OTHER_PARTS = (
-    "vae.",
-    "audio_vae.",
-    "vocoder.",
-    "text_embedding_projection.",
-    "text_encoders.",
-    "first_stage_model.",
-    "cond_stage_model.",
-    "conditioner.",
-    "model_ema.",
-)
 
 
 def needs_renaming(part: Part) -> bool:
@@ -56,7 +48,11 @@ def denoiser_tensors(part: Part) -> dict[str, Tensor]:
     prefix = part.match.prefix
     tensors = part.checkpoint.tensors
     if not prefix:
-        return {name: tensor for name, tensor in tensors.items() if not name.startswith(_OTHER_PARTS)}
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(OTHER_COMPONENTS)}
+    return under_prefix(tensors, prefix)
+
+
+def under_prefix(tensors: Mapping[str, Tensor], prefix: str = USUAL_PREFIX) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
@@ -66,8 +62,8 @@ def as_comfyui_denoiser(part: Part) -> Part:
     chosen = None if part.match.guessed else part.family
     names = _with_prefix(part.checkpoint.tensors, chosen)
     tensors = by_new_name((names[name], tensor) for name, tensor in part.checkpoint.tensors.items())
-    bare = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
-    beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
+    bare = under_prefix(tensors)
+    beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(USUAL_PREFIX)]
     part = replace(part, match=recognise(bare, {}, chosen))
     if needs_renaming(part):
         renamed = to_original_names(bare | absorbed_tensors(part), part.family)
@@ -75,7 +71,7 @@ def as_comfyui_denoiser(part: Part) -> Part:
         renamed |= frequency_tables(part.family.frequencies, part.config)
         inside = [(_place_of(name), tensor) for name, tensor in renamed.items()]
     else:
-        inside = [(PREFIX + name, tensor) for name, tensor in repaired(bare, part.family).items()]
+        inside = [(USUAL_PREFIX + name, tensor) for name, tensor in repaired(bare, part.family).items()]
     tensors = by_new_name([*inside, *beside])
     return with_markers(replace(part.with_tensors(tensors), match=recognise(tensors, {}, chosen)))
 
@@ -92,7 +88,7 @@ def _constants(family: Family, weights: Collection[str]) -> dict[str, Tensor]:
 
 
 def _place_of(name: str) -> str:
-    return name if name.startswith(_OTHER_PARTS) else PREFIX + name
+    return name if name.startswith(OTHER_COMPONENTS) else USUAL_PREFIX + name
 
 
 def _with_prefix(names: Collection[str], chosen: Family | None) -> dict[str, str]:
@@ -104,14 +100,14 @@ def _with_prefix(names: Collection[str], chosen: Family | None) -> dict[str, str
     if match.is_denoiser:
         wrapper = re.compile(re.escape(match.prefix))
     else:
-        wrapper = _likely_wrapper([bare for bare in plain.values() if not bare.startswith(_OTHER_PARTS)])
+        wrapper = _likely_wrapper([bare for bare in plain.values() if not bare.startswith(OTHER_COMPONENTS)])
     inner = {
         name: wrapper.sub("", bare, count=1) if wrapper.match(bare) else bare for name, bare in plain.items()
     }
     if inner == plain:
         return {name: _place_of(bare) for name, bare in plain.items()}
     # Once some names have the denoiser's wrapper, those without it belong to something else.
-    return {name: bare if inner[name] == bare else PREFIX + inner[name] for name, bare in plain.items()}
+    return {name: bare if inner[name] == bare else USUAL_PREFIX + inner[name] for name, bare in plain.items()}
 
 
 def _likely_wrapper(names: Collection[str]) -> re.Pattern[str]:
@@ -147,9 +143,8 @@ def without_prefix(part: Part) -> Part:
     """Gives the denoiser's tensors alone, under their bare names, as a GGUF holds them."""
     tensors = part.checkpoint.tensors
     prefix = part.match.prefix
-    if not prefix and any(name.startswith(PREFIX) for name in tensors):
-        prefix = PREFIX
-    inside = ((name, tensor) for name, tensor in tensors.items() if name.startswith(prefix))
-    bare = part.with_tensors(by_new_name((name.removeprefix(prefix), tensor) for name, tensor in inside))
+    if not prefix and any(name.startswith(USUAL_PREFIX) for name in tensors):
+        prefix = USUAL_PREFIX
+    bare = part.with_tensors(by_new_name(under_prefix(tensors, prefix).items()))
     needed = Globs([*part.family.outer_markers, *part.family.needed_in_gguf])
     return _with_further_tensors(bare, {name: tensors[name] for name in tensors if needed.match(name)})

@@ -1,12 +1,15 @@
 """What `--exclude` takes with it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hubconv_core.globs import Globs
 from hubconv_core.source.model import Model, Part
 from hubconv_core.transforms.markers import with_marker_tensors
 from hubconv_core.transforms.scaled_layers import tensors_beside
+
+# Each try runs all the transforms again.
+_MAX_TRIED_ALONE = 8
 
 
 def matched_names(part: Part, patterns: Sequence[str]) -> set[str]:
@@ -27,14 +30,13 @@ def unmatched_patterns(model: Model, patterns: Sequence[str]) -> tuple[str, ...]
     return tuple(each for each in patterns if not any(matched_names(part, [each]) for part in model.parts))
 
 
-def patterns_named_in(message: str, model: Model, patterns: Iterable[str]) -> set[str]:
-    """Gives the patterns that match a tensor which the message names."""
-    return {
-        pattern
-        for pattern in patterns
-        for part in model.parts
-        if any(name.removeprefix(part.match.prefix) in message for name in matched_names(part, [pattern]))
-    }
+def choices_to_drop(patterns: set[str]) -> Iterator[set[str]]:
+    """Yields none of the patterns, then each alone, and then all, since dropping too much is refused too."""
+    yield set()
+    if 1 < len(patterns) <= _MAX_TRIED_ALONE:
+        yield from ({pattern} for pattern in sorted(patterns))
+    if patterns:
+        yield patterns
 
 
 def without_orphans(part: Part, patterns: Sequence[str]) -> Part:

@@ -12,13 +12,14 @@ from hubconv_core.blob import Extent, MemoryBlob, read_directly
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import InvalidFile
 from hubconv_core.formats import json_file
+from hubconv_core.models.prefixes import (
+    COMFYUI_PREFIXES,
+)
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.units import format_size
 
 QUANTIZATION_METADATA = "_quantization_metadata"
 MARKER = "comfy_quant"
-# ComfyUI applies the header once to the names as they are, and again after taking one of these off.
-_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
 _SCALES = ("weight_scale", "scale_weight", "weight_s_rel")
 # Real markers take under 200 bytes each.
 _MAX_READ_BYTES = 8_000_000
@@ -55,12 +56,13 @@ def _is_quantized_or_a_scale(tensor: Tensor) -> bool:
 
 def _key_for(layer: str, listed: Mapping[str, object], *, has_marker_tensor: bool) -> str | None:
     """Finds the header's entry for a layer. One that ComfyUI finds wins over a marker tensor."""
-    prefix = next((each for each in _PREFIXES if layer.startswith(each)), "")
+    prefix = next((each for each in COMFYUI_PREFIXES if layer.startswith(each)), "")
     bare = layer.removeprefix(prefix)
+    # ComfyUI applies the header once to the names as they are, and again after taking the prefix off.
     keys = [bare, layer]
     if not has_marker_tensor:
         # The tensors may have been given another prefix, or none, after the header was written.
-        keys += [each + bare for each in _PREFIXES]
+        keys += [each + bare for each in COMFYUI_PREFIXES]
     return next((key for key in keys if key in listed), None)
 
 
@@ -68,7 +70,7 @@ def contents_of(tensors: Collection[Tensor]) -> dict[Tensor, bytes]:
     """Reads small tensors while planning. Neighbours in a file are read together, in one request."""
     if (size := sum(tensor.size for tensor in tensors)) > _MAX_READ_BYTES:
         raise InvalidFile(
-            f"The layers' markers take {format_size(size)}, over the limit of {format_size(_MAX_READ_BYTES)}.",
+            f"The markers take {format_size(size)}, over the limit of {format_size(_MAX_READ_BYTES)}.",
             "Check that it is the right file.",
         )
     contents = {}

@@ -1,16 +1,19 @@
 """Lays a fine-tune over its base."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.models.prefixes import (
+    USUAL_PREFIX,
+)
 from hubconv_core.models.recognition import recognise
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
-from hubconv_core.tensor import Checkpoint, Tensor
+from hubconv_core.tensor import Checkpoint
 from hubconv_core.tensor_views import by_new_name, stored_as
 from hubconv_core.transforms.all_in_one import other_component_names
-from hubconv_core.transforms.comfy_names import PREFIX, as_comfyui_denoiser, with_markers
+from hubconv_core.transforms.comfy_names import as_comfyui_denoiser, under_prefix, with_markers
 from hubconv_core.transforms.comfy_settings import check_settings, markers_ruled_out, with_config_metadata
 from hubconv_core.transforms.completeness import check_completeness
 from hubconv_core.transforms.dequantize import QUANTIZER_SUFFIXES, dequantized
@@ -60,9 +63,9 @@ def _spelled_like(tuned: Part, base: Part) -> Part:
     """Gives the fine-tune's tensors the base's names, wherever the two are names of one tensor."""
     family = tuned.family if base.match.guessed else base.family
     tensors = tuned.checkpoint.tensors
-    bare = _under_prefix(tensors)
-    beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(PREFIX)]
-    base_names = {family.as_comfyui_spells(name): name for name in _under_prefix(base.checkpoint.tensors)}
+    bare = under_prefix(tensors)
+    beside = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(USUAL_PREFIX)]
+    base_names = {family.as_comfyui_spells(name): name for name in under_prefix(base.checkpoint.tensors)}
 
     def base_has(names: Iterable[str]) -> bool:
         return all(family.as_comfyui_spells(name) in base_names for name in names)
@@ -73,20 +76,16 @@ def _spelled_like(tuned: Part, base: Part) -> Part:
         if not base_has(bare) and base_has(table.original(name) or "" for name in bare):
             bare = to_original_names(bare, family, table)
     inside = [
-        (PREFIX + base_names.get(family.as_comfyui_spells(name), name), tensor)
+        (USUAL_PREFIX + base_names.get(family.as_comfyui_spells(name), name), tensor)
         for name, tensor in repaired(bare, family).items()
     ]
     return tuned.with_tensors(by_new_name([*inside, *beside]))
 
 
-def _under_prefix(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
-
-
 def _without_markers(base: Part, markers: Container[str]) -> Part:
     tensors = base.checkpoint.tensors
     return base.with_tensors(
-        {name: tensor for name, tensor in tensors.items() if name.removeprefix(PREFIX) not in markers}
+        {name: tensor for name, tensor in tensors.items() if name.removeprefix(USUAL_PREFIX) not in markers}
     )
 
 

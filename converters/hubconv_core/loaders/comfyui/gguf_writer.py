@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import HubconvError
+from hubconv_core.globs import Globs
 from hubconv_core.loaders.comfyui.text_encoder_gguf import (
     MAX_NAME_BYTES,
     TextEncoderGgufWriter,
@@ -25,7 +26,13 @@ def as_comfyui_gguf_reads_it(model: Model) -> Model:
 
 
 def _with_loadable_shapes(part: Part) -> Part:
-    return part.with_tensors({name: _loadable(tensor) for name, tensor in part.checkpoint.tensors.items()})
+    unused = Globs(part.family.dropped)
+    tensors = {}
+    for name, tensor in part.checkpoint.tensors.items():
+        # A trainer's state is stored as bytes, for which GGUF has no type.
+        if tensor.dtype != "U8" or not unused.match(name):
+            tensors[name] = _loadable(tensor)
+    return part.with_tensors(tensors)
 
 
 def _loadable(tensor: Tensor) -> Tensor:

@@ -5,10 +5,16 @@ from collections.abc import Mapping
 from hubconv_core.errors import HubconvError
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
+from hubconv_core.models.prefixes import USUAL_PREFIX
 from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
-from hubconv_core.transforms.comfy_names import PREFIX, as_comfyui_denoiser, denoiser_tensors, with_markers
+from hubconv_core.transforms.comfy_names import (
+    as_comfyui_denoiser,
+    denoiser_tensors,
+    under_prefix,
+    with_markers,
+)
 from hubconv_core.transforms.name_table import NameTable
 from hubconv_core.transforms.onto_pipeline.filling import CHECK_THE_BASE
 from hubconv_core.transforms.renaming import to_diffusers_names
@@ -19,11 +25,11 @@ def bare_tensors(source: Part, family: Family) -> dict[str, Tensor]:
     if source.match.has_diffusers_names and not source.match.has_comfyui_names:
         return denoiser_tensors(with_markers(source))
     tensors = as_comfyui_denoiser(source).checkpoint.tensors
-    bare = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
+    bare = under_prefix(tensors)
     # ComfyUI keeps a few of the layers that it absorbs beside the denoiser, as it does some markers.
     table = NameTable(family)
     for name, tensor in tensors.items():
-        is_absorbed = family.absorbs and not name.startswith(PREFIX) and table.read(name)
+        is_absorbed = family.absorbs and not name.startswith(USUAL_PREFIX) and table.read(name)
         if is_absorbed or name in family.outer_markers:
             bare[name] = tensor
     return bare
