@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from hubconv_core.models.prefixes import USUAL_PREFIX
+
 
 class Kind(StrEnum):
     DENOISER = "denoiser"
@@ -42,8 +44,7 @@ class Component:
 
 
 DENOISER_NAMES = ("denoiser", "unet", "transformer", "diffusion_model", "model", "dit")
-# A checkpoint keeps its tokenizer here, and not under the text encoder that it belongs to.
-TOKENIZER_PREFIX = "text_encoders."
+# A checkpoint keeps these beside its text encoders, and not under the one that they belong to.
 TOKENIZER_TENSORS = ("spiece_model", "tekken_model", "tokenizer_json")
 
 _VAE_PREFIXES = ("first_stage_model.", "vae.", "pretransform.model.", "conditioner.embedders.1.encoder.")
@@ -103,7 +104,7 @@ def _is_among(component: Component, names: Collection[str]) -> bool:
 
 def _text_encoder_prefixes(names: Collection[str]) -> Iterator[tuple[str, str]]:
     # SD 2 and SDXL's refiner both keep an OpenCLIP model first, and only the refiner has a `label_emb`.
-    is_xl = "model.diffusion_model.label_emb.0.0.weight" in names
+    is_xl = f"{USUAL_PREFIX}label_emb.0.0.weight" in names
     for name in names:
         if found := _NAMED_ENCODER.match(name):
             yield found[2].lower(), found[1]

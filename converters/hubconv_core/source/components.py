@@ -10,13 +10,13 @@ from hubconv_core.formats import json_file
 from hubconv_core.globs import Globs
 from hubconv_core.models.all_in_one import (
     DENOISER_NAMES,
-    TOKENIZER_PREFIX,
     TOKENIZER_TENSORS,
     Component,
     Kind,
     components_in,
 )
 from hubconv_core.models.family import Family
+from hubconv_core.models.prefixes import TEXT_ENCODERS_PREFIX, USUAL_PREFIX
 from hubconv_core.models.recognition import Match, recognise
 from hubconv_core.source.clip_tensors import in_transformers_layout
 from hubconv_core.source.model import Part
@@ -24,7 +24,6 @@ from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint, Tensor
 from hubconv_core.tensor_views import by_new_name
 
-_USUAL_PREFIX = "model.diffusion_model."
 _LAYER_MARKERS = "_quantization_metadata"
 # These entries describe the whole model to a catalogue or a loader, and would be false of a VAE.
 _MODEL_DESCRIPTION = "modelspec."
@@ -59,8 +58,8 @@ def components_of(part: Part) -> list[Component]:
         return []
     if part.match.is_denoiser:
         return [Component(Kind.DENOISER, DENOISER_NAMES, (part.match.prefix,)), *components_in(names)]
-    if any(name.startswith(_USUAL_PREFIX) for name in names):
-        return [Component(Kind.DENOISER, DENOISER_NAMES, (_USUAL_PREFIX,)), *components_in(names)]
+    if any(name.startswith(USUAL_PREFIX) for name in names):
+        return [Component(Kind.DENOISER, DENOISER_NAMES, (USUAL_PREFIX,)), *components_in(names)]
     return components_in(names)
 
 
@@ -118,7 +117,7 @@ def _own_names(whole: Part, component: Component) -> dict[str, str]:
         return {name: bare for name in tensors if (bare := component.bare_name(name))}
     # ComfyUI finds a denoiser under its prefix in any file, so it keeps that.
     (prefix,) = component.prefixes
-    others = (TOKENIZER_PREFIX, *(each for other in components_in(tensors) for each in other.prefixes))
+    others = (TEXT_ENCODERS_PREFIX, *(each for other in components_in(tensors) for each in other.prefixes))
     inside = [name for name in tensors if name.startswith(prefix) and not name.startswith(others)]
     needed_beside = Globs([*whole.family.outer_markers, *whole.family.needed_in_gguf])
     return {name: name for name in (*inside, *filter(needed_beside.match, tensors))}
@@ -127,7 +126,7 @@ def _own_names(whole: Part, component: Component) -> dict[str, str]:
 def _tokenizer(tensors: Mapping[str, Tensor], encoder: Component) -> dict[str, Tensor]:
     found = {}
     for kind in TOKENIZER_TENSORS:
-        for name in (TOKENIZER_PREFIX + kind, f"{TOKENIZER_PREFIX}{encoder.name}.{kind}"):
+        for name in (TEXT_ENCODERS_PREFIX + kind, f"{TEXT_ENCODERS_PREFIX}{encoder.name}.{kind}"):
             if name in tensors:
                 found[kind] = tensors[name]
     return found

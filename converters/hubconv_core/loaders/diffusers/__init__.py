@@ -11,6 +11,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tables.targets import GGUF_TARGETS, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.transforms.comfy_names import needs_renaming, without_prefix
+from hubconv_core.transforms.head_order import with_stacked_heads
 from hubconv_core.transforms.renaming import to_diffusers_names
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.layout import Layout
@@ -28,7 +29,7 @@ def _gguf_writer(order: Order) -> Writer:
 
 def _with_bare_diffusers_names(model: Model) -> Model:
     parts = []
-    for part in map(without_prefix, model.parts):
+    for part in map(without_prefix, map(with_stacked_heads, model.parts)):
         # Without a table of names they stay, and diffusers converts them as it loads.
         if part.family.has_name_table and not part.match.has_diffusers_names and not needs_renaming(part):
             renamed = to_diffusers_names(part.checkpoint.tensors, part.family)

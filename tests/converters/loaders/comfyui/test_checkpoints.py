@@ -60,6 +60,13 @@ def test_the_scheduler_becomes_markers_in_the_checkpoint_the_unet_alone_and_gguf
     assert names == {name.removeprefix(UNET) for name in alone}
 
 
+def test_a_checkpoints_gguf_for_diffusers_has_diffusers_names():
+    checkpoint(save_pipeline("sd"))
+    hubconv.convert("out", "gguf:f32", loader="diffusers", output="back.gguf")
+    written = {tensor.name: torch.tensor(tensor.data) for tensor in GGUFReader("back.gguf").tensors}
+    assert_same_tensors(written, weights(models("sdxl")["unet"]))
+
+
 def test_edm_schedulers_become_their_markers():
     save_pipeline("sd", scheduler=d.EDMEulerScheduler(prediction_type="v_prediction", sigma_max=120.0))
     checkpoint()

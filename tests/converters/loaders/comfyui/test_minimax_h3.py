@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_checkpoint_to_diffusers
@@ -60,6 +61,14 @@ def test_the_files_around_the_weights_tell_their_order(model, original, config, 
     expected = _as_diffusers_reads(original, model, order)
     assert_same_tensors(_as_diffusers_reads(written, model, "stacked"), expected)
     assert_same_tensors(_for_comfyui("out", "again"), written)
+
+
+def test_the_authors_order_is_also_undone_for_diffusers(model, original):
+    save_shards("source", original, 2)
+    write("source/config.json", json.dumps(AUTHORS_CONFIG))
+    hubconv.convert("source", "gguf:f32", loader="diffusers", output="back.gguf")
+    written = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader("back.gguf").tensors}
+    assert_same_tensors(written, _as_diffusers_reads(original, model, "interleaved"))
 
 
 def test_shards_that_could_have_either_order_are_refused(original):
