@@ -106,7 +106,7 @@ def _fault(subject: Subject, output: Path, tolerance: float) -> str:
     if odd := [name for name, each in twin.state_dict().items() if weights[name].dtype != each.dtype]:
         return f"{odd[0]} is loaded as {weights[odd[0]].dtype} in a model of {loaded.config.dtype}"
     for name, expected in subject.model.state_dict().items():
-        if not _is_close(weights[name], expected, tolerance):
+        if not is_close(weights[name], expected, tolerance):
             return f"{name} is loaded with other values"
     if subject.inputs is None:
         return ""
@@ -116,7 +116,7 @@ def _fault(subject: Subject, output: Path, tolerance: float) -> str:
         torch.nn.Module.float(model)
     pairs = zip(_outputs(loaded, subject.inputs), _outputs(twin, subject.inputs), strict=True)
     return (
-        "" if all(_is_close(found, expected, 1e-3) for found, expected in pairs) else "It computes otherwise"
+        "" if all(is_close(found, expected, 1e-3) for found, expected in pairs) else "It computes otherwise"
     )
 
 
@@ -133,7 +133,7 @@ def _plain_weights(loaded: torch.nn.Module, original: torch.nn.Module) -> dict[s
     return {name: weights[name] for name in original.state_dict()}
 
 
-def _is_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def is_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     if found.shape != expected.shape:
         return False
     is_finite = expected.isfinite()

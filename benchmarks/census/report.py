@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import transformers
@@ -37,17 +37,21 @@ def print_report(results: Mapping[str, Mapping[str, Verdict] | None]) -> None:
         f"transformers {transformers.__version__} has {len(results)} model types, and {len(built)} were "
         "judged.\n"
     )
-    print("| `--to` | Right | Refused | Wrong | Right, and also run | Median share of bytes converted |")
-    print("|---|---|---|---|---|---|")
-    for target in TOLERANCES:
-        _print_row(target, [verdicts[target] for verdicts in built.values()])
+    print_totals(built, TOLERANCES)
     print(
         "\n### Right in `fp8`\n\nThe share of the tiny model's bytes that was converted follows each type.\n"
     )
     right = {name: each["fp8"] for name, each in built.items() if each["fp8"].outcome is Outcome.RIGHT}
     print(", ".join(f"`{name}` {verdict.share:.0%}" for name, verdict in right.items()))
-    _print_exceptions(built)
-    print(f"\n### Not judged\n\n{_listed(sorted(results.keys() - built.keys()))}")
+    print_exceptions(built)
+    print(f"\n### Not judged\n\n{listed(sorted(results.keys() - built.keys()))}")
+
+
+def print_totals(built: Verdicts, targets: Iterable[str]) -> None:
+    print("| `--to` | Right | Refused | Wrong | Right, and also run | Median share of bytes converted |")
+    print("|---|---|---|---|---|---|")
+    for target in targets:
+        _print_row(target, [verdicts[target] for verdicts in built.values()])
 
 
 def _print_row(target: str, verdicts: list[Verdict]) -> None:
@@ -60,7 +64,7 @@ def _print_row(target: str, verdicts: list[Verdict]) -> None:
     )
 
 
-def _print_exceptions(built: Verdicts) -> None:
+def print_exceptions(built: Verdicts) -> None:
     rows: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, verdicts in built.items():
         targets: dict[str, list[str]] = defaultdict(list)
@@ -68,10 +72,10 @@ def _print_exceptions(built: Verdicts) -> None:
             if verdict.outcome is not Outcome.RIGHT or verdict.is_unscaled:
                 targets[_heading(verdict)].append(target)
         for heading, which in targets.items():
-            rows[heading, _listed(which)].append(name)
+            rows[heading, listed(which)].append(name)
     print("\n### Exceptions\n\n| Why | In | Model types |\n|---|---|---|")
     for (heading, targets_text), names in sorted(rows.items()):
-        print(f"| {heading} | {targets_text} | {_listed(names)} |")
+        print(f"| {heading} | {targets_text} | {listed(names)} |")
 
 
 def _heading(verdict: Verdict) -> str:
@@ -84,5 +88,5 @@ def _heading(verdict: Verdict) -> str:
     )
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+import diffusers
 import huggingface_hub.constants
 import torch
 import transformers
@@ -33,6 +34,7 @@ def _prepare() -> None:
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    diffusers.logging.set_verbosity(diffusers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     signal.signal(signal.SIGALRM, _stop)

@@ -1,1 +1,1 @@
-"""Generates the catalogue of blueprints from the installed transformers."""
+"""Generates the catalogue of blueprints from the installed transformers and diffusers."""

@@ -1,11 +1,11 @@
-"""Reads and writes the whole of the catalogue's file."""
+"""Reads and writes the whole of one of the catalogue's files."""
 
 import gzip
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
+from pathlib import Path
 
-from hubconv_core.models import catalogue
 from hubconv_core.models.blueprint import Blueprint
 
 
@@ -23,15 +23,15 @@ def as_json(value: object) -> object:
     return list(map(as_json, value)) if isinstance(value, tuple) else value
 
 
-def read_catalogue() -> dict[str, Blueprint]:
+def read_catalogue(path: Path) -> dict[str, Blueprint]:
     """Reads the file anew. hubconv's own reader keeps what it has read."""
-    lines = gzip.decompress(catalogue.CATALOGUE_FILE.read_bytes()).decode().splitlines()
+    lines = gzip.decompress(path.read_bytes()).decode().splitlines()
     blueprints = (Blueprint.from_json(json.loads(line.partition("\t")[2])) for line in lines)
     return {each.model_type: each for each in blueprints}
 
 
-def write_catalogue(blueprints: Iterable[Blueprint]) -> None:
+def write_catalogue(path: Path, blueprints: Iterable[Blueprint]) -> None:
     lines = [
         f"{each.model_type}\t{json.dumps(as_json(each), separators=(',', ':'))}\n" for each in blueprints
     ]
-    catalogue.CATALOGUE_FILE.write_bytes(gzip.compress("".join(sorted(lines)).encode(), mtime=0))
+    path.write_bytes(gzip.compress("".join(sorted(lines)).encode(), mtime=0))

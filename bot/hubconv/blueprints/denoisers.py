@@ -15,14 +15,7 @@ from hubconv.blueprints.drafting import AsSeen, draft_section
 from hubconv.blueprints.limits import in_proportion_to
 from hubconv.blueprints.observation import Observation, Owned, Owner, Seen, Shape
 from hubconv_core.models.blueprint import Blueprint, DiffusersTraits, ModelClass, Role, Section
-
-# diffusers still reads these names in some attention layers. `observe_denoiser` asks it in which.
-_OLD_ATTENTION_NAMES = {
-    ".to_q.": ".query.",
-    ".to_k.": ".key.",
-    ".to_v.": ".value.",
-    ".to_out.0.": ".proj_attn.",
-}
+from hubconv_core.models.denoiser_fit import OLD_ATTENTION_NAMES
 
 
 def exact_denoiser_blueprint(
@@ -97,7 +90,7 @@ def _old_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     """Gives each older name that the loader still accepts, with the name that it loads it under."""
     offered = {}
     for name in names:
-        for new, old in _OLD_ATTENTION_NAMES.items():
+        for old, new in OLD_ATTENTION_NAMES.items():
             if new in name:
                 offered[name.replace(new, old)] = name
     renamed = {old: old for old in offered}

@@ -109,6 +109,8 @@ class DiffusersTraits:
     # Expressions for further modules that the model cannot run with in fp8.
     uncastable: tuple[str, ...] = ()
     has_single_file_loader: bool = False
+    # The default of each setting that is no size: flags, words, and those that default to null.
+    switches: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

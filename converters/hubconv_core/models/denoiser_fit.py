@@ -6,13 +6,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from hubconv_core.models.blueprint import ALWAYS, Blueprint
+from hubconv_core.models.blueprint import ALWAYS, Blueprint, pattern_of
 from hubconv_core.models.comparison import Differences, compare
 from hubconv_core.models.family import NOT_UNDERSTOOD
 from hubconv_core.models.layer_choice import DenoiserLayerChoice, Neighbours
 from hubconv_core.models.placement import Placement
 from hubconv_core.tensor import Spec
 
+# diffusers' `from_pretrained` still reads the older names in some attention layers.
+OLD_ATTENTION_NAMES = {
+    ".query.": ".to_q.",
+    ".key.": ".to_k.",
+    ".value.": ".to_v.",
+    ".proj_attn.": ".to_out.0.",
+}
+# `fuse_qkv_projections` adds these beside the layers that they repeat.
+_FUSED_COPY = re.compile(r"\.to_(added_)?q?kv\.")
 _VERSION_KEY = "_diffusers_version"
 _RELEASE = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})")
 # A checkpoint with fewer of its class's kinds of tensor is an excerpt, or has another library's names.
@@ -70,7 +79,50 @@ class DenoiserFit:
         # A newer release may have settings that change the tensors.
         if _release(self._config[_VERSION_KEY]) > _release(self._traits.version):
             return False
-        return bool(self.differences.misshapen) or not self._has_stand_ins
+        if self.differences.misshapen:
+            return True
+        if self._has_stand_ins:
+            return False
+        # Settings can remove a kind of layer, or a bias, in ways that the catalogue never saw.
+        return (
+            self.blueprint.is_exact or self._lacks_a_weight_that_others_have or not self._has_unusual_switch
+        )
+
+    @property
+    def _lacks_a_weight_that_others_have(self) -> bool:
+        main = self.placement.main
+        weights = (name for name in self.differences.missing if name.endswith(".weight"))
+        return any(pattern_of(name.removeprefix(main.prefix)) in main.names for name in weights)
+
+    def loaded_names(self) -> dict[str, str]:
+        """Gives the name that `from_pretrained` loads each tensor under, less the tensors that it drops."""
+        dropped = re.compile("|".join(self.blueprint.unused) or "(?!)")
+        unplaced = self.placement.unplaced
+        ignored = {name for name in unplaced if dropped.search(name)}
+        if not self.differences.missing:
+            ignored.update(name for name in unplaced if _FUSED_COPY.search(name))
+        return {name: self._current_name(name) for name in self._tensors if name not in ignored}
+
+    def _current_name(self, name: str) -> str:
+        for old, new in OLD_ATTENTION_NAMES.items():
+            if (
+                old in name
+                and self.placement.place_of(name)
+                and self.placement.place_for(name.replace(old, new))
+            ):
+                return name.replace(old, new)
+        return name
+
+    @property
+    def _has_unusual_switch(self) -> bool:
+        """Tells whether a setting that is no size differs from its default, other than an understood flag."""
+        for key, value in self._config.items():
+            if key.startswith("_") or key in self.blueprint.defaults:
+                continue
+            is_null_size = value is None and key not in self._traits.switches
+            if is_null_size or value != self._traits.switches.get(key, value):
+                return True
+        return False
 
     @property
     def _has_stand_ins(self) -> bool:

@@ -107,13 +107,17 @@ class Part:
         return self._reasons[tensor]
 
     def reason_to_keep_in_denoiser(self, tensor: Tensor, prefix: str) -> str | None:
-        """Asks the family about a tensor under this prefix, or diffusers if the family is only a guess."""
+        """Asks the family about a tensor under this prefix, and diffusers if the family cannot tell."""
         is_matrix = tensor.dtype in FULL_PRECISION and len(tensor.shape) >= 2 and tensor.count > 0
         if self._deciding_fit and is_matrix:
             return self._deciding_fit.reason_to_keep(tensor)
         reason = self.family.reason_to_keep(tensor, prefix)
         if reason == _GUESSED_ROUTER and (neighbour := self._neighbours.as_wide_as(tensor)):
             return self.family.reason_to_keep(neighbour, prefix)
+        # A class may have more layers than the family that it resembles. Under names that ComfyUI reads too,
+        # diffusers cannot vouch for them.
+        if reason == NOT_UNDERSTOOD and self.denoiser_fit and not self.match.has_comfyui_names:
+            return self.denoiser_fit.reason_to_keep(tensor)
         return reason
 
     @cached_property

@@ -83,6 +83,20 @@ def with_fitting_blueprints(model: Model, ask: AskLibrary) -> Model:
     return model.with_parts(parts, *notes)
 
 
+def as_diffusers_loads(part: Part) -> Part:
+    """Leaves a denoiser with just its class's own names.
+
+    Given any other, `from_single_file` takes the whole file for the original layout, and converts it.
+    """
+    if not part.denoiser_fit or not part.is_diffusers:
+        return part
+    tensors = part.checkpoint.tensors
+    names = part.denoiser_fit.loaded_names()
+    if list(names.values()) == list(tensors):
+        return part
+    return part.with_tensors(by_new_name((loaded, tensors[name]) for name, loaded in names.items()))
+
+
 def _unwrapped(part: Part, notes: list[str]) -> Part:
     found = sorted(set(_WRAPPERS.findall("\0.".join(part.checkpoint.tensors))))
     if found:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.encoder import Encoder
+from hubconv_core.models.layer_choice import FUSED_EXPERTS
 from hubconv_core.plan import Item
 from hubconv_core.schemes.fp8 import UnscaledFp8
 from hubconv_core.source.model import Part
@@ -22,6 +23,12 @@ class UnscaledLinearWriter(LinearWriter):
     @property
     def weights_description(self) -> str:
         return f"{self.order.scheme.torch_name}, with no scales"
+
+    def candidates(self, part: Part) -> Iterable[Candidate]:
+        for candidate in super().candidates(part):
+            # diffusers casts any tensor back as it loads, and these need no scale here.
+            is_castable = part.denoiser_fit and candidate.obstacle == FUSED_EXPERTS
+            yield Candidate(candidate.tensor) if is_castable else candidate
 
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
         return UnscaledFp8(self.order.scheme.dtype)
