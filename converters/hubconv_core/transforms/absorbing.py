@@ -10,7 +10,7 @@ from hubconv_core.transforms.comfy_settings import Settings, component_folder
 
 def absorbed_tensors(part: Part) -> dict[str, Tensor]:
     """Gives their tensors, each under the prefix that the family's name table knows it by."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for component, prefix in part.family.absorbs.items():
         if weights := _weights_of(part, component):
             tensors |= {prefix + name: tensor for name, tensor in weights.checkpoint.tensors.items()}

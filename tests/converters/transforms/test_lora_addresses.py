@@ -91,6 +91,27 @@ def test_each_of_two_loras_lands_in_the_expert_that_it_names(paths, first, secon
     assert hubconv.verify("out", "wan", lora=files).problems == []
 
 
+@pytest.mark.parametrize("paths", [PIPELINE, FOLDERS, LOOSE], ids=["pipeline", "folders", "loose"])
+def test_a_lora_that_is_named_for_an_expert_lands_in_it(paths):
+    save_experts(paths)
+    high, low = pair(LAYER, (8, 8)), pair(LAYER, (8, 8))
+    files = [save("style_LowNoise.safetensors", low), save("high_noise_model.safetensors", high)]
+    (output,) = hubconv.convert("wan", "fp32", lora=files, output="out").outputs
+    expected = [change_of(high, LAYER), change_of(low, LAYER)]
+    assert_close(dict(enumerate(changes_in("out", paths))), dict(enumerate(expected)))
+    assert sum("since it is named for that expert" in note for note in output.notes) == 2
+    assert hubconv.verify("out", "wan", lora=files).problems == []
+    both = save("high_noise_and_low_noise.safetensors", low)
+    refused("does not say which component", "wan", "fp32", lora=both, output="other")
+
+
+def test_a_lora_for_the_other_expert_gets_a_warning():
+    save_experts(PIPELINE)
+    lora = save("low_noise.safetensors", pair(LAYER, (8, 8)))
+    (output,) = hubconv.convert("wan", "fp32", component="transformer", lora=lora, output="out").outputs
+    assert any("named for the low-noise expert, but went into transformer." in note for note in output.notes)
+
+
 def test_one_lora_may_hold_keys_for_both_experts():
     save_experts(PIPELINE)
     second = LAYER.replace("transformer", "transformer_2")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import DECODABLE
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.models.noise_levels import NoiseLevel, noise_level_in
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Tensor
@@ -74,6 +75,8 @@ class Adapter:
     side_files: Mapping[str, Blob]
     # Where PEFT saved it among those files. It is None for any other LoRA.
     peft_folder: str | None
+    # The expert of Wan 2.2 that its file is named for.
+    noise_level: NoiseLevel | None
 
     @property
     def strength(self) -> float:
@@ -122,6 +125,7 @@ def read_adapter(weights: WeightSet, name: str, usage: Usage, *, skip_unmatched:
         stray_keys=unknown,
         notes=notes,
         side_files=weights.tree.files,
+        noise_level=noise_level_in(weights.label) or noise_level_in(name),
         peft_folder=weights.folder if weights.is_adapter else None,
     )
 

@@ -8,15 +8,12 @@ from functools import cached_property
 
 from hubconv_core.models import all_in_one
 from hubconv_core.models.all_in_one import DENOISER_NAMES, Kind
+from hubconv_core.models.noise_levels import NoiseLevel, noise_level_in
 from hubconv_core.source.components import ComponentWeights
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.transforms.lora.namings import Naming, clip_naming, denoiser_namings, own_naming
 
-# Wan 2.2's two experts go by all these names.
-_HIGH_NOISE = ("high", "high_noise", "high_noise_model", "transformer")
-_LOW_NOISE = ("low", "low_noise", "low_noise_model", "transformer_2")
-_NOISE_LEVEL = re.compile(r"(high|low)[-_ ]?noise", re.IGNORECASE)
 _ENCODER_FOLDER = re.compile(r"text_encoder(_\d+)?")
 _LANGUAGE_MODEL = "language_model."
 _CLIP_LAYER = re.compile(r"(?:text_model\.)?encoder\.layers\.(\d{1,3})\.mlp\.fc1\.weight")
@@ -112,12 +109,11 @@ def _given_names(part: Part, model: Model) -> list[str]:
 
 
 def _denoiser_names(part: Part, given: Sequence[str], model: Model) -> tuple[str, ...]:
-    levels = [found[1] for name in given if (found := _NOISE_LEVEL.search(name))]
-    if levels:
-        return _HIGH_NOISE if levels[0] == "high" else _LOW_NOISE
-    if "transformer_2" in given:
-        return _LOW_NOISE
-    first = _HIGH_NOISE if "transformer" in given else ()
+    if level := next(filter(None, map(noise_level_in, given)), None):
+        return level.names
+    if NoiseLevel.LOW.folder in given:
+        return NoiseLevel.LOW.names
+    first = NoiseLevel.HIGH.names if NoiseLevel.HIGH.folder in given else ()
     return (*first, *DENOISER_NAMES) if len(model.primary_parts) == 1 else first
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.models.noise_levels import NoiseLevel
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.transforms.head_order import has_interleaved_heads
@@ -91,6 +92,22 @@ def notes_on_skipped(matches: Matches, adapter: Adapter) -> list[str]:
     return [f"Skipped what matches no weight in {adapter.name} ({len(skipped):,} in all): {shown}."]
 
 
+def notes_on_expert(components: Sequence[Component], matches: Matches, adapter: Adapter) -> list[str]:
+    """Says which expert a LoRA's file name chose, or warns that it is named for the other one."""
+    if adapter.noise_level is None or adapter.usage.component:
+        return []
+    changed = {slot.part for layer in matches.layers for slot in layer.slots}
+    experts = [each for each in components if each.part in changed and set(each.names) & set(NoiseLevel)]
+    if len(experts) != 1:
+        return []
+    name = experts[0].names[0]
+    if adapter.noise_level not in experts[0].names:
+        return [f"{adapter.name} is named for the {adapter.noise_level}-noise expert, but went into {name}."]
+    if sum(each.is_main for each in components) > 1:
+        return [f"{adapter.name} went into {name}, since it is named for that expert."]
+    return []
+
+
 def _main_components(components: Sequence[Component], adapter: Adapter) -> list[Component]:
     wanted = adapter.usage.component
     if wanted is None:
@@ -105,6 +122,8 @@ def _main_components(components: Sequence[Component], adapter: Adapter) -> list[
 
 
 def _only(found: Sequence[Address], adapter: Adapter, change: Change) -> Address:
+    if len(found) > 1 and adapter.noise_level:
+        found = [each for each in found if adapter.noise_level in each.component.names] or found
     if len(found) > 1 and adapter.usage.was_accepted:
         prefix = change.module.removeprefix("base_model.model.").replace(".", "_")
         found = [each for each in found if prefix.startswith(f"{each.component.names[0]}_")] or found

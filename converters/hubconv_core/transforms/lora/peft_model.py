@@ -11,7 +11,7 @@ from hubconv_core.transforms.lora.baking import bake
 from hubconv_core.transforms.lora.components import components_of
 from hubconv_core.transforms.lora.fused_experts import with_expert_changes
 from hubconv_core.transforms.lora.loaded_names import LoadedNames
-from hubconv_core.transforms.lora.matching import match, notes_on_skipped, refuse_unmatched
+from hubconv_core.transforms.lora.matching import match, notes_on_expert, notes_on_skipped, refuse_unmatched
 from hubconv_core.transforms.lora.peft_files import with_adapters_files
 from hubconv_core.transforms.lora.settings import MERGE_IT_YOURSELF
 from hubconv_core.transforms.lora.whole_modules import (
@@ -37,6 +37,7 @@ def baked_into(model: Model, adapters: Sequence[Adapter], *, denoisers_only: boo
         place = f" of {adapter.usage.component}" if adapter.usage.component else ""
         report = f"Baked {adapter.name} into {len(layers):,} layers{place} at strength {adapter.strength:g}."
         notes = [report, *notes_on_skipped(matches, adapter), *adapter.notes]
+        notes += notes_on_expert(components, matches, adapter)
         model = model.with_parts(bake(model.parts, matches.layers), *notes)
         if adapter.peft_folder is not None and main.is_transformers:
             model = with_adapters_files(model, adapter.side_files, adapter.peft_folder, adapter.name)

@@ -1,10 +1,10 @@
 """Builds the output of `--onto BASE --for diffusers`: the base's folders, with the source's weights."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.models.noise_levels import noise_level_in
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.side_files import is_licence, licences_of
@@ -14,10 +14,6 @@ from hubconv_core.transforms.onto_pipeline.companions import with_own_companions
 from hubconv_core.transforms.onto_pipeline.denoiser import bare_tensors, in_diffusers_names
 from hubconv_core.transforms.onto_pipeline.filling import filled
 from hubconv_core.transforms.onto_pipeline.markers import settings_from_markers
-
-_NOISE_LEVEL = re.compile(r"(high|low)[-_]?noise", re.IGNORECASE)
-# Where Wan 2.2's pipelines keep their two experts.
-_EXPERT_FOLDERS = {"high": "transformer", "low": "transformer_2"}
 
 
 def is_diffusers_base(base: Model) -> bool:
@@ -63,8 +59,8 @@ def _places(model: Model, base: Model) -> Iterator[tuple[Part, str]]:
 
 
 def _stated_folder(source: Part) -> str:
-    levels = {level.lower() for level in _NOISE_LEVEL.findall(source.weights.label)}
-    return _EXPERT_FOLDERS[levels.pop()] if len(levels) == 1 else source.weights.folder
+    level = noise_level_in(source.weights.label)
+    return level.folder if level else source.weights.folder
 
 
 def _with_denoiser(pipeline: Model, source: Part, folder: str) -> Model:
