@@ -8,6 +8,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from benchmarks.census.denoiser_report import denoiser_census
 from benchmarks.census.report import census
 from benchmarks.gguf_targets import gguf_quality, kernels, llama
 from benchmarks.hostile_files import hostile_files
@@ -38,6 +39,7 @@ BENCHMARKS = {
         calibration,
         real_repos,
         census,
+        denoiser_census,
         hostile_files,
     )
 }

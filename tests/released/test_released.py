@@ -1,6 +1,8 @@
 """What the released version wrote still opens, what it offered is still there, and its bytes repeat."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from hubconv_core.tables.targets import TARGETS
 from tests.hub import ALICE
 from tests.released import golden, sources, surface
 from tests.released.sources import FROZEN
+from tests.support.denoisers import all_cases
 from tests.support.files import contents, load_all, relative_error
 from tests.support.space import running_space
 from tests.support.transformers_models import output_of
@@ -53,6 +56,21 @@ def test_outputs_verify_and_can_be_pushed(hub, released, receipt):
     assert (result.problems, result.compared) == ([], True)
     pushed = hubconv.push(output, repo="copy", token=ALICE).outputs
     assert all(file.path in hub.repos["alice/copy"].files for each in pushed for file in each.files)
+
+
+@pytest.mark.parametrize("family", ["flux-2", "krea-2"])
+def test_a_gguf_that_kept_the_sources_names_still_verifies(family):
+    case = next(each for each in all_cases().values() if each.family == family)
+    case.random_model().save_pretrained("folder")
+    source = hubconv.convert("folder", "comfy", output="source.safetensors").outputs[0].files[0].path
+    # Without a table of names, the release wrote what the generic rules still write.
+    hubconv.convert(source, "gguf:f32", loader="diffusers", family="generic", output="out")
+    receipt = json.loads(Path("out/hubconv.json").read_text())
+    (record,) = receipt["outputs"]
+    record["options"] = {}
+    record["hints"]["family"] = {"flux-2": "Flux 2", "krea-2": "unknown model"}[family]
+    Path("out/hubconv.json").write_text(json.dumps(receipt))
+    assert hubconv.verify("out", source).problems == []
 
 
 def test_the_jobs_file_finds_all_its_work_done(hub, released):

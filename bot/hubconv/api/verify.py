@@ -14,6 +14,7 @@ from hubconv.output.opening import open_output
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.models.family import built_in, from_rules
+from hubconv_core.receipt.first_release import kept_the_sources_names
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
 from hubconv_core.tables.containers import Container
@@ -104,6 +105,15 @@ def _what_is_missing(record: OutputRecord, given: _Given) -> str | None:
     return None
 
 
+def _built_in_family(record: OutputRecord) -> str | None:
+    """Names the family whose rules the output was made by, unless recognition finds that."""
+    is_gguf = TARGETS[record.target].container is Container.GGUF
+    if is_gguf and loader_named(record.loader).keeps_source_layout and kept_the_sources_names(record):
+        # This family renames nothing.
+        return "generic"
+    return record.options.family if record.options.family in built_in() else None
+
+
 def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
     """Gives the source after the same transforms that the output went through."""
     origin = record.source
@@ -111,7 +121,7 @@ def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
     selection = Selection.of(
         source=given.against or f"hf://{origin.repo}@{origin.commit}",
         loader=record.loader,
-        family=given.family or (options.family if options.family in built_in() else None),
+        family=given.family or _built_in_family(record),
         onto=given.onto or (record.base and record.base.pinned),
         lora=given.lora or [each.pinned for each in record.loras],
         skip_unmatched=record.skip_unmatched,

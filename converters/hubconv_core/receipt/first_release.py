@@ -1,4 +1,4 @@
-"""The hash by which receipts of hubconv 0.1.0 are matched. Nothing that goes into it may change."""
+"""How receipts of hubconv 0.1.0 are read and matched. Nothing that goes into their hash may change."""
 
 import hashlib
 import json
@@ -34,6 +34,13 @@ _FAMILY_HASHES = {
     "whisper": "08ab2a819e4bd9a6cceaa922c26ee1a16c4736e73b08b673a9065de6e62f5819",
     "z-image": "5d6141861b00e136404dba53e0ec3a38ca9cdef2905545124e9f22c48d18b9c2",
 }
+# It had no table of names for these, so a GGUF for diffusers kept the source's, which diffusers converts.
+_TITLES_WITHOUT_TABLES = ("Flux 2", "LTX-2", "Stable Diffusion UNet (SDXL, SD 1 and 2)", "unknown model")
+
+
+def kept_the_sources_names(record: OutputRecord) -> bool:
+    """Tells whether a GGUF for diffusers is one that that release left under the source's tensor names."""
+    return not record.hints.has_diffusers_names and record.hints.family in _TITLES_WITHOUT_TABLES
 
 
 def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mapping[str, str]) -> str | None:

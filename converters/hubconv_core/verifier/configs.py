@@ -101,7 +101,10 @@ def gguf_problems(stored: StoredPart, source: Model, part: Part) -> Iterator[str
     found = stored.checkpoint.fields
     keys = differing_keys(found, writer.header_fields(part))
     # The name is that of the source's folder, which a copy need not share.
-    if different := [key for key in keys if key not in (Keys.General.NAME, *SPLIT_KEYS)]:
+    ignored = [Keys.General.NAME, *SPLIT_KEYS]
+    if not writer.reads_architecture:
+        ignored.append(Keys.General.ARCHITECTURE)
+    if different := [key for key in keys if key not in ignored]:
         yield f"{stored.files[0].path} differs from the source in its keys {some_of(different, 10)}."
     stated = found.get(Keys.Split.LLM_KV_SPLIT_COUNT)
     shards = gguf.first_integer(stated) if stated else 1

@@ -48,6 +48,7 @@ class GgufWriter(Writer):
     # The loader rejects a file with a longer tensor name.
     max_name_bytes: ClassVar[int]
     reads_shards: ClassVar[bool]
+    reads_architecture: ClassVar[bool] = True
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)

@@ -9,9 +9,10 @@ from hubconv_core.writers.gguf_denoiser import DenoiserGgufWriter
 
 class DiffusersGgufWriter(DenoiserGgufWriter):
     max_name_bytes = 1000
+    reads_architecture = False
 
     def architecture_label(self, part: Part) -> str:
-        # diffusers ignores it, but every GGUF must have one.
+        # Every GGUF must have one.
         return self.known_label(part) or "diffusion"
 
     def name_words(self, part: Part) -> list[str]:
@@ -20,4 +21,8 @@ class DiffusersGgufWriter(DenoiserGgufWriter):
 
     def hints(self) -> Hints:
         part = self.parts[0]
-        return replace(super().hints(), config_folder=part.weights.folder if part.is_diffusers else None)
+        return replace(
+            super().hints(),
+            config_folder=part.weights.folder if part.is_diffusers else None,
+            has_diffusers_names=part.family.has_name_table,
+        )
