@@ -23,7 +23,7 @@ UNSCALABLE = (FUSED_EXPERTS, REARRANGED, CONV1D, NOT_LINEAR)
 _IN_A_BLOCK = re.compile(r"#\.[^.]+\.")
 # diffusers' own FeedForward numbers its layers, and has names after the number.
 _FEED_FORWARD_LAYER = re.compile(r"\bnet\.#")
-_NAMED_LIKE_A_ROUTER = re.compile(r"(gate|gating|router)[^.]*\.weight$")
+_NAMED_LIKE_A_ROUTER = re.compile(r"(gate|gating|router)[^.]{0,40}\.weight$")
 
 
 class LayerChoice:

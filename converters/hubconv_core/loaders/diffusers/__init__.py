@@ -13,6 +13,7 @@ from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.transforms.comfy_names import needs_renaming, without_prefix
 from hubconv_core.transforms.head_order import with_stacked_heads
 from hubconv_core.transforms.renaming import to_diffusers_names
+from hubconv_core.transforms.tidying import as_diffusers_loads
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.layout import Layout
 from hubconv_core.writers.order import Order
@@ -38,7 +39,7 @@ def _with_bare_diffusers_names(model: Model) -> Model:
             part = part.with_tensors(
                 {name: each for name, each in renamed.items() if not name.startswith(siblings)}
             )
-        parts.append(part)
+        parts.append(as_diffusers_loads(part))
     return model.with_parts(parts)
 
 
