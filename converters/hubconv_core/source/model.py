@@ -11,7 +11,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.models.blueprint import Blueprint, Role
 from hubconv_core.models.comparison import Differences, compare
 from hubconv_core.models.denoiser_fit import DenoiserFit
-from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD, Family
+from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD, ROUTER, Family
 from hubconv_core.models.layer_choice import LayerChoice, Neighbours
 from hubconv_core.models.placement import Placement
 from hubconv_core.models.recognition import Match, is_transformers
@@ -114,10 +114,12 @@ class Part:
         reason = self.family.reason_to_keep(tensor, prefix)
         if reason == _GUESSED_ROUTER and (neighbour := self._neighbours.as_wide_as(tensor)):
             return self.family.reason_to_keep(neighbour, prefix)
-        # A class may have more layers than the family that it resembles. Under names that ComfyUI reads too,
-        # diffusers cannot vouch for them.
-        if reason == NOT_UNDERSTOOD and self.denoiser_fit and not self.match.has_comfyui_names:
-            return self.denoiser_fit.reason_to_keep(tensor)
+        # A class may have more layers than the family that it resembles, and a glob may catch its router.
+        # Under names that ComfyUI reads too, diffusers cannot vouch for any layer.
+        if reason in (None, NOT_UNDERSTOOD) and self.denoiser_fit and not self.match.has_comfyui_names:
+            own = self.denoiser_fit.reason_to_keep(tensor)
+            if reason == NOT_UNDERSTOOD or own == ROUTER:
+                return own
         return reason
 
     @cached_property

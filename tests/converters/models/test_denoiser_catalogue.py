@@ -45,6 +45,15 @@ def test_the_cards_code_loads_each_target_rightly(class_name):
         assert verdict.was_run or class_name in DRAWN
 
 
+@pytest.mark.parametrize("ignored", ["attn2.norm_added_q.weight", "attn1.to_qkv.weight"])
+def test_a_gguf_lacks_the_tensors_that_would_make_diffusers_rename_the_rest(ignored):
+    subject = saved_denoiser("WanTransformer3DModel", Path("source"), num_layers=1)
+    tensors = {name: each.clone() for name, each in load_all("source").items()}
+    save("source/diffusion_pytorch_model.safetensors", tensors | {f"blocks.0.{ignored}": randn(64)})
+    verdict = judge_denoiser(subject, "gguf:q8_0")
+    assert verdict.outcome is Outcome.RIGHT, verdict.reason
+
+
 def test_the_judge_notices_a_card_whose_code_fails(monkeypatch):
     monkeypatch.setattr(usage, "_skipping_argument", lambda _: "")
     assert judge_denoiser(saved_denoiser(TRAPS[0], Path("source")), "fp8").outcome is Outcome.WRONG
@@ -64,6 +73,14 @@ def test_diffusers_says_which_layers_stay():
     assert fp8_layers("out") == {f"transformer_blocks.0.{layer}" for layer in layers}
     assert (output.family, list(output.notes)) == ("DiTTransformer2DModel", [])
     assert hubconv.verify("out", "source").ok
+
+
+def test_a_router_stays_and_its_fused_experts_are_cast():
+    verdict = judge_denoiser(saved_denoiser("NucleusMoEImageTransformer2DModel", Path("source")), "fp8")
+    assert verdict.outcome is Outcome.RIGHT, verdict.reason
+    in_mlp = {name.rpartition("img_mlp.")[2] for name in fp8_layers("fp8") if "3.img_mlp" in name}
+    assert {"experts.gate_up_proj", "experts.down_proj"} <= in_mlp
+    assert "gate" not in in_mlp
 
 
 def test_the_generic_rules_tell_a_gate_from_a_router_by_its_neighbours():
