@@ -27,7 +27,9 @@ def test_the_names_are_comfyuis_and_lead_back_to_the_same_weights(name):
     (output,) = hubconv.convert("source", "comfy", output="out").outputs
     assert output.family == family.title
     assert not [note for note in output.notes if "lacks" in note]
-    bare = {key.removeprefix(PREFIX): value for key, value in load_all("out").items() if key.startswith(PREFIX)}
+    bare = {
+        key.removeprefix(PREFIX): value for key, value in load_all("out").items() if key.startswith(PREFIX)
+    }
 
     def patterns(names):
         return {pattern_of(family.as_comfyui_spells(each)) for each in names} - family.only_in_comfyui
