@@ -114,6 +114,7 @@ class Family(Entry):
     further_folders: tuple[str, ...] = ()
     same_names: tuple[str, ...] = ()
     has_unet_names: bool = False
+    diffusers_reads_original_names: bool = False
     optional: tuple[str, ...] | None = None
     always_swapped: tuple[str, ...] = ()
     reshaped: tuple[Reshape, ...] = ()

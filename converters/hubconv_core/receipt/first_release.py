@@ -35,12 +35,12 @@ _FAMILY_HASHES = {
     "z-image": "5d6141861b00e136404dba53e0ec3a38ca9cdef2905545124e9f22c48d18b9c2",
 }
 # It had no table of names for these, so a GGUF for diffusers kept the source's, which diffusers converts.
-_TITLES_WITHOUT_TABLES = ("Flux 2", "LTX-2", "Stable Diffusion UNet (SDXL, SD 1 and 2)", "unknown model")
+_TITLES_WITHOUT_TABLES = ("Flux 2", "Stable Diffusion UNet (SDXL, SD 1 and 2)", "unknown model")
 
 
 def kept_the_sources_names(record: OutputRecord) -> bool:
     """Tells whether a GGUF for diffusers is one that that release left under the source's tensor names."""
-    return not record.hints.has_diffusers_names and record.hints.family in _TITLES_WITHOUT_TABLES
+    return not record.hints.had_name_table and record.hints.family in _TITLES_WITHOUT_TABLES
 
 
 def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mapping[str, str]) -> str | None:

@@ -12,10 +12,13 @@ from hubconv_core.transforms.scaled_layers import QUANTIZER_SUFFIXES
 
 def with_access_to_all(model: Model, transform: Callable[[Model], Model]) -> Model:
     """Runs a transform on every component as floats. What it does not change stays as it is stored."""
-    opened = model.with_parts(map(_opened, model.parts))
-    result = transform(opened)
-    stages = zip(model.parts, opened.parts, result.parts, strict=True)
-    return result.with_parts(_with_only_changes(*each) for each in stages)
+    stored = {part.weights: part for part in model.parts}
+    opened = {part.weights: _opened(part) for part in model.parts}
+    # The transform may drop parts, as an adapter does that brings its own.
+    result = transform(model.with_parts(opened.values()))
+    return result.with_parts(
+        _with_only_changes(stored[part.weights], opened[part.weights], part) for part in result.parts
+    )
 
 
 def _opened(part: Part) -> Part:

@@ -6,7 +6,7 @@ from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import OutputRecord
-from hubconv_core.source.model import Model
+from hubconv_core.source.model import Model, Part
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.targets import GGUF_TARGETS, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
@@ -31,8 +31,7 @@ def _gguf_writer(order: Order) -> Writer:
 def _with_bare_diffusers_names(model: Model) -> Model:
     parts = []
     for part in map(without_prefix, map(with_stacked_heads, model.parts)):
-        # Without a table of names they stay, and diffusers converts them as it loads.
-        if part.family.has_name_table and not part.match.has_diffusers_names and not needs_renaming(part):
+        if _needs_diffusers_names(part):
             renamed = to_diffusers_names(part.checkpoint.tensors, part.family)
             # diffusers keeps these layers in components of their own.
             siblings = tuple(part.family.absorbs.values())
@@ -41,6 +40,13 @@ def _with_bare_diffusers_names(model: Model) -> Model:
             )
         parts.append(as_diffusers_loads(part))
     return model.with_parts(parts)
+
+
+def _needs_diffusers_names(part: Part) -> bool:
+    # Other names stay, and diffusers converts them as it loads.
+    if not part.family.has_name_table or part.family.diffusers_reads_original_names:
+        return False
+    return not part.match.has_diffusers_names and not needs_renaming(part)
 
 
 class Diffusers(Loader):

@@ -24,5 +24,5 @@ class DiffusersGgufWriter(DenoiserGgufWriter):
         return replace(
             super().hints(),
             config_folder=part.weights.folder if part.is_diffusers else None,
-            has_diffusers_names=part.family.has_name_table,
+            had_name_table=part.family.has_name_table,
         )

@@ -139,7 +139,10 @@ def test_the_pixel_model_may_have_diffusers_names_in_its_blocks_only():
 
 
 def with_settings(**settings):
-    write("source/config.json", json.loads(Path("source/config.json").read_text()) | settings)
+    config = json.loads(Path("source/config.json").read_text())
+    # Some settings no longer fit the weights. Without a version that is only noted, and the next check runs.
+    config.pop("_diffusers_version", None)
+    write("source/config.json", config | settings)
 
 
 def test_ming_images_setting_becomes_its_marker_in_gguf_too():

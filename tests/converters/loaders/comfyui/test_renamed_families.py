@@ -37,6 +37,9 @@ def test_the_names_are_comfyuis_and_lead_back_to_the_same_weights(name):
     assert patterns(bare) == patterns(layout(case.layout or case.family).shapes)
     if case.back:
         assert_same_tensors(case.back(dict(bare), model), model.state_dict())
+    if family.diffusers_reads_original_names:
+        assert case.back
+        return
 
     hubconv.convert("out", "gguf:f32", loader="diffusers", output="back.gguf")
     back = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader("back.gguf").tensors}
