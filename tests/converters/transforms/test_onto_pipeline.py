@@ -15,6 +15,8 @@ from tests.support.denoisers import all_cases
 from tests.support.diffusers_models import build
 from tests.support.files import assert_same_tensors, load_all, randn, refused, relative_error, save, write
 
+pytestmark = pytest.mark.usefixtures("_library_in_this_process")
+
 PREFIX = "model.diffusion_model."
 CASES = all_cases()
 

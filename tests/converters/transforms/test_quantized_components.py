@@ -10,6 +10,8 @@ from tests.released import sources
 from tests.support.comfy_kitchen_layers import header, marker_tensors, quantized
 from tests.support.files import assert_same_tensors, load_all, ltx2, randn, refused, save, write
 
+pytestmark = pytest.mark.usefixtures("_library_in_this_process")
+
 PREFIX = "model.diffusion_model."
 QUERY = f"{PREFIX}transformer_blocks.0.attn1.to_q"
 ENCODER = "text_encoders.t5xxl.transformer."

@@ -15,6 +15,8 @@ from tests.support.denoisers import image
 from tests.support.denoisers.image import CASES, WIDTH
 from tests.support.files import assert_same_tensors, load_all, randn, refused, save, write
 
+pytestmark = pytest.mark.usefixtures("_library_in_this_process")
+
 PREFIX = "model.diffusion_model."
 TENCENT_CONFIG = {"_class_name": "HunyuanVideo_1_5_DiffusionTransformer", "qk_norm": True, "rope_theta": 256}
 

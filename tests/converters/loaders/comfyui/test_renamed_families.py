@@ -10,6 +10,8 @@ from tests.support.comfyui_layouts import layout, pattern_of
 from tests.support.denoisers import all_cases
 from tests.support.files import assert_same_tensors, load_all
 
+pytestmark = pytest.mark.usefixtures("_library_in_this_process")
+
 CASES = all_cases()
 PREFIX = "model.diffusion_model."
 
