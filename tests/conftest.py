@@ -79,9 +79,14 @@ def upstream(hub):
 
 @pytest.fixture
 def _library_in_this_process(monkeypatch):
-    """Spares a test the seconds that a new process takes to import torch, whenever transformers is asked."""
+    """Spares a test the seconds that a new process takes to import torch, whenever a library is asked."""
+    from hubconv.blueprints.denoisers import exact_denoiser_blueprint
     from tests.support.transformers_models import ask_in_this_process
 
+    def ask_diffusers(config, tensors):
+        return exact_denoiser_blueprint(config, {name: tensor.shape for name, tensor in tensors.items()})
+
+    monkeypatch.setattr("hubconv.job.sources.ask_diffusers", ask_diffusers)
     monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask_in_this_process)
 
 

@@ -125,7 +125,11 @@ class _SectionCheck:
         sizes = [self._settings.size(formula) for formula in formulas]
         if not any(sizes):
             return
+        is_convolution = self._slots[pattern].role is Role.CONVOLUTION
         for shape, tensor in {each.shape: each for each in reversed(tensors)}.items():
+            # A setting such as the length of `patch_size` can decide whether a kernel is 2-D or 3-D.
+            if is_convolution and len(shape) > 2 and len(shape) != len(sizes):
+                continue
             if len(shape) != len(sizes):
                 implied = f"{len(sizes)} dimensions"
             elif wrong := [axis for axis, size in enumerate(sizes) if size not in (None, shape[axis])]:

@@ -21,7 +21,10 @@ from hubconv.blueprints.denoisers import exact_denoiser_blueprint
 from hubconv_core.loaders.diffusers import usage
 from hubconv_core.models import recognition
 from hubconv_core.models.catalogue import DENOISERS_FILE, catalogued_denoiser, catalogued_types
+from hubconv_core.models.denoiser_fit import DenoiserFit
+from hubconv_core.tensor import Spec
 from hubconv_core.writers.linear import GUESSED_NOTE
+from tests.support.denoisers import all_cases
 from tests.support.files import load_all, randn, refused, save, write
 from tools.catalogue.denoisers import blueprint_of_denoiser
 
@@ -63,6 +66,14 @@ def test_every_class_is_catalogued_as_the_tool_draws_it():
     assert catalogued_types(DENOISERS_FILE) == denoiser_classes()
     name = "MiniMaxMusic3Transformer1DModel"
     assert blueprint_of_denoiser(name) == catalogued_denoiser({"_class_name": name})
+
+
+@pytest.mark.parametrize("name", all_cases())
+def test_the_catalogue_alone_finds_no_fault_in_a_published_variant(name):
+    model = all_cases()[name].build()
+    config = json.loads(model.to_json_string())
+    tensors = {key: Spec(key, "F32", tuple(value.shape)) for key, value in model.state_dict().items()}
+    assert not DenoiserFit(catalogued_denoiser(config), config, tensors).is_sure_of_faults
 
 
 def test_diffusers_says_which_layers_stay():
