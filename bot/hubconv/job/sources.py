@@ -219,6 +219,7 @@ def open_source(selection: Selection, access: Access, prefers: SourceForm | None
         wants_pipeline = selection.loader is not None and prefers is SourceForm.PIPELINE
         form = SourceForm.PIPELINE if wants_pipeline else SourceForm.SINGLE_FILE
         base = open_alone(Selection.of(source=selection.onto), access, form)
+        base = replace(base, choice=replace(base.choice, allows_config_only=not source.adapter))
     elif not (selection.loader and LOADERS[selection.loader].takes_any_tensors):
         base = _base_of_adapter(source, access)
     if base and source.adapter:

@@ -27,6 +27,8 @@ class Choice:
     prefers: SourceForm | None = None
     family: Family | None = None
     allows_pickles: bool = True
+    # Whether a diffusers config without weights will do, as it may for the base of a merge.
+    allows_config_only: bool = False
 
     def spelled_as_in(self, tree: Tree) -> "Choice":
         """Spells the file and component as the source does, and refuses a folder that it lacks."""
@@ -39,6 +41,8 @@ class Choice:
             return replace(self, component=self.component.lower())
         if not file and (folder := _same_but_for_case(self.component, folders_with_weights(tree))):
             return replace(self, component=folder)
+        if self.allows_config_only and any(path.startswith(f"{self.component}/") for path in tree.files):
+            return self
         # Only a checkpoint's header tells whether it has this component.
         name = re.sub(r"[- ]", "_", self.component.lower())
         may_be_checkpoint = file or "model_index.json" not in tree.files

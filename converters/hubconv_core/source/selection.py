@@ -13,6 +13,7 @@ from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.source.choice import Choice as Choice
 from hubconv_core.source.choice import folders_with_weights, is_gguf_component, no_such_component
 from hubconv_core.source.components import component_part, components_of
+from hubconv_core.source.config_only import config_only_model
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.root_files import has_quantized_denoiser, stands_for
 from hubconv_core.source.side_files import (
@@ -57,7 +58,10 @@ class AmbiguousSource(HubconvError):
 
 def select_model(tree: Tree, name: str, choice: Choice) -> Model:
     choice = choice.spelled_as_in(tree)
-    return _Selection(_without_earlier_outputs(tree, choice), name, choice).model()
+    tree = _without_earlier_outputs(tree, choice)
+    if choice.allows_config_only and (model := config_only_model(tree, name, choice.component or "")):
+        return model
+    return _Selection(tree, name, choice).model()
 
 
 def _without_earlier_outputs(tree: Tree, choice: Choice) -> Tree:

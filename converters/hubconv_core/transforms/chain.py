@@ -6,6 +6,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from hubconv_core.errors import HubconvError
+from hubconv_core.phrases import Phrase
+from hubconv_core.source.config_only import has_only_config
 from hubconv_core.source.model import Model
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.tables.containers import Container
@@ -13,6 +15,7 @@ from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.lora.adapter import Adapter
 from hubconv_core.transforms.merge import merged_onto
 from hubconv_core.transforms.onto_pipeline.assembly import is_diffusers_base, onto_pipeline
+from hubconv_core.transforms.onto_pipeline.filling import check_fits_config
 from hubconv_core.transforms.other_components import with_access_to_all
 from hubconv_core.transforms.tidying import (
     AskLibrary,
@@ -67,6 +70,13 @@ class Chain:
         into_pipeline: bool = False,
     ) -> None:
         """With `into_pipeline`, a base that diffusers loads gives the output its names and folders."""
+        if base and has_only_config(base) and not into_pipeline:
+            raise HubconvError(
+                f"The base in {base.name} has a config.json, and no weights to merge onto.",
+                Phrase(
+                    "Add --for=diffusers to write a folder with that config, or name a base with weights."
+                ),
+            )
         self._into_pipeline = into_pipeline
         self._ask_library = ask_library
         self.model = model
@@ -145,7 +155,13 @@ class Chain:
         return merged_onto(model, self.base) if self.base else model
 
     def _fill_pipeline(self, model: Model) -> Model:
-        return onto_pipeline(model, self.base) if self.base else model
+        if not self.base:
+            return model
+        result = onto_pipeline(model, self.base)
+        if has_only_config(self.base):
+            result = self._look(result)
+            check_fits_config(result.parts[0], model.name)
+        return result
 
     def _bake(self, model: Model) -> Model:
         # Most jobs have no adapter, and need not pay for importing all that bakes one.

@@ -163,3 +163,53 @@ def test_one_of_two_experts_goes_where_its_name_says():
     back(shutil.copy("ft.safetensors", "ft_low_noise.safetensors"), onto="both")
     assert_same_tensors(load_all("out/transformer_2"), tuned.state_dict())
     assert_same_tensors(load_all("out/transformer"), load_all("base"))
+
+
+def config_of(folder):
+    """Gives a folder's config. Without its version, the installed diffusers is not asked about a misfit."""
+    config = json.loads(Path(folder, "config.json").read_text())
+    return {key: value for key, value in config.items() if key != "_diffusers_version"}
+
+
+@pytest.mark.parametrize("name", ["flux-2-klein", "qwen-image", "joyai-image"])
+def test_a_config_alone_is_base_enough(name):
+    model = CASES[name].random_model()
+    model.save_pretrained("tuned")
+    hubconv.convert("tuned", "comfy", output="ft.safetensors")
+    write("base/config.json", config_of("tuned"))
+    write("base/diffusion_pytorch_model.safetensors.index.json", {"weight_map": {"a": "absent.safetensors"}})
+    back()
+    assert_same_tensors(type(model).from_pretrained("out").state_dict(), model.state_dict())
+
+
+def test_a_config_on_the_hub_takes_markers_and_is_named_by_the_card(hub):
+    fine_tune_of("qwen-image", zero_cond_t=True)
+    config = Path("base/config.json").read_bytes()
+    hub.add("lab/base", {"model_index.json": b"{}", "transformer/config.json": config})
+    refused("folder of its denoiser", "ft.safetensors", "bf16", onto="lab/base", loader="diffusers")
+    refused("no weights.*--for diffusers", "ft.safetensors", "bf16", onto="hf://lab/base/transformer")
+    back(onto="hf://lab/base/transformer")
+    assert d.QwenImageTransformer2DModel.from_pretrained("out").config.zero_cond_t
+    assert hubconv.verify("out", "ft.safetensors").compared
+    shutil.rmtree("out")
+    back(onto="hf://lab/base/transformer", to="gguf:q8_0")
+    assert 'config="lab/base", subfolder="transformer"' in Path("out/README.md").read_text()
+
+
+def test_a_file_that_does_not_fit_the_config_is_refused():
+    fine_tune_of("flux")
+    config = config_of("base")
+    for message, settings in {
+        "lacks transformer_blocks.* only a config.json": {"num_layers": config["num_layers"] + 1},
+        "does not fit .* by joint_attention_dim": {"joint_attention_dim": 24},
+        "has no place for": {"_class_name": "WanTransformer3DModel"},
+        "AutoencoderKL is no diffusers denoiser": {"_class_name": "AutoencoderKL"},
+    }.items():
+        write("other/config.json", config | settings)
+        refused(message, "ft.safetensors", "bf16", onto="other", loader="diffusers")
+
+
+def test_a_vae_alone_is_not_taken_for_a_denoiser():
+    hubconv.convert(sd.save_pipeline("base"), "comfy", output="ft.safetensors")
+    options = {"component": "vae", "onto": "base", "loader": "diffusers"}
+    refused("not for its VAE.*Leave --component out", "ft.safetensors", "bf16", **options)

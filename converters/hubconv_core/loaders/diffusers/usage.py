@@ -96,7 +96,9 @@ def gguf_usage(record: OutputRecord, location: Location) -> str:
         config = '"org/the-diffusers-repo", subfolder="transformer"'
     else:
         remarks = []
-        config = literal(record.source.repo or f"path/to/{record.source.name}")
+        # After a merge, the config is the base's.
+        owner = record.base or record.source
+        config = literal(owner.repo or f"path/to/{owner.name}")
         config += subfolder_argument(record.hints.config_folder)
     lines = ["import torch", f"from diffusers import GGUFQuantizationConfig, {name}"]
     if _lacks_single_file_loader(record):

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
+from hubconv_core.models.all_in_one import Kind
 from hubconv_core.models.noise_levels import noise_level_in
 from hubconv_core.phrases import Phrase
+from hubconv_core.source.components import kind_of
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.side_files import is_licence, licences_of
 from hubconv_core.tensor_views import by_new_name
@@ -48,6 +50,11 @@ def _places(model: Model, base: Model) -> Iterator[tuple[Part, str]]:
             Phrase("--onto is for a denoiser and its checkpoint, not for a transformers model."),
             "Leave it out.",
         )
+    if any(kind_of(part) in (Kind.VAE, Kind.TEXT_ENCODER) for part in sources):
+        raise HubconvError(
+            Phrase("--onto is for a denoiser or a whole checkpoint, not for its VAE or text encoder alone."),
+            Phrase("Leave --component out, and give --onto the whole pipeline."),
+        )
     places = folders if len(folders) == len(sources) == 1 else [_stated_folder(part) for part in sources]
     if not set(places) <= set(folders) or len(set(places)) < len(places):
         raise HubconvError(
@@ -85,7 +92,7 @@ def _with_denoiser(pipeline: Model, source: Part, folder: str) -> Model:
             notes.append(f"The {name} in {source.weights.label} were left out, since the base has none.")
     denoiser, report = filled(base, tensors, source)
 
-    settings = settings_from_markers(source, bare, base, pipeline.side_files)
+    settings = settings_from_markers(source, bare, denoiser, pipeline.side_files)
     parts[folder] = replace(denoiser, config=settings.config)
     companions, on_companions = with_own_companions(source, parts, is_stable_diffusion=family.has_unet_names)
     pipeline = replace(pipeline, side_files={**pipeline.side_files, **settings.files})

@@ -53,6 +53,8 @@ def _has_diffusers_names(weights: Mapping[str, Tensor], source: Part, like: Mapp
     match = source.match
     if match.has_diffusers_names and not match.has_comfyui_names:
         return True
+    if not like:
+        return recognise(weights, {}).has_diffusers_names
     if not weights.keys() <= like.keys():
         return False
     # Nothing identifies a few fine-tuned layers but their names, and some models have only one naming.
