@@ -15,15 +15,7 @@ from hubconv_core.models.family import (
     catalogue_family,
     general_families,
 )
-from hubconv_core.models.prefixes import (
-    COMFYUI_PREFIXES,
-)
-
-# Trainers leave these, and ComfyUI does not look under them.
-_OTHER_PREFIXES = (
-    *("diffusion_model.", "transformer.", "unet.", "module.", "_orig_mod."),
-    *("module.model.", "_orig_mod.model.", "model._orig_mod.", "module._orig_mod."),
-)
+from hubconv_core.models.prefixes import COMFYUI_PREFIXES, TRAINERS_PREFIXES
 
 
 @dataclass(frozen=True)
@@ -114,10 +106,10 @@ def _by_signature(
     families: Collection[Family], names: Container[str], config: Mapping[str, Any]
 ) -> Match | None:
     denoisers = [family for family in families if not family.comfyui_text_encoder]
-    if found := _most_specific(denoisers, names, config, (*COMFYUI_PREFIXES, "", *_OTHER_PREFIXES)):
+    if found := _most_specific(denoisers, names, config, (*COMFYUI_PREFIXES, "", *TRAINERS_PREFIXES)):
         styles = found.styles
         match = Match(found.family, found.prefix, is_denoiser=True)
-        if found.prefix in _OTHER_PREFIXES:
+        if found.prefix in TRAINERS_PREFIXES:
             return replace(match, wrapped_comfyui=NameStyle.COMFYUI in styles)
         return replace(
             match,

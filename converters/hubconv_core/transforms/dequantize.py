@@ -25,8 +25,8 @@ from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.experts import with_transposed_stacks
 from hubconv_core.transforms.markers import MARKER, contents_of, with_marker_tensors
 from hubconv_core.transforms.markers import QUANTIZATION_METADATA as QUANTIZATION_METADATA
+from hubconv_core.transforms.scaled_layers import COMFYUI_METHOD, scaled_weight, tensors_beside
 from hubconv_core.transforms.scaled_layers import QUANTIZER_SUFFIXES as QUANTIZER_SUFFIXES
-from hubconv_core.transforms.scaled_layers import scaled_weight, tensors_beside
 from hubconv_core.transforms.unscaled_fp8 import FP8_TYPES, OLDER_MARKER, possible_scales
 
 MODEL_OPTIMIZER_METHOD = "modelopt"
@@ -76,6 +76,15 @@ def without_scales(part: Part) -> Part:
         refuse_unread(result, other_component_names(result))
         return _with_marker_tensors(part)
     return result
+
+
+def is_in_another_librarys_form(part: Part) -> bool:
+    """Tells whether its config names a quantizer whose layers ComfyUI does not read."""
+    settings = quantization_settings(_with_quantizer_settings(part))
+    if not settings or settings.get("quant_method") == COMFYUI_METHOD:
+        return False
+    # A model that was saved again in full precision often keeps the old settings.
+    return any(tensor.dtype not in FULL_PRECISION for tensor in part.checkpoint.tensors.values())
 
 
 def with_layers_decoded(part: Part, names: Collection[str]) -> Part:

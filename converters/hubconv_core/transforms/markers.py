@@ -12,15 +12,14 @@ from hubconv_core.blob import Extent, MemoryBlob, read_directly
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import InvalidFile
 from hubconv_core.formats import json_file
-from hubconv_core.models.prefixes import (
-    COMFYUI_PREFIXES,
-)
+from hubconv_core.models.prefixes import COMFYUI_PREFIXES, TRAINERS_PREFIXES
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.units import format_size
 
 QUANTIZATION_METADATA = "_quantization_metadata"
 MARKER = "comfy_quant"
 _SCALES = ("weight_scale", "scale_weight", "weight_s_rel")
+_SCALES_THAT_NEED_A_MARKER = (".weight_scale", ".weight_scale_inv", ".weight_s_rel")
 # Real markers take under 200 bytes each.
 _MAX_READ_BYTES = 8_000_000
 
@@ -62,8 +61,17 @@ def _key_for(layer: str, listed: Mapping[str, object], *, has_marker_tensor: boo
     keys = [bare, layer]
     if not has_marker_tensor:
         # The tensors may have been given another prefix, or none, after the header was written.
-        keys += [each + bare for each in COMFYUI_PREFIXES]
+        prefixes = ("", *COMFYUI_PREFIXES, *TRAINERS_PREFIXES)
+        inner = [layer.removeprefix(each) for each in TRAINERS_PREFIXES if layer.startswith(each)]
+        keys += [each + name for name in (bare, *inner) for each in prefixes]
     return next((key for key in keys if key in listed), None)
+
+
+def unmarked_layers(checkpoint: Checkpoint) -> list[str]:
+    """Names the layers that have scales which ComfyUI would not apply, for want of a marker."""
+    tensors = with_marker_tensors(checkpoint).tensors
+    scales = (name.rpartition(".") for name in tensors if name.endswith(_SCALES_THAT_NEED_A_MARKER))
+    return [layer for layer, _, _ in scales if f"{layer}.{MARKER}" not in tensors]
 
 
 def contents_of(tensors: Collection[Tensor]) -> dict[Tensor, bytes]:

@@ -17,6 +17,7 @@ from hubconv_core.transforms.comfy_names import as_comfyui_denoiser, under_prefi
 from hubconv_core.transforms.comfy_settings import check_settings, markers_ruled_out, with_config_metadata
 from hubconv_core.transforms.completeness import check_completeness
 from hubconv_core.transforms.dequantize import QUANTIZER_SUFFIXES, dequantized
+from hubconv_core.transforms.fused_copies import without_fused_copies
 from hubconv_core.transforms.name_table import NameTable
 from hubconv_core.transforms.renaming import repaired, to_original_names
 
@@ -40,8 +41,9 @@ def merged_onto(model: Model, base: Model) -> Model:
     if old.match.is_text_encoder:
         return _merged_text_encoder(model, tuned, dequantized(old), base.name)
     notes = [*check_settings(tuned), *check_settings(old)]
-    old = with_config_metadata(as_comfyui_denoiser(dequantized(old)))
-    tuned = _spelled_like(as_comfyui_denoiser(tuned), old)
+    old = without_fused_copies(dequantized(old), notes)
+    old = with_config_metadata(as_comfyui_denoiser(old))
+    tuned = _spelled_like(as_comfyui_denoiser(without_fused_copies(tuned, notes)), old)
     old = _without_markers(old, markers_ruled_out(tuned))
     checkpoint, report = _merge(tuned.checkpoint, old, base.name)
     match = recognise(checkpoint.tensors, {}, None if tuned.match.guessed else tuned.family)

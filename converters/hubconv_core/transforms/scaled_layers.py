@@ -40,7 +40,7 @@ QUANTIZER_SUFFIXES = (
 _FORMATS = {*(scheme.marker for scheme in SCHEMES.values()), W4A4_FORMAT, W6A8_FORMAT}
 _ROTATION_SIZES = (4, 16, 64, 256, 1024)
 # diffusers names this method for a file in ComfyUI's forms, which only markers describe.
-_COMFYUI_METHOD = "comfy"
+COMFYUI_METHOD = "comfy"
 
 # Each scheme's test of whether a layer is stored in it.
 _RECOGNISERS: list[Callable[[StoredLayer], Codes | None]] = [
@@ -125,7 +125,7 @@ def _check_agrees(stored: Tensor, codes: Codes | None, marker: Marker) -> None:
 
 def _check_dialect_is_stated(codes: Codes, settings: Mapping[str, Any]) -> None:
     """Refuses codes that look the same whether or not they are rotated, swizzled or in another order."""
-    has_config = bool(settings) and settings.get("quant_method") != _COMFYUI_METHOD
+    has_config = bool(settings) and settings.get("quant_method") != COMFYUI_METHOD
     # Only compressed-tensors uses this name.
     has_own_name = codes.stored.name.endswith("weight_packed")
     if codes.scheme.needs_scales and not has_config and not has_own_name:

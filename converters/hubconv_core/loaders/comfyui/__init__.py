@@ -15,6 +15,7 @@ from hubconv_core.loaders.comfyui.names import (
     with_bare_names,
     with_bare_names_if_needed,
     with_detectable_names,
+    with_note_on_ignored_scales,
     with_prefix_and_names,
     with_settings_in_metadata,
 )
@@ -34,7 +35,7 @@ from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4, W4A8
 from hubconv_core.tables.targets import COMFY_COPY, GGUF_TARGETS, TARGETS, Target
-from hubconv_core.transforms.chain import LoaderTransforms
+from hubconv_core.transforms.chain import LoaderTransforms, Transform
 from hubconv_core.transforms.one_checkpoint import as_one_checkpoint
 from hubconv_core.writers.base import Writer
 from hubconv_core.writers.common import file_name_from
@@ -108,7 +109,9 @@ class ComfyUI(Loader):
 
     def transforms(self, target: Target) -> LoaderTransforms:
         renaming = with_prefix_and_names if target is COMFY_COPY else with_detectable_names
-        finishing = (with_text_encoder_names, with_settings_in_metadata)
+        finishing: tuple[Transform, ...] = (with_text_encoder_names, with_settings_in_metadata)
+        if target.scheme is None:
+            finishing += (with_note_on_ignored_scales,)
         if target.container is Container.GGUF:
             from hubconv_core.loaders.comfyui.gguf_writer import as_comfyui_gguf_reads_it
 

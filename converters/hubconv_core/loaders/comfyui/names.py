@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from hubconv_core.errors import some_of
 from hubconv_core.loaders.comfyui.all_in_one import is_plain_component
 from hubconv_core.loaders.comfyui.text_encoders import is_text_encoder
 from hubconv_core.source.model import Model, Part
@@ -16,8 +17,9 @@ from hubconv_core.transforms.comfy_names import (
 )
 from hubconv_core.transforms.comfy_settings import check_settings, with_config_metadata
 from hubconv_core.transforms.completeness import check_completeness
-from hubconv_core.transforms.dequantize import without_scales
-from hubconv_core.transforms.markers import with_marker_tensors
+from hubconv_core.transforms.dequantize import is_in_another_librarys_form, without_scales
+from hubconv_core.transforms.fused_copies import without_fused_copies
+from hubconv_core.transforms.markers import unmarked_layers, with_marker_tensors
 
 
 def can_be_renamed(part: Part) -> bool:
@@ -52,24 +54,35 @@ def _for_comfyui(model: Model, rename_denoiser: Callable[[Part], Part]) -> Model
     if all(is_text_encoder(part) or is_plain_component(part) for part in model.primary_parts):
         return model
     parts = []
-    notes = []
+    notes: list[str] = []
     for part in map(_ready_for_renaming, model.parts):
         notes += [*check_settings(part), *check_absorbed(part)]
-        denoiser = rename_denoiser(part)
+        denoiser = rename_denoiser(without_fused_copies(part, notes))
         notes += check_completeness(denoiser, is_from_diffusers=part.is_diffusers)
         parts.append(denoiser)
     return model.with_parts(parts, *notes)
 
 
 def _ready_for_renaming(part: Part) -> Part:
-    """Dequantizes if renaming would part a weight from its scales. Otherwise only its markers must follow."""
-    if needs_other_names(part):
+    """Dequantizes if a weight would lose its scales. Otherwise only its markers must follow."""
+    if needs_other_names(part) or is_in_another_librarys_form(part):
         return without_scales(part)
     return replace(part, checkpoint=with_marker_tensors(part.checkpoint))
 
 
 def with_settings_in_metadata(model: Model) -> Model:
     return model.with_parts(map(with_config_metadata, model.parts))
+
+
+def with_note_on_ignored_scales(model: Model) -> Model:
+    """Warns of scales that are copied as they are, and that ComfyUI would ignore."""
+    notes = [
+        f"ComfyUI will ignore the scales of {some_of(layers)}, and so compute garbage, since no marker names "
+        "their format. Convert to a quantized target, or start from the full-precision original."
+        for part in model.parts
+        if (layers := unmarked_layers(part.checkpoint))
+    ]
+    return model.with_parts(model.parts, *notes)
 
 
 def with_bare_names_if_needed(model: Model) -> Model:
