@@ -35,7 +35,7 @@ from hubconv_core.tables.loaders import LOADERS, SourceForm
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tensor import Spec
 from hubconv_core.transforms.chain import Chain
-from hubconv_core.transforms.lora.adapter import Usage, read_adapter
+from hubconv_core.transforms.lora.adapter import Usage, read_adapter, told_apart
 from hubconv_core.units import format_size
 
 if TYPE_CHECKING:
@@ -117,6 +117,7 @@ class Source:
             read_adapter(weights, lora.name, usage, skip_unmatched=self.skip_unmatched)
             for weights, (lora, usage) in zip(self._lora_weights, self.loras, strict=True)
         ]
+        adapters = told_apart(adapters, self._lora_weights)
         if base and self.adapter:
             adapters.insert(
                 0, read_adapter(self.adapter, self.name, Usage(), skip_unmatched=self.skip_unmatched)
@@ -344,7 +345,9 @@ def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
     if path in snapshot.tree.files and path.endswith((".md", "config.json", "model_index.json")):
         path = path.rpartition("/")[0]
     if path:
-        is_folder = any(name.startswith(f"{path}/") for name in snapshot.tree.files)
+        is_folder = path not in snapshot.tree.files and any(
+            name.lower().startswith(f"{path.lower()}/") for name in snapshot.tree.files
+        )
         # In a file, the component is one part of an all-in-one checkpoint.
         chosen = {choice.file, choice.component} if is_folder else {choice.file}
         if chosen - {None, path}:

@@ -41,8 +41,10 @@ class Choice:
             return replace(self, component=self.component.lower())
         if not file and (folder := _same_but_for_case(self.component, folders_with_weights(tree))):
             return replace(self, component=folder)
-        if self.allows_config_only and any(path.startswith(f"{self.component}/") for path in tree.files):
-            return self
+        if self.allows_config_only and not file:
+            folders = {posixpath.dirname(path) for path in tree.files}
+            if folder := _same_but_for_case(self.component, folders):
+                return replace(self, component=folder)
         # Only a checkpoint's header tells whether it has this component.
         name = re.sub(r"[- ]", "_", self.component.lower())
         may_be_checkpoint = file or "model_index.json" not in tree.files

@@ -54,5 +54,6 @@ def config_only_model(tree: Tree, name: str, folder: str) -> Model | None:
             Phrase("Give --onto the denoiser's folder, with its weights."),
         )
     weights = NoWeights(tree, folder, "diffusion_pytorch_model", (path,), None, Container.SAFETENSORS)
-    part = Part(weights, "", recognise({}, config), True, weights.checkpoint, config)
+    match = recognise({}, config)
+    part = Part(weights, folder="", match=match, primary=True, checkpoint=weights.checkpoint, config=config)
     return Model(name, (part,), licences_of(tree.files) | {_CONFIG: tree.files[path]}, {}, ())

@@ -1,7 +1,7 @@
 """Judges the weights that lie in a pipeline's root, beside its folders."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hubconv_core.models.recognition import Match, recognise
 from hubconv_core.source.model import sign_of_quantization
@@ -18,6 +18,11 @@ def has_quantized_denoiser(weights: WeightSet) -> bool:
     if any(tensor.dtype in _CODES and len(tensor.shape) == 2 for tensor in tensors.values()):
         return True
     return sign_of_quantization(Checkpoint(tensors, {}), weights.config) is not None
+
+
+def is_lora(names: Collection[str]) -> bool:
+    """Tells whether most of these tensors are a LoRA's. Its alphas and differences are the rest."""
+    return 2 * sum(bool(_ADAPTER_TENSOR.search(name)) for name in names) > len(names)
 
 
 def stands_for(single: WeightSet, denoisers: Sequence[WeightSet]) -> bool:

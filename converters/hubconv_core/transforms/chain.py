@@ -9,6 +9,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.config_only import has_only_config
 from hubconv_core.source.model import Model
+from hubconv_core.source.root_files import is_lora
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
@@ -53,6 +54,20 @@ def _as_one_file(model: Model) -> Model:
     return replace(model, parts=(part,), pipeline_class=None, side_files=licences_of(model.side_files))
 
 
+def _check_pair(model: Model, base: Model, *, into_pipeline: bool) -> None:
+    """Refuses the two mix-ups that a merge would blame on the tensors' names."""
+    if has_only_config(base) and not into_pipeline:
+        raise HubconvError(
+            f"The base in {base.name} has a config.json, and no weights to merge onto.",
+            Phrase("Add --for=diffusers to write a folder with that config, or name a base with weights."),
+        )
+    if is_lora(model.parts[0].checkpoint.tensors) and not is_lora(base.parts[0].checkpoint.tensors):
+        raise HubconvError(
+            f"{model.name} is a LoRA, and not a fine-tune's weights.",
+            Phrase("Convert the base itself, and give the LoRA to --lora."),
+        )
+
+
 class Chain:
     """A model with its merge base and LoRAs.
 
@@ -70,13 +85,8 @@ class Chain:
         into_pipeline: bool = False,
     ) -> None:
         """With `into_pipeline`, a base that diffusers loads gives the output its names and folders."""
-        if base and has_only_config(base) and not into_pipeline:
-            raise HubconvError(
-                f"The base in {base.name} has a config.json, and no weights to merge onto.",
-                Phrase(
-                    "Add --for=diffusers to write a folder with that config, or name a base with weights."
-                ),
-            )
+        if base:
+            _check_pair(model, base, into_pipeline=into_pipeline)
         self._into_pipeline = into_pipeline
         self._ask_library = ask_library
         self.model = model
@@ -176,9 +186,10 @@ class Chain:
 
     def _with_other_licences(self, model: Model) -> Model:
         side_files = dict(model.side_files)
-        others: list[Model | Adapter] = [self.base] if self.base else []
-        for other in (*others, *self.adapters):
-            for path, blob in licences_of(other.side_files).items():
-                owner = re.sub(r"[^A-Za-z0-9]+", "-", other.name)
+        others = [(self.base.name, self.base.side_files)] if self.base else []
+        others += [(adapter.source_name, adapter.side_files) for adapter in self.adapters]
+        for name, files in others:
+            for path, blob in licences_of(files).items():
+                owner = re.sub(r"[^A-Za-z0-9]+", "-", name)
                 side_files[f"{owner}-{path}" if path in side_files else path] = blob
         return replace(model, side_files=side_files)

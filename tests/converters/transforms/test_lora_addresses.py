@@ -325,3 +325,14 @@ def test_a_gguf_holds_no_text_encoder_for_its_keys():
     lora = pair(kohya("lora_te1", CLIP), (32, 32)) | pair("lora_unet_img_in", (32, 32))
     source = save("flux.safetensors", flux_with_encoders())
     refused("1 of the 2 layers.*--skip-unmatched", source, "gguf:f16", lora=save("x.safetensors", lora))
+
+
+def test_two_loras_of_one_repo_are_each_reported(hub):
+    save("model.safetensors", {"layer.weight": torch.ones(4, 4)})
+    for name in ("a", "b"):
+        save(f"loras/{name}.safetensors", pair("layer", (4, 4)))
+    hub.add("lab/styles", Path("loras"))
+    loras = [f"hf://lab/styles/{name}.safetensors" for name in ("a", "b")]
+    notes = hubconv.convert("model.safetensors", "fp32", lora=loras, output="out").outputs[0].notes
+    baked_notes = [note for note in notes if note.startswith("Baked")]
+    assert [note.split()[1] for note in baked_notes] == [each.removeprefix("hf://") for each in loras]

@@ -13,7 +13,17 @@ import hubconv
 from tests.support import stable_diffusion as sd
 from tests.support.denoisers import all_cases
 from tests.support.diffusers_models import build
-from tests.support.files import assert_same_tensors, load_all, randn, refused, relative_error, save, write
+from tests.support.files import (
+    assert_same_tensors,
+    load_all,
+    ltx2,
+    randn,
+    refused,
+    relative_error,
+    save,
+    write,
+)
+from tests.support.loras import pair
 
 pytestmark = pytest.mark.usefixtures("_library_in_this_process")
 
@@ -160,6 +170,8 @@ def test_one_of_two_experts_goes_where_its_name_says():
         "both/model_index.json", {"_class_name": "WanPipeline", "transformer": entry, "transformer_2": entry}
     )
     refused("not clear which denoiser", "ft.safetensors", "bf16", onto="both", loader="diffusers")
+    named_for_a_lora = shutil.copy("ft.safetensors", "wan_transformer-low_noise_style_bf16.safetensors")
+    refused("not clear which denoiser", named_for_a_lora, "bf16", onto="both", loader="diffusers")
     back(shutil.copy("ft.safetensors", "ft_low_noise.safetensors"), onto="both")
     assert_same_tensors(load_all("out/transformer_2"), tuned.state_dict())
     assert_same_tensors(load_all("out/transformer"), load_all("base"))
@@ -188,7 +200,7 @@ def test_a_config_on_the_hub_takes_markers_and_is_named_by_the_card(hub):
     hub.add("lab/base", {"model_index.json": b"{}", "transformer/config.json": config})
     refused("folder of its denoiser", "ft.safetensors", "bf16", onto="lab/base", loader="diffusers")
     refused("no weights.*--for diffusers", "ft.safetensors", "bf16", onto="hf://lab/base/transformer")
-    back(onto="hf://lab/base/transformer")
+    back(onto="hf://lab/base/Transformer")
     assert d.QwenImageTransformer2DModel.from_pretrained("out").config.zero_cond_t
     assert hubconv.verify("out", "ft.safetensors").compared
     shutil.rmtree("out")
@@ -209,7 +221,11 @@ def test_a_file_that_does_not_fit_the_config_is_refused():
         refused(message, "ft.safetensors", "bf16", onto="other", loader="diffusers")
 
 
-def test_a_vae_alone_is_not_taken_for_a_denoiser():
-    hubconv.convert(sd.save_pipeline("base"), "comfy", output="ft.safetensors")
-    options = {"component": "vae", "onto": "base", "loader": "diffusers"}
-    refused("not for its VAE.*Leave --component out", "ft.safetensors", "bf16", **options)
+def test_a_vae_or_a_lora_is_not_taken_for_a_denoiser():
+    build("flux")[0].save_pretrained("base")
+    source = save("ft.safetensors", {**ltx2(), "vae.decoder.conv_in.bias": randn(4)})
+    options = {"to": "bf16", "onto": "base"}
+    refused("not for its VAE.*Leave --component out", source, component="vae", loader="diffusers", **options)
+    lora = save("style.safetensors", pair("transformer.proj_out", (4, 4)))
+    for loader in ("diffusers", "comfyui"):
+        refused("style is a LoRA.*give the LoRA to --lora", lora, loader=loader, **options)

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import DECODABLE
@@ -62,7 +62,9 @@ class Change:
 
 @dataclass(frozen=True)
 class Adapter:
+    # What messages call it, and the name of the repo, folder or file that it is from.
     name: str
+    source_name: str
     usage: Usage
     skips_unmatched: bool
     settings: AdapterSettings
@@ -81,6 +83,17 @@ class Adapter:
     @property
     def strength(self) -> float:
         return self.usage.strength
+
+
+def told_apart(adapters: Sequence[Adapter], files: Sequence[WeightSet]) -> list[Adapter]:
+    """Names the file too, for LoRAs that are different files of one repo."""
+    paths = defaultdict(set)
+    for adapter, weights in zip(adapters, files, strict=True):
+        paths[adapter.name].add(weights.label)
+    return [
+        replace(adapter, name=f"{adapter.name}/{weights.label}") if len(paths[adapter.name]) > 1 else adapter
+        for adapter, weights in zip(adapters, files, strict=True)
+    ]
 
 
 def read_adapter(weights: WeightSet, name: str, usage: Usage, *, skip_unmatched: bool = False) -> Adapter:
@@ -116,6 +129,7 @@ def read_adapter(weights: WeightSet, name: str, usage: Usage, *, skip_unmatched:
         notes.append(f"{name} has no adapter_config.json, so alpha was taken to equal the rank.")
     return Adapter(
         name=name,
+        source_name=name,
         usage=usage,
         skips_unmatched=skip_unmatched,
         settings=settings,

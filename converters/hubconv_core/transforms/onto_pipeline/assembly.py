@@ -1,5 +1,6 @@
 """Builds the output of `--onto BASE --for diffusers`: the base's folders, with the source's weights."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,6 +17,10 @@ from hubconv_core.transforms.onto_pipeline.companions import with_own_companions
 from hubconv_core.transforms.onto_pipeline.denoiser import bare_tensors, in_diffusers_names
 from hubconv_core.transforms.onto_pipeline.filling import filled
 from hubconv_core.transforms.onto_pipeline.markers import settings_from_markers
+
+# hubconv names an expert's file for its folder and then for every LoRA, as in wan_transformer-low_noise_fp8.
+# A noise level in such a name may be the LoRA's.
+_FOLDER_BEFORE_LORAS = re.compile(r"[-_](transformer(?:_2)?)-")
 
 
 def is_diffusers_base(base: Model) -> bool:
@@ -67,7 +72,10 @@ def _places(model: Model, base: Model) -> Iterator[tuple[Part, str]]:
 
 def _stated_folder(source: Part) -> str:
     level = noise_level_in(source.weights.label)
-    return level.folder if level else source.weights.folder
+    own = _FOLDER_BEFORE_LORAS.search(source.weights.name)
+    if level and (not own or own[1] == level.folder):
+        return level.folder
+    return source.weights.folder
 
 
 def _with_denoiser(pipeline: Model, source: Part, folder: str) -> Model:
