@@ -1,9 +1,11 @@
 """Matches a calibration to a model, and gives the input scales and the evidence that it holds."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import replace
 from typing import cast
 
-from hubconv_core.blob import Blob
+from hubconv_core.blob import Blob, Extent
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.calibration_file import FORMAT_RULES, PICTURE, Calibration, Format, difference_from
 from hubconv_core.phrases import Phrase
@@ -53,7 +55,8 @@ class InputPeaks:
 
     def __init__(self, order: Order, calibration: Calibration) -> None:
         self.calibration = calibration
-        self._peaks: dict[tuple[Blob, int], float] = {}
+        # For each file, where each calibrated weight starts and ends, and its peak.
+        self._layers: dict[Blob, list[tuple[int, int, float]]] = defaultdict(list)
         for part, name in calibrated_parts(order.model, calibration).items():
             for layer, own in calibration.record.components[name].layers.items():
                 if calibration.corrections(name, layer):
@@ -63,12 +66,22 @@ class InputPeaks:
                         Phrase("Use --for=modelopt, or calibrate with --quant-algo=max."),
                     )
                 extent = part.weights.checkpoint.tensors[f"{layer}.weight"].extent
-                self._peaks[extent.blob, extent.offset] = own.input_peak
+                self._layers[extent.blob].append((extent.offset, extent.end, own.input_peak))
+        for layers in self._layers.values():
+            layers.sort()
 
     def of(self, weight: Tensor) -> float | None:
-        """Finds the peak by where the weight's bytes come from, which renaming and fusing do not change."""
-        peaks = (self._peaks.get((extent.blob, extent.offset)) for extent in weight.planned_reads())
+        """Finds the peak by where the weight's bytes come from, which no renaming, fusing or cut changes."""
+        peaks = map(self._peak_at, weight.planned_reads())
         return max((peak for peak in peaks if peak is not None), default=None)
+
+    def _peak_at(self, extent: Extent) -> float | None:
+        layers = self._layers[extent.blob]
+        started = bisect_right(layers, extent.offset, key=lambda layer: layer[0])
+        if not started:
+            return None
+        _, end, peak = layers[started - 1]
+        return peak if extent.offset < end else None
 
 
 def with_evidence(output: Output, order: Order, calibration: Calibration) -> Output:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import hubconv
+from hubconv_core.formats.calibration_file import METADATA_KEY
 from tests.support.comfy_kitchen_layers import header, marker_tensors, quantized
 from tests.support.denoisers import all_cases
 from tests.support.files import assert_same_tensors, ltx2, save, write
@@ -66,3 +67,28 @@ def test_another_librarys_scales_are_applied_though_no_name_changes():
     tensors, _ = for_comfyui("source")
     assert tensors.keys() == {PREFIX + name for name in values}
     torch.testing.assert_close(tensors[PREFIX + weight], values[weight].bfloat16())
+
+
+def test_both_halves_of_a_layer_that_is_cut_get_its_input_scale():
+    model = all_cases()["ovis-image"].random_model()
+    model.save_pretrained("source")
+    name = "transformer_blocks.0.ff.net.0.proj"
+    weight = model.get_submodule(name).weight
+    layer = {
+        "shape": weight.shape,
+        "input_peak": 896,
+        "group": name,
+        "sample": weight.flatten()[:32].tolist(),
+    }
+    record = {
+        "source": "source",
+        "format": "fp8",
+        "algorithm": "max",
+        "components": {"": {"layers": {name: layer}}},
+    }
+    calibration = save("calibration.safetensors", {}, {METADATA_KEY: json.dumps(record)})
+    hubconv.convert("source", "fp8", loader="comfyui", calibration=calibration, output="out.safetensors")
+    scales = {key: each.item() for key, each in load_file("out.safetensors").items() if "input_scale" in key}
+    assert scales == {
+        f"{PREFIX}double_blocks.0.img_mlp.{half}_proj.input_scale": 2 for half in ("up", "gate")
+    }
