@@ -5,10 +5,10 @@ from functools import cached_property
 
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
-from hubconv_core.models.catalogue import catalogued_denoiser
+from hubconv_core.models.denoiser_fit import DenoiserFit
 from hubconv_core.models.recognition import recognise
 from hubconv_core.phrases import Phrase
-from hubconv_core.source.model import Model, Part
+from hubconv_core.source.model import Model, Part, without_quantization_settings
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, join
 from hubconv_core.source.weight_sets import WeightSet, find_weight_sets
@@ -16,6 +16,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tensor import Checkpoint
 
 _CONFIG = "config.json"
+_GIVE_WEIGHTS = Phrase("Give --onto the denoiser's folder, with its weights.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +48,19 @@ def config_only_model(tree: Tree, name: str, folder: str) -> Model | None:
     config = json_file.read_object(tree.files[path]) if path in tree.files else {}
     if "_class_name" not in config:
         return None
-    if not catalogued_denoiser(config):
+    # Those settings describe weights that are not there.
+    config = without_quantization_settings(config)
+    match = recognise({}, config)
+    if not match.blueprint or not match.blueprint.diffusers:
         raise HubconvError(
             f"{name} has no weights, and its {str(config['_class_name'])[:200]} is no diffusers denoiser "
             "whose tensors hubconv knows.",
-            Phrase("Give --onto the denoiser's folder, with its weights."),
+            _GIVE_WEIGHTS,
+        )
+    if not DenoiserFit(match.blueprint, config, {}).differences.missing:
+        raise HubconvError(
+            f"{name} has no weights, and its {_CONFIG} states none of the model's sizes.", _GIVE_WEIGHTS
         )
     weights = NoWeights(tree, folder, "diffusion_pytorch_model", (path,), None, Container.SAFETENSORS)
-    match = recognise({}, config)
     part = Part(weights, folder="", match=match, primary=True, checkpoint=weights.checkpoint, config=config)
     return Model(name, (part,), licences_of(tree.files) | {_CONFIG: tree.files[path]}, {}, ())

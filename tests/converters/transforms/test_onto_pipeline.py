@@ -188,7 +188,7 @@ def test_a_config_alone_is_base_enough(name):
     model = CASES[name].random_model()
     model.save_pretrained("tuned")
     hubconv.convert("tuned", "comfy", output="ft.safetensors")
-    write("base/config.json", config_of("tuned"))
+    write("base/config.json", config_of("tuned") | {"quantization_config": {"load_in_4bit": True}})
     write("base/diffusion_pytorch_model.safetensors.index.json", {"weight_map": {"a": "absent.safetensors"}})
     back()
     assert_same_tensors(type(model).from_pretrained("out").state_dict(), model.state_dict())
@@ -219,6 +219,8 @@ def test_a_file_that_does_not_fit_the_config_is_refused():
     }.items():
         write("other/config.json", config | settings)
         refused(message, "ft.safetensors", "bf16", onto="other", loader="diffusers")
+    write("other/config.json", {"_class_name": config["_class_name"]})
+    refused("none of the model's sizes", "ft.safetensors", "bf16", onto="other", loader="diffusers")
 
 
 def test_a_vae_or_a_lora_is_not_taken_for_a_denoiser():
