@@ -34,7 +34,7 @@ class Hints:
     components: tuple[str, ...] = ()
     # For a GGUF that diffusers loads: the source's folder with the config, if it has one.
     config_folder: str | None = None
-    # For such a GGUF: whether its family had a table of diffusers' names. Receipts of hubconv 0.1.0 do not say.
+    # For such a GGUF: whether its family had a name table. Receipts of hubconv 0.1.0 do not say.
     had_name_table: bool = False
     # What calibrating measured, and the file that shows it.
     evidence: str = ""
