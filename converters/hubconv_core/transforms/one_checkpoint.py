@@ -17,6 +17,7 @@ from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import by_new_name
 from hubconv_core.transforms.full_precision import in_full_precision
+from hubconv_core.transforms.fused_copies import without_fused_copies
 
 _VAE_FOLDER = "vae"
 _VAE_PREFIX = "first_stage_model."
@@ -72,11 +73,12 @@ def as_one_checkpoint(model: Model) -> Model:
     taken = {folder: in_full_precision(others[folder]) for folder in places if folder in others}
     if not taken:
         return model
+    notes = list(_notes_on_settings(taken, layout))
+    taken = {folder: without_fused_copies(part, notes) for folder, part in taken.items()}
     tensors = by_new_name([*unet.checkpoint.tensors.items(), *_prefixed_tensors(taken, layout)])
     # The file is named for the whole model, and not for the UNet's folder.
     name = re.sub(r"[^\w.-]+", "-", model.short_name).lstrip(".") or unet.weights.name
     checkpoint = replace(unet.with_tensors(tensors), weights=replace(unet.weights, name=name))
-    notes = list(_notes_on_settings(taken, layout))
     if lacking := [folder for folder in places if folder not in taken]:
         notes.append(f"The pipeline has no {some_of(lacking)}, so the checkpoint has none.")
     if unused := [folder for folder in others if folder not in taken]:

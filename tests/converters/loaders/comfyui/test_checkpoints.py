@@ -37,6 +37,17 @@ def test_diffusers_reads_every_model_back_from_the_checkpoint(kind):
         assert_same_tensors(tensors, weights(models(kind)[folder]))
 
 
+def test_a_vae_that_was_saved_with_fused_projections_gives_the_same_checkpoint():
+    checkpoint(save_pipeline("sd"))
+    expected = load_all("out")
+    vae = d.AutoencoderKL.from_pretrained("sd/vae")
+    vae.fuse_qkv_projections()
+    vae.save_pretrained("fused")
+    Path("fused/diffusion_pytorch_model.safetensors").replace("sd/vae/diffusion_pytorch_model.safetensors")
+    assert any("fused copies" in note for note in checkpoint().notes)
+    assert_same_tensors(load_all("out"), expected)
+
+
 def test_a_scaled_checkpoint_quantizes_only_the_unet_and_a_cast_takes_all():
     checkpoint(save_pipeline("sd"), "fp8")
     narrow = [name for name, tensor in load_all("out").items() if tensor.dtype == torch.float8_e4m3fn]
