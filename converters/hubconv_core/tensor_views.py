@@ -1,6 +1,7 @@
 """Tensors that are other tensors renamed, retyped, cut, joined or reordered."""
 
 import hashlib
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -54,6 +55,18 @@ def joined(name: str, shape: tuple[int, ...], runs: Sequence[Run]) -> Tensor:
         return Tensor(name, first.dtype, shape, first.extent_of(run))
     dtype = first.dtype if all(tensor.dtype == first.dtype for tensor, _ in runs) else "F32"
     return Tensor(name, dtype, shape, first.extent, _Joined(runs))
+
+
+def stacked(name: str, pieces: Sequence[Tensor]) -> Tensor:
+    """Puts the rows of tensors of one width after one another, as in a fused q, k and v."""
+    shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
+    return joined(name, shape, [(piece, range(piece.count)) for piece in pieces])
+
+
+def some_rows(name: str, tensor: Tensor, rows: range) -> Tensor:
+    width = math.prod(tensor.shape[1:])
+    run = range(rows.start * width, rows.stop * width)
+    return joined(name, (len(rows), *tensor.shape[1:]), [(tensor, run)])
 
 
 class _Reordered(Computed):

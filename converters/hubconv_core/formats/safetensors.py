@@ -15,6 +15,8 @@ from hubconv_core.tensor import Checkpoint, Spec, Tensor
 from hubconv_core.units import format_size
 
 MLX_FORMAT = "mlx"
+# The key of the metadata under which ComfyUI's files may list their quantized layers.
+QUANTIZATION_METADATA = "_quantization_metadata"
 # Room for about 200,000 tensors in one file. The Hub's own parser stops at 25 MB.
 MAX_HEADER_BYTES = 32_000_000
 MAX_HEADER_VALUES = 2_000_000

@@ -10,7 +10,7 @@ from hubconv_core.models.clip_names import (
     transformers_names,
 )
 from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import by_new_name, joined, transposed
+from hubconv_core.tensor_views import by_new_name, some_rows, stacked, transposed
 
 # Each loader makes these buffers itself.
 _BUFFERS = ("text_model.embeddings.position_ids", "attn_mask")
@@ -47,9 +47,8 @@ def _thirds(fused: Tensor) -> list[Tensor]:
             f"{fused.name} has shape {list(fused.shape)}, so it is not CLIP's q, k and v.",
             "Check the source.",
         )
-    shape = (fused.shape[0] // 3, *fused.shape[1:])
-    count = fused.count // 3
-    return [joined(fused.name, shape, [(fused, range(n * count, (n + 1) * count))]) for n in range(3)]
+    height = fused.shape[0] // 3
+    return [some_rows(fused.name, fused, range(n * height, (n + 1) * height)) for n in range(3)]
 
 
 def _transposed_projection(matrix: Tensor) -> Tensor:
@@ -85,5 +84,4 @@ def _open_clip_tensor(original: str, tensors: Mapping[str, Tensor]) -> Tensor:
             f"{original} is made of {', '.join(names)}, which are not all there or do not fit.",
             "Check the source.",
         )
-    shape = (len(pieces) * pieces[0].shape[0], *pieces[0].shape[1:])
-    return joined(original, shape, [(piece, range(piece.count)) for piece in pieces])
+    return stacked(original, pieces)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from hubconv_core.blob import MemoryBlob
 from hubconv_core.formats import json_file
+from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
 from hubconv_core.globs import Globs
 from hubconv_core.models.all_in_one import (
     DENOISER_NAMES,
@@ -24,7 +25,6 @@ from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint, Tensor
 from hubconv_core.tensor_views import by_new_name
 
-_LAYER_MARKERS = "_quantization_metadata"
 # These entries describe the whole model to a catalogue or a loader, and would be false of a VAE.
 _MODEL_DESCRIPTION = "modelspec."
 _TERMS = ("modelspec.license", "modelspec.author")
@@ -133,22 +133,22 @@ def _tokenizer(tensors: Mapping[str, Tensor], encoder: Component) -> dict[str, T
 
 
 def _metadata(whole: Checkpoint, component: Component, names: Mapping[str, str]) -> dict[str, str]:
-    metadata = {key: value for key, value in whole.metadata.items() if key != _LAYER_MARKERS}
+    metadata = {key: value for key, value in whole.metadata.items() if key != QUANTIZATION_METADATA}
     if component.kind is not Kind.DENOISER:
         metadata = {
             key: value
             for key, value in metadata.items()
             if key in _TERMS or not key.startswith(_MODEL_DESCRIPTION)
         }
-    if _LAYER_MARKERS in whole.metadata and (markers := _layer_markers(whole, component, names)):
-        metadata[_LAYER_MARKERS] = markers
+    if QUANTIZATION_METADATA in whole.metadata and (markers := _layer_markers(whole, component, names)):
+        metadata[QUANTIZATION_METADATA] = markers
     return metadata
 
 
 def _layer_markers(whole: Checkpoint, component: Component, names: Mapping[str, str]) -> str | None:
     """Gives the header's list of quantized layers, with only the component's, under their new names."""
-    text = whole.metadata[_LAYER_MARKERS].encode()
-    listing = json_file.read_object(MemoryBlob(_LAYER_MARKERS, memoryview(text)))
+    text = whole.metadata[QUANTIZATION_METADATA].encode()
+    listing = json_file.read_object(MemoryBlob(QUANTIZATION_METADATA, memoryview(text)))
     layers = listing.get("layers")
     own = {}
     for layer, marker in layers.items() if isinstance(layers, dict) else ():

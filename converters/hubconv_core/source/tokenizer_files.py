@@ -8,6 +8,7 @@ from hubconv_core.blob import Blob
 from hubconv_core.source.tree import join
 from hubconv_core.source.weight_sets import WeightSet
 
+MAX_TOKENIZER_BYTES = 64_000_000
 _NUMBER = re.compile(r"_\d+$")
 
 

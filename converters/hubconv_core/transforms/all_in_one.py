@@ -2,11 +2,7 @@
 
 from collections.abc import Collection
 
-from hubconv_core.models.prefixes import (
-    OTHER_COMPONENTS,
-    TEXT_ENCODERS_PREFIX,
-    USUAL_PREFIX,
-)
+from hubconv_core.models.prefixes import OTHER_COMPONENTS, TEXT_ENCODERS_PREFIX, USUAL_PREFIX
 from hubconv_core.models.recognition import Match
 from hubconv_core.source.model import Part, quantization_settings
 

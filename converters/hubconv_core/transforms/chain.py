@@ -39,7 +39,7 @@ class LoaderTransforms:
     writes_denoisers_only: bool = False
 
 
-def dequantize_primary_parts(model: Model) -> Model:
+def _dequantize_primary_parts(model: Model) -> Model:
     return model.with_parts(dequantized(part) if part.primary else part for part in model.parts)
 
 
@@ -131,7 +131,7 @@ class Chain:
         steps: list[Transform] = [tidied]
         is_gguf = any(part.weights.container is Container.GGUF for part in self.model.parts)
         if not copies or is_gguf or self.base or self.adapters:
-            steps.append(dequantize_primary_parts)
+            steps.append(_dequantize_primary_parts)
         steps += [without_quantizer_files, self._look]
         if primary_only or self.base:
             steps.append(_only_primary_parts)

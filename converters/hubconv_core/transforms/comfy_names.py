@@ -1,15 +1,12 @@
 """Gives a denoiser the names, the prefix and the markers by which ComfyUI detects it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
-from hubconv_core.models.prefixes import (
-    OTHER_COMPONENTS,
-    USUAL_PREFIX,
-)
+from hubconv_core.models.prefixes import OTHER_COMPONENTS, USUAL_PREFIX
 from hubconv_core.models.recognition import Match, recognise
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
@@ -95,27 +92,21 @@ def _with_prefix(names: Collection[str], chosen: Family | None) -> dict[str, str
     """Gives each name its new one. Those of other components, such as a VAE, get no prefix."""
     plain = {name: _PARALLEL_WRAPPER.sub("", _COMPILER_WRAPPER.sub("", name)) for name in names}
     match = recognise(set(plain.values()), {}, chosen)
-    if match.is_denoiser and not match.prefix:
-        return {name: _place_of(bare) for name, bare in plain.items()}
-    if match.is_denoiser:
-        wrapper = re.compile(re.escape(match.prefix))
+    wrapper = match.prefix if match.is_denoiser else _wrapper_around_all(plain.values())
+    if wrapper is None:
+        inner = {name: _WRAPPERS.sub("", bare, count=1) for name, bare in plain.items()}
     else:
-        wrapper = _likely_wrapper([bare for bare in plain.values() if not bare.startswith(OTHER_COMPONENTS)])
-    inner = {
-        name: wrapper.sub("", bare, count=1) if wrapper.match(bare) else bare for name, bare in plain.items()
-    }
+        inner = {name: bare.removeprefix(wrapper) for name, bare in plain.items()}
     if inner == plain:
         return {name: _place_of(bare) for name, bare in plain.items()}
     # Once some names have the denoiser's wrapper, those without it belong to something else.
     return {name: bare if inner[name] == bare else USUAL_PREFIX + inner[name] for name, bare in plain.items()}
 
 
-def _likely_wrapper(names: Collection[str]) -> re.Pattern[str]:
-    """Guesses the wrapper of a model that no signature identifies, such as a few fine-tuned layers."""
-    for wrapper in _OUTER_WRAPPERS:
-        if all(name.startswith(wrapper) for name in names):
-            return re.compile(re.escape(wrapper))
-    return _WRAPPERS
+def _wrapper_around_all(names: Iterable[str]) -> str | None:
+    """Finds the wrapper of a model that no signature identifies, such as a few fine-tuned layers."""
+    own = [name for name in names if not name.startswith(OTHER_COMPONENTS)]
+    return next((each for each in _OUTER_WRAPPERS if all(name.startswith(each) for name in own)), None)
 
 
 def with_markers(part: Part) -> Part:

@@ -16,7 +16,7 @@ from hubconv_core.source.tree import join
 from hubconv_core.tensor import Checkpoint, Tensor
 from hubconv_core.tensor_views import constant
 
-_CONFIG_FILES = ("config.json", "scheduler_config.json")
+CONFIG_FILES = ("config.json", "scheduler_config.json")
 _UNSTATED = object()
 _MAX_SHOWN = 100
 
@@ -73,7 +73,7 @@ class Settings:
         # A single file in a pipeline's folder need not be the model that the pipeline describes.
         if not weights.config or not weights.folder:
             return {}
-        for file_name in _CONFIG_FILES:
+        for file_name in CONFIG_FILES:
             if blob := weights.tree.files.get(join(component_folder(self._part, name), file_name)):
                 return json_file.read_object(blob)
         return {}

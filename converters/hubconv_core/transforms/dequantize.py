@@ -9,6 +9,7 @@ import numpy as np
 from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks, to_float32
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
+from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
 from hubconv_core.phrases import Phrase
 from hubconv_core.schemes.marker import MAX_MARKER_BYTES, Marker, UnreadableLayer
 from hubconv_core.source.model import (
@@ -24,7 +25,6 @@ from hubconv_core.tensor_views import stored_as
 from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.experts import with_transposed_stacks
 from hubconv_core.transforms.markers import MARKER, contents_of, with_marker_tensors
-from hubconv_core.transforms.markers import QUANTIZATION_METADATA as QUANTIZATION_METADATA
 from hubconv_core.transforms.scaled_layers import COMFYUI_METHOD, scaled_weight, tensors_beside
 from hubconv_core.transforms.scaled_layers import QUANTIZER_SUFFIXES as QUANTIZER_SUFFIXES
 from hubconv_core.transforms.unscaled_fp8 import FP8_TYPES, OLDER_MARKER, possible_scales

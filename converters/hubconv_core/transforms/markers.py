@@ -12,11 +12,11 @@ from hubconv_core.blob import Extent, MemoryBlob, read_directly
 from hubconv_core.dtypes import FULL_PRECISION
 from hubconv_core.errors import InvalidFile
 from hubconv_core.formats import json_file
+from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
 from hubconv_core.models.prefixes import COMFYUI_PREFIXES, TRAINERS_PREFIXES
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.units import format_size
 
-QUANTIZATION_METADATA = "_quantization_metadata"
 MARKER = "comfy_quant"
 _SCALES = ("weight_scale", "scale_weight", "weight_s_rel")
 _SCALES_THAT_NEED_A_MARKER = (".weight_scale", ".weight_scale_inv", ".weight_s_rel")

@@ -13,7 +13,7 @@ from hubconv_core.globs import Globs
 from hubconv_core.models.family import Family
 from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import by_new_name, joined
+from hubconv_core.tensor_views import by_new_name, joined, some_rows, stacked
 from hubconv_core.transforms.name_table import NameTable, Renamer
 
 Tensors = Mapping[str, Tensor]
@@ -97,8 +97,7 @@ def _fused(tensors: Tensors, table: Renamer) -> Iterator[tuple[str, list[str], T
                 f"{original} is made of {', '.join(names)}, which are not all there or do not fit.",
                 "Check the source.",
             )
-        shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
-        yield original, names, joined(original, shape, [(piece, range(piece.count)) for piece in pieces])
+        yield original, names, stacked(original, pieces)
 
 
 def to_diffusers_names(tensors: Tensors, family: Family, like: Tensors | None = None) -> dict[str, Tensor]:
@@ -129,10 +128,8 @@ def to_diffusers_names(tensors: Tensors, family: Family, like: Tensors | None = 
 
 
 def _cut(tensor: Tensor, names: Sequence[str], spans: Sequence[range]) -> Iterator[tuple[str, Tensor]]:
-    width = tensor.count // tensor.shape[0]
     for name, rows in zip(names, spans, strict=True):
-        run = range(rows.start * width, rows.stop * width)
-        yield name, joined(name, (len(rows), *tensor.shape[1:]), [(tensor, run)])
+        yield name, some_rows(name, tensor, rows)
 
 
 def row_spans(pieces: int, weight: Tensor) -> list[range]:

@@ -10,6 +10,7 @@ from hubconv_core.blob import Blob, sha256_of
 from hubconv_core.errors import some_of
 from hubconv_core.formats import json_file
 from hubconv_core.formats.png import manifest_path
+from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
 from hubconv_core.loaders.base import loader_named, writer_for
 from hubconv_core.loaders.stored import QUANTIZATION_CONFIG, StoredPart, differing_keys, flattened
 from hubconv_core.receipt.records import FileRecord, OutputRecord
@@ -20,7 +21,6 @@ from hubconv_core.source.weight_sets import MAX_INDEX_BYTES, MAX_TENSORS, set_na
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.targets import TARGETS
-from hubconv_core.transforms.dequantize import QUANTIZATION_METADATA
 
 
 def config_problems(stored: StoredPart, part: Part) -> Iterator[str]:

@@ -7,13 +7,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
 from hubconv_core.models.recognition import recognise
 from hubconv_core.source.model import Part, quantization_settings
 from hubconv_core.tables.targets import Target
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.all_in_one import names_beside_denoiser, other_component_names
 from hubconv_core.transforms.dequantize import with_layers_decoded
-from hubconv_core.transforms.markers import QUANTIZATION_METADATA, with_marker_tensors
+from hubconv_core.transforms.markers import with_marker_tensors
 from hubconv_core.transforms.scaled_layers import tensors_beside
 from hubconv_core.transforms.unscaled_fp8 import OLDER_MARKER
 

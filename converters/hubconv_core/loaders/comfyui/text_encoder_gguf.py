@@ -15,14 +15,12 @@ from hubconv_core.blob import Extent, MemoryBlob
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import gguf, sentencepiece
 from hubconv_core.loaders.comfyui.text_encoder_sizes import EMBEDDINGS, LAYER, Measurements
-from hubconv_core.loaders.comfyui.text_encoder_tokenizers import (
-    MAX_TOKENIZER_BYTES,
-    SENTENCEPIECE_TENSOR,
-    TOKENIZER_TENSORS,
-)
+from hubconv_core.loaders.comfyui.text_encoder_tokenizers import SENTENCEPIECE_TENSOR
+from hubconv_core.models.all_in_one import TOKENIZER_TENSORS
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Model, Part
+from hubconv_core.source.tokenizer_files import MAX_TOKENIZER_BYTES
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.mixes import Mix
 from hubconv_core.tables.schemes import Scheme

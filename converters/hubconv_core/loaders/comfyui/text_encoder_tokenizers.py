@@ -16,13 +16,11 @@ from hubconv_core.errors import HubconvError, InvalidFile
 from hubconv_core.formats import json_file, sentencepiece
 from hubconv_core.formats.sentencepiece import MAX_PIECES, Piece, PieceType, SentencePieceModel
 from hubconv_core.models.text_encoders import TextEncoderNames
-from hubconv_core.source.tokenizer_files import tokenizer_files
+from hubconv_core.source.tokenizer_files import MAX_TOKENIZER_BYTES, tokenizer_files
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Reader, Tensor
 
-MAX_TOKENIZER_BYTES = 64_000_000
 SENTENCEPIECE_TENSOR = "spiece_model"
-TOKENIZER_TENSORS = (SENTENCEPIECE_TENSOR, "tekken_model", "tokenizer_json")
 _FAST_TOKENIZER = "tokenizer.json"
 _SENTENCEPIECE_FILES = ("spiece.model", "tokenizer.model")
 _MAX_DISTANT_FILES = 4

@@ -16,9 +16,9 @@ from hubconv_core.source.adapter_files import (
 )
 from hubconv_core.source.model import Model
 from hubconv_core.source.sentence_models import MODULES_FILE
+from hubconv_core.source.tokenizer_files import MAX_TOKENIZER_BYTES
 from hubconv_core.transforms.lora.whole_modules import with_text_settings
 
-MAX_TOKENIZER_BYTES = 64_000_000
 _MAX_TOKENIZER_VALUES = 4_000_000
 # Some trainers save the model's config beside the adapter. Only these can differ from the base's.
 _TRAINED_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id", "bos_token_id", "eos_token_id")

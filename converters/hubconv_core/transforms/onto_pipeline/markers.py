@@ -12,9 +12,7 @@ from hubconv_core.models.denoiser_rules import Marker
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.source.tree import join
-from hubconv_core.transforms.comfy_settings import Settings, with_config_metadata
-
-_CONFIG_FILES = ("config.json", "scheduler_config.json")
+from hubconv_core.transforms.comfy_settings import CONFIG_FILES, Settings, with_config_metadata
 
 
 @dataclass
@@ -55,7 +53,7 @@ def _apply(rule: Marker, changed: ChangedSettings, side_files: Mapping[str, Blob
     for key, value in rule.when.items():
         value = None if value == "null" else value
         folder, _, setting = key.rpartition(".")
-        path = next((join(folder, name) for name in _CONFIG_FILES if join(folder, name) in side_files), None)
+        path = next((join(folder, name) for name in CONFIG_FILES if join(folder, name) in side_files), None)
         if not folder:
             changed.config[key] = value
             changed.notes.append(f"{found}, so its config has {key} = {json.dumps(value)}.")

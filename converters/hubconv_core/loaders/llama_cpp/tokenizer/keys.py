@@ -18,9 +18,9 @@ from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import (
     from_sentencepiece,
     from_tokenizer_json,
 )
+from hubconv_core.source.tokenizer_files import MAX_TOKENIZER_BYTES
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
-MAX_TOKENIZER_BYTES = 64_000_000
 MAX_TEMPLATE_BYTES = 1_000_000
 MAX_TOKENS = 1_000_000
 _MAX_TOKENS_WITHOUT_ROWS = 1000
