@@ -29,6 +29,10 @@ class Hints:
     sentence_class: str = ""
     # Whether it has no scales, although its target usually has them for this loader.
     is_unscaled: bool = False
+    # The other loaders that read these same files, by their names in the table of loaders.
+    also_read_by: tuple[str, ...] = ()
+    # Whether the config has the loader quantize each layer's inputs as it runs, with no stored scales.
+    has_dynamic_inputs: bool = False
     bits_per_weight: str = ""
     # Which of a model's several GGUF files were written, in the order of the files.
     components: tuple[str, ...] = ()

@@ -37,7 +37,11 @@ inputs:
   calibration:
     description: A file from `hubconv calibrate`, as a path or a Hub URL
   scale-search:
-    description: false to scale each NVFP4 block by its largest value
+    description: false to scale each 4-bit or MLX group by its largest value
+  group-size:
+    description: How many weights share a scale in w4a16 and MLX (32, 64 or 128)
+  weights-only:
+    description: true to leave a text generator's activations in 16 bits
   max-shard-size:
     description: The largest shard, such as 2GB
   push:
@@ -117,6 +121,8 @@ runs:
         INPUT_IMATRIX: ${{ inputs.imatrix }}
         INPUT_CALIBRATION: ${{ inputs.calibration }}
         INPUT_SCALE_SEARCH: ${{ inputs.scale-search }}
+        INPUT_GROUP_SIZE: ${{ inputs.group-size }}
+        INPUT_WEIGHTS_ONLY: ${{ inputs.weights-only }}
         INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}
         INPUT_PUSH: ${{ inputs.push }}
         INPUT_PR: ${{ inputs.pr }}

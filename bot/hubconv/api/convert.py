@@ -36,6 +36,8 @@ def convert(
     imatrix: str | os.PathLike[str] | None = None,
     calibration: str | os.PathLike[str] | None = None,
     scale_search: bool | None = None,
+    group_size: int | None = None,
+    weights_only: bool = False,
     max_shard_size: str | int | None = None,
     push: bool = False,
     pr: bool = False,

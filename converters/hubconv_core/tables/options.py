@@ -13,7 +13,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import find_loader
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, declare
-from hubconv_core.tables.schemes import GGUF_SCHEMES
+from hubconv_core.tables.schemes import FP8, FP8_BLOCK, GGUF_SCHEMES
 from hubconv_core.tables.targets import Target, find_target
 
 # A given file is an address in a request, a blob for the planner, and a name with a hash in the receipt.
@@ -54,6 +54,18 @@ def _tidy_tensor_types(entries: tuple[str, ...]) -> tuple[str, ...]:
 
 def _is_gguf(target: Target) -> bool:
     return target.container is Container.GGUF
+
+
+def _uses_importance(target: Target) -> bool:
+    return _is_gguf(target) or (target.scheme is not None and target.scheme.uses_importance)
+
+
+def _has_group_sizes(target: Target) -> bool:
+    return target.scheme is not None and bool(target.scheme.group_sizes)
+
+
+def _scales_inputs_as_it_runs(target: Target) -> bool:
+    return target.scheme in (FP8, FP8_BLOCK)
 
 
 def _takes_input_scales(target: Target) -> bool:
@@ -149,7 +161,7 @@ class Recipe(Generic[File]):
         concerns=_is_gguf,
     )
     imatrix: File | None = declare(
-        Kind.GIVEN_FILE, "An importance matrix from llama-imatrix.", metavar="FILE", concerns=_is_gguf
+        Kind.GIVEN_FILE, "An importance matrix from llama-imatrix.", metavar="FILE", concerns=_uses_importance
     )
     calibration: File | None = declare(
         Kind.GIVEN_FILE,
@@ -165,8 +177,18 @@ class Recipe(Generic[File]):
     )
     scale_search: bool | None = declare(
         Kind.SWITCH,
-        "Choose each NVFP4 block's scale by its error. Default: on, except for modelopt.",
+        "Choose the scale of each 4-bit or MLX group by its error. Default: on, except for modelopt.",
         concerns=_has_optional_search,
+    )
+    group_size: int | None = declare(
+        Kind.COUNT,
+        "How many weights share a scale: 32, 64 or 128. Default: 128, or 64 for MLX, or less to fit.",
+        metavar="N",
+        most=128,
+        concerns=_has_group_sizes,
+    )
+    weights_only: bool = declare(
+        Kind.FLAG, "Leave a text generator's activations in 16 bits.", concerns=_scales_inputs_as_it_runs
     )
 
 

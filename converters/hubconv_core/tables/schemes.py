@@ -61,6 +61,8 @@ class Scheme:
     needs_scales: bool = False
     # How many neighbours in a row share a scale. A row must be whole blocks.
     block: int = 1
+    # What `--group-size` may be. The default is the first that divides the model's rows.
+    group_sizes: tuple[int, ...] = ()
     # In a GGUF, what a tensor gets whose rows are not whole blocks.
     fallback: "Scheme | None" = None
     uses_importance: bool = False
@@ -89,6 +91,7 @@ FP8 = Scheme(
     torch_name="float8_e4m3fn",
     tolerance=_E4M3,
     scaled_in="fp8",
+    uses_importance=True,
     calibrated_as="fp8",
     marker="float8_e4m3fn",
 )
@@ -118,11 +121,16 @@ INT8 = Scheme(
     tolerance=Rounding(relative=0.0, smallest=0.501, largest=127.0),
     scaled_in="int8",
     needs_scales=True,
+    uses_importance=True,
     calibrated_as="int8",
     marker="int8_tensorwise",
 )
 INT8_CONVROT = replace(
-    INT8, name="int8-convrot", summary="INT8 after a Hadamard rotation, for ComfyUI", calibrated_as=None
+    INT8,
+    name="int8-convrot",
+    summary="INT8 after a Hadamard rotation, for ComfyUI",
+    uses_importance=False,
+    calibrated_as=None,
 )
 NVFP4 = Scheme(
     name="nvfp4",
@@ -136,6 +144,7 @@ NVFP4 = Scheme(
     scaled_in="nvfp4",
     needs_scales=True,
     block=16,
+    uses_importance=True,
     has_optional_search=True,
     calibrated_as="fp4",
     marker="nvfp4",
@@ -164,6 +173,60 @@ W4A8 = Scheme(
     block=16,
     marker="asym_w4a8_int8",
 )
+W4A16 = Scheme(
+    name="w4a16",
+    summary="4-bit integers with a scale for each group of 32 to 128; also `int4`",
+    scope=Scope.LINEAR_WEIGHTS,
+    dtype="I32",
+    # A searched scale may clamp its group's peak.
+    tolerance=Rounding(relative=0.0, smallest=0.501, largest=8.0, most_error=0.3, most_clamped=2),
+    needs_scales=True,
+    block=32,
+    group_sizes=(128, 64, 32),
+    uses_importance=True,
+    has_optional_search=True,
+    aliases=("int4",),
+)
+W8A8 = Scheme(
+    name="w8a8",
+    summary="8-bit integers with a scale per row, and activations in INT8 too",
+    scope=Scope.LINEAR_WEIGHTS,
+    dtype="I8",
+    tolerance=INT8.tolerance,
+    scaled_in="int8",
+    needs_scales=True,
+    uses_importance=True,
+)
+FP8_BLOCK = Scheme(
+    name="fp8-block",
+    summary="8-bit float (E4M3) with a scale for each 128 x 128 block",
+    scope=Scope.LINEAR_WEIGHTS,
+    dtype="F8_E4M3",
+    tolerance=_E4M3,
+    scaled_in="fp8",
+    needs_scales=True,
+    block=128,
+    uses_importance=True,
+)
+
+
+def _mlx(bits: int) -> Scheme:
+    return Scheme(
+        name=f"mlx:{bits}bit",
+        summary=f"{bits}-bit integers with a scale and a bias for each group, for MLX",
+        scope=Scope.LINEAR_WEIGHTS,
+        dtype="U32",
+        tolerance=Rounding(relative=0.0, smallest=0.501, largest=2**bits - 1),
+        needs_scales=True,
+        block=32,
+        group_sizes=(64, 32, 128),
+        uses_importance=True,
+        has_optional_search=True,
+    )
+
+
+# By the number of bits in a code.
+MLX_SCHEMES = {bits: _mlx(bits) for bits in (2, 3, 4, 5, 6, 8)}
 
 
 def _float(name: str, summary: str, dtype: str, torch_name: str, tolerance: Rounding) -> Scheme:
@@ -221,7 +284,9 @@ Q2_K = _gguf("Q2_K", 256, BlockBounds(2, range(16, 80), 0.7), fallback=Q4_0)
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        *(FP8, FP8_E5M2, FP8_PLAIN, INT8, INT8_CONVROT, NVFP4, MXFP8, W4A8, BF16, FP16, FP32),
+        *(FP8, FP8_BLOCK, FP8_E5M2, FP8_PLAIN, INT8, INT8_CONVROT, W8A8, W4A16, NVFP4, MXFP8, W4A8),
+        *MLX_SCHEMES.values(),
+        *(BF16, FP16, FP32),
         *(Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K, Q4_1, Q4_0, Q3_K, Q2_K),
     )
 }
