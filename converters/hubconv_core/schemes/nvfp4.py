@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
+from hubconv_core.formats.imatrix import Importance
 from hubconv_core.schemes.microscaled import Dialect, block_misfit, block_scale_spec
 from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer
 from hubconv_core.schemes.scaling import measured, scales_for
@@ -40,6 +41,7 @@ class Nvfp4(Encoder):
     block: int = NVFP4.block
     # Without it, the overall scale is 1.
     has_overall_scale: bool = True
+    importance: Importance | None = None
 
     @property
     def needs_peak(self) -> bool:
