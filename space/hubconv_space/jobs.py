@@ -19,7 +19,7 @@ from hubconv.job.bundles import default_name
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv_core.receipt.naming import lora_suffix
-from hubconv_core.tables.targets import format_of
+from hubconv_core.tables.targets import label_of
 from hubconv_space import worker
 from hubconv_space.downloads import Downloads
 from hubconv_space.limits import Limits
@@ -121,9 +121,9 @@ class JobQueue:
             job.result = Result.model_validate(last["result"])
             job.cards = last["cards"]
             if not job.request.publishes:
-                formats = "-".join(dict.fromkeys(map(format_of, job.request.to)))
+                labels = "-".join(dict.fromkeys(map(label_of, job.request.to)))
                 suffix = lora_suffix(job.result.source, (lora.source for lora in job.result.loras))
-                name = default_name(job.result.source.name, formats, suffix)
+                name = default_name(job.result.source.name, labels, suffix)
                 job.download = self.downloads.keep(folder / worker.ARCHIVE_NAME, f"{name}.zip")
             return
         error = HubconvError("The job stopped unexpectedly.", "Try again, or report it.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hubconv.job.request import Request
-from hubconv_core.tables.targets import format_of
+from hubconv_core.tables.targets import label_of
 
 
 class Footprint:
@@ -15,7 +15,7 @@ class Footprint:
         self.request = request
         self.input_places = {text: _place(text) for text in request.inputs}
         self._output = _place(request.output) if request.output else None
-        self._formats = {format_of(target) for target in request.to}
+        self._labels = {label_of(target) for target in request.to}
         self._source_name = _name(request.source)
         # All that default folders, repos and files are named after.
         self._names = (
@@ -35,7 +35,7 @@ class Footprint:
         if self.request.publishes or earlier.request.publishes:
             return False
         # All GGUF types of a model share one folder.
-        return self._source_name == earlier._source_name and bool(self._formats & earlier._formats)
+        return self._source_name == earlier._source_name and bool(self._labels & earlier._labels)
 
     def could_replace(self, earlier: "Footprint") -> bool:
         """Tells whether the job could take the earlier one's result for an older version of its own."""

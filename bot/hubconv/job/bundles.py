@@ -20,7 +20,7 @@ from hubconv_core.receipt.records import GivenFile, OutputRecord, RecordedRecipe
 from hubconv_core.source.tree import as_text
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import Target, format_of
+from hubconv_core.tables.targets import Target, capitalized, label_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +37,8 @@ class Bundle:
 
     @property
     def label(self) -> str:
-        formats = {format_of(member.output.target) for member in self.members}
-        return formats.pop() if len(formats) == 1 else "converted"
+        labels = {label_of(member.output.target) for member in self.members}
+        return labels.pop() if len(labels) == 1 else "converted"
 
     @property
     def files(self) -> list[PlannedFile]:
@@ -92,7 +92,7 @@ def _chosen_family(request: Request, source: Source) -> dict[str, Any]:
 def default_name(source_name: str, label: str, suffix: str = "") -> str:
     """Gives a name that is valid for a folder and for a repo. `suffix` names any LoRAs, and is never cut."""
     name = re.sub(r"(?:[^A-Za-z0-9_]){2,}|[^A-Za-z0-9_.]", "-", source_name.rpartition("/")[2])
-    return f"{name[: 80 - len(suffix)].strip('.-') or 'model'}{suffix}-{format_of(label).upper()}"
+    return f"{name[: 80 - len(suffix)].strip('.-') or 'model'}{suffix}-{capitalized(label)}"
 
 
 def output_path(request: Request, source: Source, bundle: Bundle, bundles: Sequence[Bundle]) -> Path:

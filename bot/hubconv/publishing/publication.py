@@ -26,6 +26,7 @@ from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
+from hubconv_core.tables.targets import label_of
 
 _HEAD_MOVED = (409, 412)
 # Each lost race means that another job's commit landed, so this many jobs can push to one repo at once.
@@ -345,7 +346,7 @@ def plan_publications(
 def _default_repo(record: OutputRecord, *, pr: bool) -> str:
     if not pr:
         suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
-        return default_name(record.source.name, record.target, suffix)
+        return default_name(record.source.name, label_of(record.target), suffix)
     if record.source.repo is None:
         raise HubconvError(
             Phrase("The source is local, so --pr has no repo to go to."), Phrase("Name one with --repo.")

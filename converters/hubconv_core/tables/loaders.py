@@ -35,6 +35,7 @@ LOADERS = {
     entry.name: entry
     for entry in (
         LoaderEntry("transformers", "transformers", "A folder for transformers' `from_pretrained`"),
+        LoaderEntry("vllm", "vLLM", "A folder for `vllm serve`, which SGLang reads too in most formats"),
         LoaderEntry(
             "diffusers", "diffusers", "A pipeline, a component or a GGUF for diffusers", SourceForm.PIPELINE
         ),

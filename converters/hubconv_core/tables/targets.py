@@ -28,8 +28,20 @@ class Target:
 
 
 def format_of(target: str) -> str:
-    """Gives the name that folders and repos get: `gguf` for `gguf:q8_0`, and otherwise the target's own."""
+    """Gives the name without a type or width: `gguf` for `gguf:q8_0`, and `mlx` for `mlx:4bit`."""
     return target.partition(":")[0]
+
+
+def label_of(target: str) -> str:
+    """Gives the name that folders get. GGUF's types share `gguf`, and `mlx:4bit` has `mlx-4bit` to itself."""
+    if TARGETS[target].container is Container.GGUF:
+        return format_of(target)
+    return target.replace(":", "-")
+
+
+def capitalized(label: str) -> str:
+    """Spells a label as the names of repos do: `FP8`, `GGUF` or `MLX-4bit`."""
+    return label.upper().replace("BIT", "bit")
 
 
 def targets_for(scope: Scope) -> list[Target]:
