@@ -29,6 +29,11 @@ class Importance:
         return sums
 
 
+def importance_settings(importance: Importance | None) -> tuple[Tensor, ...]:
+    """Gives what an encoder adds to its settings. Without an importance, its fingerprint stays as it is."""
+    return (importance.sums,) if importance else ()
+
+
 @dataclass(frozen=True, eq=False)
 class ImportanceMatrix:
     name: str

@@ -7,6 +7,7 @@ import numpy as np
 
 from hubconv_core.dtypes import Bytes, Floats
 from hubconv_core.encoder import Chunk, Deviation, Encoded, Encoder, beside
+from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.schemes.scaled import Codes, StoredLayer
 from hubconv_core.schemes.scaling import measured, rounded_for_transformers, row_scale_spec, scales_for
 from hubconv_core.tables.schemes import FP8, FP8_E5M2
@@ -66,8 +67,10 @@ class TensorScaledFp8(Encoder):
 class RowScaledFp8(Encoder):
     """Stores E4M3 with a scale for each row, as compressed-tensors reads it."""
 
+    importance: Importance | None = None
+
     def settings(self) -> Sequence[object]:
-        return ("fp8 by row",)
+        return "fp8 by row", *importance_settings(self.importance)
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         return Spec(tensor.name, FP8.dtype, tensor.shape), row_scale_spec(tensor)

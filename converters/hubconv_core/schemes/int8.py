@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hubconv_core.dtypes import Bytes, Floats
 from hubconv_core.encoder import Chunk, Deviation, Encoded, Encoder, beside
+from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer, nibbles
 from hubconv_core.schemes.scaling import measured, rounded_for_transformers, row_scale_spec, scales_for
 from hubconv_core.tables.schemes import INT8
@@ -69,12 +70,13 @@ class CompressedInt8(Encoder):
     """Stores int8 as compressed-tensors reads it. vLLM needs it packed unless there are input scales."""
 
     packs: bool
+    importance: Importance | None = None
 
     def misfit(self, tensor: Spec) -> str | None:
         return "width not a multiple of 4" if self.packs and tensor.shape[1] % 4 else None
 
     def settings(self) -> Sequence[object]:
-        return "compressed int8", self.packs
+        return "compressed int8", self.packs, *importance_settings(self.importance)
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         if not self.packs:

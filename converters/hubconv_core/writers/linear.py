@@ -9,6 +9,7 @@ from typing import ClassVar
 from hubconv_core.encoder import Encoder, WithExtras
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.calibration_file import read_calibration
+from hubconv_core.formats.imatrix import Importance
 from hubconv_core.globs import Globs
 from hubconv_core.models.blueprint import Role
 from hubconv_core.models.family import CONVOLUTION, NOT_UNDERSTOOD
@@ -20,6 +21,7 @@ from hubconv_core.tables.schemes import FP8
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.experts import split_experts
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate
+from hubconv_core.writers.importance import Importances
 from hubconv_core.writers.input_scales import InputPeaks, input_scale, with_evidence
 from hubconv_core.writers.order import Order
 from hubconv_core.writers.safetensors import SafetensorsWriter
@@ -42,6 +44,7 @@ class LinearWriter(SafetensorsWriter):
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
+        self._importances: dict[Part, Importances] = {}
         self._input_peaks: InputPeaks | None = None
         if order.recipe.calibration:
             self.check_takes_input_scales()
@@ -54,6 +57,12 @@ class LinearWriter(SafetensorsWriter):
 
     @abstractmethod
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder: ...
+
+    def importance_of(self, part: Part, weight: Tensor) -> Importance | None:
+        """Gives what `--imatrix` says of the weight's columns, for an encoder that searches its scales."""
+        if part not in self._importances:
+            self._importances[part] = Importances(self.order, part)
+        return self._importances[part].of(weight)
 
     def check_takes_input_scales(self) -> None:
         """Refuses a calibration.
@@ -104,7 +113,10 @@ class LinearWriter(SafetensorsWriter):
         return Item(tensor, encoder)
 
     def notes_for(self, part: Part, items: Sequence[Item]) -> list[str]:
-        return [GUESSED_NOTE] if part.has_guessed_layers else []
+        notes = [GUESSED_NOTE] if part.has_guessed_layers else []
+        if part in self._importances:
+            notes += self._importances[part].notes()
+        return notes
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         output = super().package(assigned)
