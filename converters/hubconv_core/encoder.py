@@ -65,6 +65,11 @@ class Encoder(Procedure):
     def needs_peak(self) -> bool:
         return False
 
+    @property
+    def rows_together(self) -> int:
+        """Gives the number of rows that share scales. Each chunk but the last has a multiple of it."""
+        return 1
+
     def misfit(self, tensor: Spec) -> str | None:
         """Says why a Linear weight of this shape must stay as it is, if it must."""
         return None
@@ -133,6 +138,10 @@ class WithExtras(Encoder):
     @property
     def needs_peak(self) -> bool:
         return self.encoder.needs_peak
+
+    @property
+    def rows_together(self) -> int:
+        return self.encoder.rows_together
 
     def misfit(self, tensor: Spec) -> str | None:
         return self.encoder.misfit(tensor)

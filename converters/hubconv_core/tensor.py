@@ -96,14 +96,15 @@ class Tensor(Spec):
         """Gives a key that sorts tensors so that each source file is read from front to back."""
         return self.extent.blob.name, self.extent.offset, self.name
 
-    def chunks(self) -> Iterator[range]:
+    def chunks(self, rows_together: int = 1) -> Iterator[range]:
         """Cuts the tensor into runs of whole rows. They depend on the shape alone, so sums repeat exactly."""
         count = self.count
         step = CHUNK_ELEMENTS
         # A row of elements narrower than a byte may end inside one.
         has_whole_bytes = self.size >= count
         if len(self.shape) > 1 and 0 < self.shape[-1] <= MAX_ROW_ELEMENTS and has_whole_bytes:
-            step = max(1, step // self.shape[-1]) * self.shape[-1]
+            strip = rows_together * self.shape[-1]
+            step = max(1, step // strip) * strip
         for start in range(0, max(count, 1), step):
             yield range(start, min(start + step, count))
 

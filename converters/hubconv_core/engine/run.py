@@ -1,5 +1,6 @@
 """Turns planned files into steps, and steps into chunk-sized tasks."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -120,7 +121,8 @@ class _Run:
                 for elements in tensor.chunks():
                     yield partial(self._scan, tensor, reader, elements, self._peaks[tensor])
             reader = Reader(self._source.read)
-            for elements in step.tensor.chunks():
+            rows_together = math.lcm(*(item.encoder.rows_together for _, item in step.uses))
+            for elements in step.tensor.chunks(rows_together):
                 tickets = []
                 for file, _ in step.uses:
                     tickets.append(issued[file])
