@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.transformers.narrowing import narrowed, narrowing_notes, with_stated_dtype
-from hubconv_core.loaders.transformers.quantized import QUANTIZED_WRITERS, failing_targets
+from hubconv_core.loaders.compressed_tensors.narrowing import narrowed, narrowing_notes, with_stated_dtype
+from hubconv_core.loaders.compressed_tensors.transformers_reader import failing_targets
+from hubconv_core.loaders.transformers.quantized import ScaledWriter
 from hubconv_core.models.blueprint import Role
 from hubconv_core.models.layer_choice import FUSED_EXPERTS, NOT_LINEAR, UNSCALABLE
 from hubconv_core.phrases import Phrase
@@ -26,7 +27,7 @@ def fp8_writer(order: Order) -> Writer:
     """Gives scales to every model that transformers can load mostly scaled."""
     part = order.model.primary_parts[0]
     if order.recipe.calibration or _takes_scales(part, order.target.name):
-        return QUANTIZED_WRITERS[order.target.name](order)
+        return ScaledWriter(order)
     return _WithoutScales(order)
 
 

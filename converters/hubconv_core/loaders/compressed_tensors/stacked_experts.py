@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.models.blueprint import Role
@@ -32,19 +32,21 @@ def has_quantized_stacks(part: Part, items: Sequence[Item]) -> bool:
     return any(stack_of(part, item.tensor) for item in items if not item.kept)
 
 
-def check_experts_agree(part: Part, items: Sequence[Item]) -> None:
+def partly_kept_stacks(part: Part, items: Sequence[Item]) -> Iterator[HubconvError]:
+    """Yields a refusal if a layer has both kept and quantized experts."""
     kept = {stack_of(part, item.tensor) for item in items if item.kept} - {None}
     for item in items if kept else ():
         if not item.kept and (stack := stack_of(part, item.tensor)) in kept:
-            raise HubconvError(
+            yield HubconvError(
                 f"Only part of {stack} would be quantized, but the loader stacks a layer's experts into "
                 "one tensor.",
                 Phrase("Keep all of them (--keep={}) or none.", stack),
             )
+            return
 
 
-def check_joined_are_packed(part: Part, items: Sequence[Item], target: str) -> None:
-    """Refuses kept tensors that are joined on load, which transformers drops beside packed weights."""
+def kept_joined_tensors(part: Part, items: Sequence[Item], target: str) -> Iterator[HubconvError]:
+    """Yields a refusal of kept tensors that are joined on load. transformers drops them among packed ones."""
     sources: Counter[str] = Counter()
     kept = [item.tensor for item in items if item.kept and item.tensor.name.endswith(".weight")]
     for tensor in kept:
@@ -54,7 +56,7 @@ def check_joined_are_packed(part: Part, items: Sequence[Item], target: str) -> N
         elif place and place.slot.role is Role.REARRANGED:
             sources.update(place.loaded_paths(tensor.name))
     if joined := [name for name, count in sources.items() if count > 1]:
-        raise HubconvError(
+        yield HubconvError(
             f"transformers cannot load {some_of(joined)} unquantized in {target}, since it joins several "
             "tensors into each.",
             Phrase("Use --to=fp8."),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from hubconv_core.encoder import Cast
-from hubconv_core.loaders.transformers.stacked_experts import stack_of
+from hubconv_core.loaders.compressed_tensors.stacked_experts import stack_of
 from hubconv_core.models.blueprint import Role
 from hubconv_core.models.family import CONVOLUTION, ROUTER
 from hubconv_core.models.layer_choice import FUSED_EXPERTS
