@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache, reduce
 from typing import Any
 
@@ -43,7 +44,7 @@ class Packing:
 
     # It identifies the packing in a plan's fingerprint.
     label: str
-    codes_per_element: int
+    codes_per_element: int | Fraction
     unpack: Callable[[Bytes], Floats]
 
 
@@ -71,7 +72,7 @@ class Codes:
     @property
     def shape(self) -> tuple[int, ...]:
         *outer, columns = self.stored.shape
-        return *outer, columns * self._per_element
+        return *outer, int(columns * self._per_element)
 
     def stored_run(self, elements: range) -> range:
         return range(elements.start // self._per_element, elements.stop // self._per_element)
@@ -81,7 +82,7 @@ class Codes:
         return self.packing.unpack(raw) if self.packing else to_float32(raw, self.stored.dtype)
 
     @property
-    def _per_element(self) -> int:
+    def _per_element(self) -> int | Fraction:
         return self.packing.codes_per_element if self.packing else 1
 
 
@@ -96,7 +97,7 @@ class Scales:
     def values(self, reader: Reader, elements: range, columns: int) -> Floats:
         """Gives the scale of each element, or a single scale if all share it."""
         if self.grid.count == 1:
-            scales = self._decoded(reader.whole(self.grid))
+            scales = self.decoded(reader.whole(self.grid))
         else:
             height, width = self.block
             rows, within = covering_rows(elements, columns)
@@ -107,7 +108,7 @@ class Scales:
             else:
                 places = row // height * column.size + column
             stored = reader.whole(self.grid).view(f"u{BITS[self.grid.dtype] // 8}").take(places)
-            grid = self._decoded(stored.view(np.uint8))
+            grid = self.decoded(stored.view(np.uint8))
             scales = np.repeat(grid, width, axis=1)[:, :columns].reshape(-1)[within]
         return self._with_overall(reader, scales)
 
@@ -121,7 +122,7 @@ class Scales:
         overall = reader.whole_values(self.overall)
         return scales / overall if self.overall.name.endswith("global_scale") else scales * overall
 
-    def _decoded(self, raw: Bytes) -> Floats:
+    def decoded(self, raw: Bytes) -> Floats:
         if self.grid.dtype in ("U8", "F8_E8M0"):
             return np.asarray(np.ldexp(np.float32(1), raw.astype(np.int32) - 127))
         return to_float32(raw, self.grid.dtype)

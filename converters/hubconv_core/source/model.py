@@ -224,7 +224,12 @@ def _as_saved(named: Placement, checkpoint: Checkpoint) -> Placement | None:
 
 
 def quantization_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Gives the `quantization_config`, which a multimodal model may state for its language model alone."""
+    """Gives the `quantization_config`, which a multimodal model may state for its language model alone.
+
+    MLX's own key comes first, since the other may be left from the model that it converted.
+    """
+    if "bits" in (for_mlx := sub_config(config, "quantization")):
+        return for_mlx
     return sub_config(config, "quantization_config") or sub_config(config, "text_config.quantization_config")
 
 
@@ -243,7 +248,15 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
             return f"{tensor.name} is {tensor.dtype}"
         if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:
             return f"it holds {tensor.name}"
-    return None
+    scales = _mlx_scales(checkpoint)
+    return f"it holds {scales}" if scales else None
+
+
+def _mlx_scales(checkpoint: Checkpoint) -> str | None:
+    """Names the scales of a layer that is packed as MLX packs them, if there is one."""
+    words = (name for name, each in checkpoint.tensors.items() if each.dtype == "U32")
+    beside = (name.removesuffix("weight") + "scales" for name in words if name.endswith(".weight"))
+    return next((name for name in beside if name in checkpoint.tensors), None)
 
 
 def refuse_quantized(part: Part) -> None:

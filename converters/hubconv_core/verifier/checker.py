@@ -26,7 +26,7 @@ from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.transforms.exclusion import excluded_names
 from hubconv_core.transforms.experts import split_experts
 from hubconv_core.verifier import configs, quantized_sources
-from hubconv_core.verifier.tolerances import SELF_CONTAINED, Distance, distance
+from hubconv_core.verifier.tolerances import SELF_CONTAINED, Distance, chunks_of, distance
 
 # The receipt rounds its errors, and the kernels sum in float32.
 _MARGIN = 1.02
@@ -142,7 +142,7 @@ class Verifier:
         def tasks() -> Iterator[Task]:
             for tensor, original in pairs:
                 readers = Reader(), Reader(fetcher.read)
-                for elements in tensor.chunks():
+                for elements in chunks_of(tensor):
                     yield partial(check, tensor, original, elements, *readers)
 
         try:

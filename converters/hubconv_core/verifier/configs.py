@@ -4,7 +4,9 @@ Each function yields problems, as sentences.
 """
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+import numpy as np
 
 from hubconv_core.blob import Blob, sha256_of
 from hubconv_core.errors import some_of
@@ -20,7 +22,10 @@ from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.weight_sets import MAX_INDEX_BYTES, MAX_TENSORS, set_name
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.schemes import MLX_SCHEMES
 from hubconv_core.tables.targets import TARGETS
+from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.markers import contents_of
 
 
 def config_problems(stored: StoredPart, part: Part) -> Iterator[str]:
@@ -32,10 +37,18 @@ def config_problems(stored: StoredPart, part: Part) -> Iterator[str]:
         yield f"{stored.config_path} is missing from the output."
         return
     keys = differing_keys(flattened(stored.config), flattened(part.config))
-    if loader_named(stored.output.loader).quant_method and part.primary and target.quantizes:
-        keys = [key for key in keys if key.partition(".")[0] != QUANTIZATION_CONFIG]
+    if part.primary and target.quantizes:
+        own = _keys_of_scales(stored)
+        keys = [key for key in keys if key.partition(".")[0] not in own]
     if keys:
         yield f"{stored.config_path} differs from the source's in {some_of(keys, 10)}."
+
+
+def _keys_of_scales(stored: StoredPart) -> tuple[str, ...]:
+    """Names the entries of the config that describe the scales, which `scale_problems` checks."""
+    if TARGETS[stored.output.target].scheme in MLX_SCHEMES.values():
+        return QUANTIZATION_CONFIG, "quantization"
+    return (QUANTIZATION_CONFIG,) if loader_named(stored.output.loader).quant_method else ()
 
 
 def scale_problems(stored: StoredPart, part: Part | None) -> Iterator[str]:
@@ -55,6 +68,23 @@ def scale_problems(stored: StoredPart, part: Part | None) -> Iterator[str]:
         )
     else:
         yield from loader.scale_problems(stored, scaled, part)
+    yield from _shape_problems(stored, scaled)
+
+
+def _shape_problems(stored: StoredPart, scaled: Mapping[str, Scaled]) -> Iterator[str]:
+    """Checks each `weight_shape`, by which compressed-tensors unpacks integers."""
+    expected: dict[Tensor, bytes] = {}
+    for name, weight in scaled.items():
+        if weight.codes.stored.dtype != "I32":
+            continue
+        stated = stored.checkpoint.tensors.get(f"{name}_shape")
+        if stated is None or (stated.dtype, stated.shape) != ("I64", (2,)):
+            yield f"{name}_shape is missing, or is not two 64-bit integers."
+        else:
+            expected[stated] = np.array(weight.codes.shape, "<i8").tobytes()
+    found = contents_of(list(expected))
+    if wrong := [tensor.name for tensor, content in expected.items() if found[tensor] != content]:
+        yield f"These do not hold the shapes of their weights: {some_of(wrong, 10)}."
 
 
 def index_problems(stored: StoredPart) -> Iterator[str]:

@@ -5,16 +5,20 @@ must suit the source's own values. Without the second, zeros under a huge scale 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hubconv_core.dtypes import Bytes, Floats, gguf_block, to_float32
+from hubconv_core.schemes.in_groups import InGroups
 from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.schemes.w4a8 import GroupedCodes
 from hubconv_core.tables.schemes import SCHEMES, BlockBounds, Rounding
-from hubconv_core.tensor import Reader, Tensor
+from hubconv_core.tensor import CHUNK_ELEMENTS, Reader, Tensor
+from hubconv_core.tensor_views import covering_rows
+from hubconv_core.verifier import groups
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,16 @@ _NEGLIGIBLE = 1e-25
 _MOST_GROUP_ERROR = 0.5
 # An importance matrix gives up some columns for those that matter, but never most of a tensor.
 _MOST_WEIGHTED_ERROR = 0.75
+# The most elements of the rows that share scales, in any file that hubconv writes.
+_MOST_TOGETHER = 16 * CHUNK_ELEMENTS
+
+
+def chunks_of(tensor: Tensor) -> Iterator[range]:
+    """Cuts a tensor so that rows which share a scale are compared together."""
+    height = tensor.computed.scales.block[0] if isinstance(tensor.computed, Scaled) else 1
+    if height > 1 and height * tensor.shape[-1] <= _MOST_TOGETHER:
+        return tensor.chunks(height)
+    return tensor.chunks()
 
 
 def distance(
@@ -59,6 +73,8 @@ def distance(
 ) -> Distance:
     """Compares a run of the tensor with the source's values."""
     with np.errstate(all="ignore"):
+        if isinstance(tensor.computed, InGroups):
+            return _in_groups(tensor.computed, expected, elements, output)
         if isinstance(tensor.computed, Scaled):
             return _with_scales(tensor.computed, expected, elements, output)
         scheme = SELF_CONTAINED[tensor.dtype]
@@ -101,6 +117,18 @@ def _with_scales(scaled: Scaled, expected: Floats, elements: range, output: Read
     return Distance(is_rounding, _sum_of_squares(codes * scales - wanted), signal, allowed)
 
 
+def _in_groups(weight: InGroups, expected: Floats, elements: range, output: Reader) -> Distance:
+    rounding = weight.codes.scheme.tolerance
+    assert isinstance(rounding, Rounding)
+    rows, _ = covering_rows(elements, weight.codes.shape[-1])
+    stored = weight.groups(output, rows)
+    wanted = expected.reshape(stored.codes.shape)
+    noise = _sum_of_squares(stored.values_of(stored.codes) - wanted)
+    signal = _sum_of_squares(wanted)
+    allowed = (rounding.most_error or 1) ** 2 * signal + wanted.size * groups.LEAST_STEP**2
+    return Distance(groups.is_rounding(stored, wanted, rounding), noise, signal, allowed)
+
+
 def _has_nearest_levels(levels: Floats, found: Floats, exact: Floats, rounding: Rounding) -> bool:
     """Tells whether each value has the nearest of its group's levels, and whether those suit the group."""
     groups = exact.reshape(len(levels), -1).T.copy()
@@ -127,6 +155,9 @@ def _scales_are_used(
     starts = np.arange(0, columns, columns if is_one_scale else scaled.scales.block[1])
     peaks = np.maximum.reduceat(sizes.reshape(-1, columns), starts, axis=1)
     block_scales = np.broadcast_to(scales, sizes.shape).reshape(-1, columns)[:, starts]
+    if (height := scaled.scales.block[0]) > 1:
+        peaks = np.maximum.reduceat(peaks, np.arange(0, len(peaks), height))
+        block_scales = block_scales[::height]
     least = rounding.least_scale * scaled.scales.overall_factor(output)
     is_used = peaks * _MOST_HEADROOM >= rounding.largest
     return bool((is_used | (peaks == 0) | (np.abs(block_scales) <= least)).all())

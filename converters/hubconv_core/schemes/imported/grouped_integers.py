@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 from hubconv_core.dtypes import FULL_PRECISION, Bytes, Floats
 from hubconv_core.models.settings import sub_config
 from hubconv_core.schemes.imported.decoded import Decoded, damaged, found_among, unpacked
+from hubconv_core.schemes.in_groups import WORD_BITS, InGroups, bit_stream
+from hubconv_core.schemes.scaled import Codes, Scales
+from hubconv_core.tables.schemes import W4A16
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Computed, Reader, Tensor
 from hubconv_core.tensor_views import Run, covering_rows
 
-_WORD_BITS = 32
 _PACKED_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape", "input_scale")
 _TRANSPOSED_PARTS = ("scales", "qzeros", "g_idx")
 # Where each of eight neighbouring values lies in one of AWQ's words.
@@ -162,8 +164,18 @@ def layers_in(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], dtype:
                 computed.column_groups, f"does not have a group for each of {computed.columns} columns"
             )
         rows = computed.scales.shape[0 if kind == "weight_packed" else 1]
-        weight = Tensor(f"{layer}{dot}weight", dtype, (rows, computed.columns), codes.extent, computed)
+        shape = (rows, computed.columns)
+        weight = Tensor(f"{layer}{dot}weight", dtype, shape, codes.extent, _as_w4a16(computed) or computed)
         yield Decoded(weight, [codes, *parts.values()])
+
+
+def _as_w4a16(layer: _Grouped) -> InGroups | None:
+    """Recognises the form that hubconv writes, whose codes and scales `verify` looks at."""
+    is_plain = isinstance(layer, _Packed) and not layer.zeros and not layer.column_groups
+    if not is_plain or layer.bits != 4 or layer.columns % 8:
+        return None
+    codes = Codes(layer.codes, W4A16, bit_stream(4, lowest=-8))
+    return InGroups(codes, Scales(layer.scales, (1, layer.group_size)))
 
 
 def _is_grid(scales: Tensor | None) -> bool:
@@ -183,14 +195,14 @@ def _as_packed(codes: Tensor, parts: Mapping[str, Tensor], settings: Mapping[str
         if weights.get("type", "int") != "int" or type(bits) is not int or not 1 <= bits <= 8:
             continue
         stated = weights.get("group_size")
-        size = stated if type(stated) is int and stated > 0 else codes.shape[1] * _WORD_BITS // bits
+        size = stated if type(stated) is int and stated > 0 else codes.shape[1] * WORD_BITS // bits
         has_its_zeros = zeros is not None or weights.get("symmetric", True)
-        if has_its_zeros and math.ceil(scales.shape[1] * size * bits / _WORD_BITS) == codes.shape[1]:
+        if has_its_zeros and math.ceil(scales.shape[1] * size * bits / WORD_BITS) == codes.shape[1]:
             fitting.add((bits, size))
     if len(fitting) != 1:
         return None
     ((bits, size),) = fitting
-    packed_rows = math.ceil(codes.shape[0] * bits / _WORD_BITS)
+    packed_rows = math.ceil(codes.shape[0] * bits / WORD_BITS)
     if zeros and (zeros.dtype, zeros.shape) != ("I32", (packed_rows, scales.shape[1])):
         return None
     return _Packed(
@@ -212,7 +224,7 @@ def _as_transposed(
     if not _is_grid(parts.get("scales")) or not zeros or zeros.dtype != "I32" or len(zeros.shape) != 2:
         return None
     groups, rows = parts["scales"].shape
-    bits, rest = divmod(zeros.shape[1] * _WORD_BITS, rows)
+    bits, rest = divmod(zeros.shape[1] * WORD_BITS, rows)
     if rest or bits not in (2, 3, 4, 8) or zeros.shape[0] != groups:
         return None
     method = str(settings.get("quant_method")).lower()
@@ -220,7 +232,7 @@ def _as_transposed(
         settings.get("checkpoint_format") or settings.get("format") or settings.get("version")
     ).lower()
     is_awq = codes.shape[1] == zeros.shape[1] and bits == 4
-    columns = codes.shape[0] if is_awq else codes.shape[0] * _WORD_BITS // bits
+    columns = codes.shape[0] if is_awq else codes.shape[0] * WORD_BITS // bits
     stated = settings.get("group_size")
     is_stated = type(stated) is int and stated > 0 and math.ceil(columns / stated) == groups
     shared: dict[str, Any] = {
