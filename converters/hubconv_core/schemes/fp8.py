@@ -10,6 +10,7 @@ from hubconv_core.encoder import Chunk, Deviation, Encoded, Encoder, beside
 from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.schemes.scaled import Codes, StoredLayer
 from hubconv_core.schemes.scaling import measured, rounded_for_transformers, row_scale_spec, scales_for
+from hubconv_core.schemes.weighted_scales import FP8_SEARCH
 from hubconv_core.tables.schemes import FP8, FP8_E5M2
 from hubconv_core.tensor import Spec
 
@@ -20,7 +21,8 @@ class _Format:
     largest: float
 
 
-_FORMATS = {FP8.dtype: _Format(3, 448.0), FP8_E5M2.dtype: _Format(2, 57344.0)}
+E4M3 = _Format(3, 448.0)
+_FORMATS = {FP8.dtype: E4M3, FP8_E5M2.dtype: _Format(2, 57344.0)}
 
 
 def codes_of(layer: StoredLayer) -> Codes | None:
@@ -78,9 +80,10 @@ class RowScaledFp8(Encoder):
     def encode(self, chunk: Chunk) -> Encoded:
         from hubconv_core.kernels.peak import row_peaks
 
-        scales, stored = rounded_for_transformers(
-            scales_for(row_peaks(chunk.rows()), _FORMATS[FP8.dtype].largest), chunk.tensor
-        )
+        scales = scales_for(row_peaks(chunk.rows()), E4M3.largest)
+        if self.importance:
+            scales = FP8_SEARCH.best(scales, chunk, self.importance)
+        scales, stored = rounded_for_transformers(scales, chunk.tensor)
         codes, deviation = _encode_fp8(chunk, FP8.dtype, scales)
         return (codes, stored), deviation
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
 from hubconv_core.formats.imatrix import Importance, importance_settings
+from hubconv_core.schemes.fp8 import E4M3
 from hubconv_core.schemes.scaling import measured, rounded_for_transformers, row_scale_spec, scales_for
+from hubconv_core.schemes.weighted_scales import FP8_SEARCH
 from hubconv_core.tables.schemes import FP8_BLOCK
 from hubconv_core.tensor import Spec
 
@@ -40,13 +42,14 @@ class BlockScaledFp8(Encoder):
         return Spec(tensor.name, FP8_BLOCK.dtype, tensor.shape), scales
 
     def encode(self, chunk: Chunk) -> Encoded:
-        from hubconv_core.kernels.fp8 import encode
-        from hubconv_core.kernels.peak import row_peaks
+        from hubconv_core.kernels.fp8 import encode_blocks
+        from hubconv_core.kernels.peak import block_peaks
 
         rows = chunk.rows()
-        runs = rows.reshape(-1, BLOCK)
-        peaks = np.maximum.reduceat(row_peaks(runs).reshape(len(rows), -1), range(0, len(rows), BLOCK))
-        scales, stored = rounded_for_transformers(scales_for(peaks, 448.0), chunk.tensor)
-        codes = np.empty(runs.shape, np.uint8)
-        sums = encode(runs, scales.repeat(BLOCK, axis=0)[: len(rows)].ravel(), codes, 3, 448.0)
+        scales = scales_for(block_peaks(rows, BLOCK), E4M3.largest)
+        if self.importance:
+            scales = FP8_SEARCH.best(scales, chunk, self.importance, height=BLOCK)
+        scales, stored = rounded_for_transformers(scales, chunk.tensor)
+        codes = np.empty(rows.shape, np.uint8)
+        sums = encode_blocks(rows, scales, codes, E4M3.mantissa_bits)
         return (codes.reshape(-1), stored.reshape(-1)), measured(chunk, *sums)

@@ -12,6 +12,7 @@ from hubconv_core.encoder import Chunk, Deviation, Encoded, Encoder, beside
 from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer, nibbles
 from hubconv_core.schemes.scaling import measured, rounded_for_transformers, row_scale_spec, scales_for
+from hubconv_core.schemes.weighted_scales import INT8_SEARCH
 from hubconv_core.tables.schemes import INT8
 from hubconv_core.tensor import Spec
 
@@ -85,7 +86,10 @@ class CompressedInt8(Encoder):
         return packed, row_scale_spec(tensor), beside(tensor, "weight_shape", "I64", (2,))
 
     def encode(self, chunk: Chunk) -> Encoded:
-        scales, stored = rounded_for_transformers(_row_scales(chunk.rows()), chunk.tensor)
+        scales = _row_scales(chunk.rows())
+        if self.importance:
+            scales = INT8_SEARCH.best(scales, chunk, self.importance)
+        scales, stored = rounded_for_transformers(scales, chunk.tensor)
         codes, deviation = _encode(chunk, chunk.rows(), scales, _OFFSET if self.packs else 0)
         if self.packs:
             return (codes, stored, chunk.once(np.array(chunk.tensor.shape, np.int64))), deviation
