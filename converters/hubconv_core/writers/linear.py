@@ -21,7 +21,7 @@ from hubconv_core.tables.schemes import FP8
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.experts import split_experts
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate
-from hubconv_core.writers.importance import Importances
+from hubconv_core.writers.importance import Importances, unusable_importance
 from hubconv_core.writers.input_scales import InputPeaks, input_scale, with_evidence
 from hubconv_core.writers.order import Order
 from hubconv_core.writers.safetensors import SafetensorsWriter
@@ -99,6 +99,8 @@ class LinearWriter(SafetensorsWriter):
     def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
         items = super().assign(part, candidates)
         check_coverage(self.order, part, items)
+        if self.order.recipe.imatrix and part not in self._importances:
+            raise unusable_importance(self.order)
         return items
 
     def item_for(self, part: Part, tensor: Tensor) -> Item:
