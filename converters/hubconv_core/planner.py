@@ -10,7 +10,7 @@ from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import lfs
 from hubconv_core.globs import Globs
 from hubconv_core.loaders.base import loader_named, writer_for
-from hubconv_core.loaders.choice import choose_loader, loaders_for
+from hubconv_core.loaders.choice import choose_loader, loaders_for, readers_of
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.plan import Output
 from hubconv_core.source.checking import check_source
@@ -55,6 +55,10 @@ class Planner:
 
     def loaders(self) -> list[str]:
         return loaders_for(self._as_loaders_see_it())
+
+    def readers(self, target: Target) -> list[str]:
+        """Lists the loaders that take the model as this target, the best first. A plan may still fail."""
+        return readers_of(self._as_loaders_see_it(), target)
 
     def plan(
         self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None = None

@@ -8,14 +8,12 @@ from hubconv.job.adapter_base import BaseNotFound
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Selection
 from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
-from hubconv.job.sources import Access, Source, open_alone, open_source
-from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.choice import WrongLoader
+from hubconv.job.sources import Access, open_alone, open_source
+from hubconv.job.survey import Survey
 from hubconv_core.source.components import component_sizes
 from hubconv_core.source.model import Part
 from hubconv_core.source.selection import AmbiguousSource
-from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import TARGETS, Target
+from hubconv_core.tables.targets import TARGETS
 
 
 def inspect(
@@ -54,11 +52,13 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
     except AmbiguousSource as ambiguity:
         candidates = {f"--{each.option} {each.value}": size for each, size in ambiguity.candidates.items()}
         return Inspection(source=source.record, candidates=candidates)
+    survey = Survey(source.planner, selection.loader)
     return Inspection(
         source=source.record,
         parts=[_part_summary(part, list_tensors=tensors) for part in model.parts],
         loaders=source.planner.loaders(),
-        targets=[_target_summary(source, target, selection.loader) for target in TARGETS.values()],
+        targets=survey.targets(),
+        groups=survey.groups(),
     )
 
 
@@ -82,21 +82,4 @@ def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
         metadata=dict(weights.checkpoint.metadata),
         tensors=list(listed) if list_tensors else None,
         components=component_sizes(part),
-    )
-
-
-def _target_summary(source: Source, target: Target, loader: str | None) -> TargetSummary:
-    try:
-        output = source.planner.plan(target, loader, Recipe())
-    except HubconvError as refusal:
-        # The pairs that work are in the rest of the summary.
-        return TargetSummary.refused(
-            target.name, refusal.summary if isinstance(refusal, WrongLoader) else refusal.message
-        )
-    size = sum(file.size for file in output.files if file.part)
-    return TargetSummary(
-        target=target.name,
-        loader=output.loader,
-        bytes=size,
-        estimated=any(file.estimate for file in output.files),
     )

@@ -10,7 +10,7 @@ import hubconv
 from hubconv.cli.parameters import Json, Verbose, taking
 from hubconv.cli.terminal import emit, say, session
 from hubconv_core.errors import missing_extra
-from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.loaders import APPS, LOADERS, USUAL_LOADERS
 from hubconv_core.tables.option import options_of
 from hubconv_core.tables.options import CONVERT_GROUPS, PublishingOptions, SourceOptions
 from hubconv_core.tables.targets import TARGETS
@@ -29,8 +29,14 @@ def _listing(heading: str, summaries: Mapping[str, str]) -> str:
     return "\n".join([f"\b\n{heading}:", *(f"  {name:<14}{summary}" for name, summary in summaries.items())])
 
 
-_LOADER_LIST = _listing("Loaders", {name: entry.summary for name, entry in LOADERS.items()})
-_TARGET_LIST = _listing("Targets", {name: target.summary for name, target in TARGETS.items()})
+_LOADER_LIST = _listing("Loaders", {each.name: each.summary for each in (*LOADERS.values(), *APPS.values())})
+_USUAL_LIST = _listing(
+    "The usual targets", {entry.picks[0]: f"{entry.place} (--for {entry.name})" for entry in USUAL_LOADERS}
+)
+_TARGET_LIST = _listing(
+    "All targets. Other spellings work too, such as Q4_K_M, f16 or int4",
+    {name: target.summary for name, target in TARGETS.items()},
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +54,7 @@ def root(
     """Convert Hugging Face Hub models to other weight formats, streaming, in constant memory."""
 
 
-@app.command(epilog=f"{_TARGET_LIST}\n\n{_LOADER_LIST}")
+@app.command(epilog=f"{_USUAL_LIST}\n\n{_TARGET_LIST}\n\n{_LOADER_LIST}")
 @taking(options_of(*CONVERT_GROUPS))
 def convert(as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
     """Convert a model, and write it with a card and a receipt."""
@@ -85,7 +91,7 @@ def inspect(
 ) -> None:
     """Show what a source holds and what it can become, reading only headers."""
     with session(verbose=verbose):
-        from hubconv.cli.reports import inspection_report
+        from hubconv.cli.inspection import inspection_report
 
         result = hubconv.inspect(**options, tensors=tensors)
     emit(result, inspection_report(result), as_json=as_json, is_answer=True)

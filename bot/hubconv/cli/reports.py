@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 from hubconv.job.results import (
     BatchResult,
     CalibrationResult,
-    Inspection,
     OutputResult,
     Result,
-    TargetSummary,
     TensorGroup,
     Verification,
 )
@@ -24,14 +22,14 @@ def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
         yield (indent + "  ".join(cells)).rstrip()
 
 
-def _source_line(source: SourceRecord) -> str:
+def source_line(source: SourceRecord) -> str:
     return f"Source: {source.name}" + (f" at {source.commit[:12]}" if source.commit else "")
 
 
 def conversion_report(result: Result) -> Iterator[str]:
     dry_run = any(output.status == "planned" for output in result.outputs)
     if dry_run:
-        yield _source_line(result.source)
+        yield source_line(result.source)
     for output in result.outputs:
         share = output.weight_bytes / max(output.source_bytes, 1)
         sizes = f"{format_size(output.source_bytes)} -> {format_size(output.weight_bytes)} ({share:.0%})"
@@ -101,35 +99,6 @@ def calibration_report(result: CalibrationResult) -> Iterator[str]:
         for path in (result.path, *result.checkpoints, result.hf_checkpoint, *result.onnx)
         if path
     )
-
-
-def inspection_report(result: Inspection) -> Iterator[str]:
-    yield _source_line(result.source)
-    if result.candidates:
-        yield "It holds several models. Choose one with:"
-        yield from columns([(option, format_size(size)) for option, size in result.candidates.items()])
-        return
-    for part in result.parts:
-        yield f"{part.path}: {part.family if part.role == 'model' else 'companion'}"
-        counts = f"{part.parameters:,} parameters in {part.tensor_count:,} tensors"
-        yield f"  {counts} ({', '.join(part.dtypes)}); {format_size(part.bytes)} in {part.files} file(s)"
-        if part.quantized:
-            yield f"  Already quantized: {part.quantized}"
-        if part.components:
-            sizes = (f"{name} ({format_size(size)})" for name, size in part.components.items())
-            yield f"  For --component: {', '.join(sizes)}"
-        if part.metadata:
-            yield f"  Metadata: {some_of(part.metadata, 8)}"
-        yield from columns([(t.name, t.dtype, str(t.shape)) for t in part.tensors or ()], "    ")
-    yield f"Loaders: {', '.join(result.loaders)}"
-    yield "Targets:"
-    yield from columns([_target_row(target) for target in result.targets if target.bytes is not None])
-    yield from (f"Not {formats}: {reason}" for formats, reason in result.refusals().items())
-
-
-def _target_row(target: TargetSummary) -> tuple[str, ...]:
-    size = format_size(target.bytes or 0)
-    return target.target, str(target.loader), f"about {size}" if target.estimated else size
 
 
 def verification_report(result: Verification) -> Iterator[str]:

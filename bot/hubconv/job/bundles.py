@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,16 @@ from hubconv.job.request import Request
 from hubconv.job.results import OutputResult, Result, TensorGroup
 from hubconv.job.sources import Access, Source
 from hubconv_core.blob import Blob
+from hubconv_core.errors import Cancelled, HubconvError, UsageError
+from hubconv_core.loaders.choice import WrongLoader, works_with
 from hubconv_core.models.family import built_in
 from hubconv_core.phrases import Setting
 from hubconv_core.plan import Item, Output, PlannedFile
+from hubconv_core.planner import Planner
 from hubconv_core.receipt.recording import planned_record
 from hubconv_core.receipt.records import GivenFile, OutputRecord, RecordedRecipe
 from hubconv_core.source.tree import as_text
+from hubconv_core.tables.loaders import LOADERS, loader_for
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.targets import Target, capitalized, label_of
@@ -64,7 +69,7 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
     groups: dict[str | None, list[PlannedOutput]] = defaultdict(list)
     for target in request.targets:
         recipe: Recipe[Blob] = Recipe(**_concerning(target, for_planner))
-        output = source.planner.plan(target, request.loader, recipe, request.file_name)
+        output = _plan(request, source.planner, target, recipe)
         output = replace(output, notes=[*source_notes, *output.notes])
         recorded: RecordedRecipe[GivenFile] = RecordedRecipe(
             **_concerning(target, for_receipt), **_chosen_family(request, source)
@@ -72,6 +77,33 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
         planned = PlannedOutput(output, planned_record(output, source.origin, recorded))
         groups[None if output.shares_folder else target.name].append(planned)
     return [Bundle(members) for members in groups.values()]
+
+
+def _plan(request: Request, planner: Planner, target: Target, recipe: Recipe[Blob]) -> Output:
+    """Plans one target. If its default loader refuses the model, the error names any that would not."""
+    try:
+        return planner.plan(target, loader_for(request.loader, target), recipe, request.file_name)
+    except HubconvError as refusal:
+        if request.loader or isinstance(refusal, UsageError | WrongLoader | Cancelled):
+            raise
+        able = _other_able_loaders(planner, target, recipe, request.file_name)
+        if not able:
+            raise
+        raise HubconvError(refusal.cause, *refusal.remedies, works_with(able)) from refusal
+
+
+def _other_able_loaders(
+    planner: Planner, target: Target, recipe: Recipe[Blob], file_name: str | None
+) -> list[str]:
+    able = []
+    for loader in planner.readers(target)[1:]:
+        # That one would also take a damaged source.
+        if LOADERS[loader].takes_any_tensors:
+            continue
+        with suppress(HubconvError):
+            planner.plan(target, loader, recipe, file_name)
+            able.append(loader)
+    return able
 
 
 def _concerning(target: Target, values: Mapping[Option, object]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from hubconv.job.validation import checked_values
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase, Setting, argument_name
 from hubconv_core.source.tree import is_hidden, is_safe_path
+from hubconv_core.tables.loaders import loader_for
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import (
@@ -22,6 +23,7 @@ from hubconv_core.tables.options import (
     RunningOptions,
     SourceOptions,
 )
+from hubconv_core.tables.target_names import find_targets
 from hubconv_core.tables.targets import TARGETS, Target
 
 _VISIBILITIES = ("private", "public", "gated")
@@ -143,9 +145,19 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
         return [(option, getattr(self, option.argument)) for option in options_of(Request)]
 
     def _consistent(self) -> Self:
-        request = super()._consistent()
-        if not self.to:
-            raise UsageError("No target was chosen.", f"The targets are: {', '.join(TARGETS)}.")
+        request = super()._consistent()._with_usual_names()
+        request._check_against_targets()
+        return request
+
+    def _with_usual_names(self) -> Self:
+        """Settles what guessed names mean, so that the request equals one with the tables' names."""
+        targets = find_targets(self.to, self.loader, self.output.suffix if self.output else "")
+        loaders = {loader_for(self.loader, target) for target in targets}
+        # An app's name stays only where the targets need several of its loaders.
+        loader = loaders.pop() if len(loaders) == 1 else self.loader
+        return replace(self, to=tuple(target.name for target in targets), loader=loader)
+
+    def _check_against_targets(self) -> None:
         for option, value in self._values():
             if value != option.default and not any(map(option.applies_to, self.targets)):
                 raise _concerns_no_target(option)
@@ -160,7 +172,6 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
                 )
         if self.file_name:
             self._check_file_name(self.file_name)
-        return request
 
     def _check_file_name(self, name: str) -> None:
         suffix = self.targets[0].container.value

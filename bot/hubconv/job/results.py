@@ -22,6 +22,7 @@ from hubconv_core.receipt.records import (
     SourceRecord,
 )
 from hubconv_core.tables.targets import format_of
+from hubconv_core.units import format_size
 
 
 @dataclass(frozen=True)
@@ -204,12 +205,42 @@ class TargetSummary(Record):
         summary._reason = reason
         return summary
 
+    @property
+    def reason(self) -> Phrase | None:
+        return self._reason
+
+    @property
+    def size(self) -> str:
+        """Gives the size in words, with a tilde before an estimate."""
+        return f"{'~' if self.estimated else ''}{format_size(self.bytes or 0)}"
+
+
+class TargetGroup(Record):
+    """The targets that run in one place."""
+
+    # What to give `--for`.
+    loader: str
+    place: str
+    # The target to choose if in doubt. None if the model supports none of the usual ones.
+    pick: str | None
+    # One names another loader if it was planned for that one, and this one reads the same files.
+    targets: list[TargetSummary]
+
+    @property
+    def available(self) -> list[TargetSummary]:
+        return [target for target in self.targets if target.bytes is not None]
+
+    @property
+    def picked(self) -> TargetSummary | None:
+        return next((target for target in self.targets if target.target == self.pick), None)
+
 
 class Inspection(Record):
     source: SourceRecord
     parts: list[PartSummary] = []
     loaders: list[str] = []
     targets: list[TargetSummary] = []
+    groups: list[TargetGroup] = []
     # Only if the source holds several models: the option that chooses each, and its size.
     candidates: dict[str, int] = {}
 

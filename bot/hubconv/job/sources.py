@@ -31,7 +31,7 @@ from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapte
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.source.tree import Tree, as_text, local_tree
 from hubconv_core.source.weight_sets import ADAPTER_CONFIG, STANDARD_STEMS, WeightSet, set_of
-from hubconv_core.tables.loaders import LOADERS, SourceForm
+from hubconv_core.tables.loaders import SourceForm, entries_of
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tensor import Spec
 from hubconv_core.transforms.chain import Chain
@@ -212,8 +212,9 @@ def _files_of(sets: Iterable[WeightSet]) -> list[Blob]:
 
 def open_source(selection: Selection, access: Access, prefers: SourceForm | None = None) -> Source:
     """Opens the model, with its merge base and LoRAs. `prefers` applies if no loader is named."""
-    if selection.loader:
-        prefers = LOADERS[selection.loader].prefers
+    loaders = entries_of(selection.loader)
+    if loaders:
+        prefers = loaders[0].prefers
     source = open_alone(selection, access, prefers)
     base = None
     if selection.onto:
@@ -221,7 +222,7 @@ def open_source(selection: Selection, access: Access, prefers: SourceForm | None
         form = SourceForm.PIPELINE if wants_pipeline else SourceForm.SINGLE_FILE
         base = open_alone(Selection.of(source=selection.onto), access, form)
         base = replace(base, choice=replace(base.choice, allows_config_only=not source.adapter))
-    elif not (selection.loader and LOADERS[selection.loader].takes_any_tensors):
+    elif not any(entry.takes_any_tensors for entry in loaders):
         base = _base_of_adapter(source, access)
     if base and source.adapter:
         base = replace(base, choice=replace(base.choice, family=source.choice.family))

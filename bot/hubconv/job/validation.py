@@ -76,7 +76,8 @@ def _annotation(option: Option) -> Any:
         Kind.COUNT: Annotated[int, Field(gt=0, le=option.most)] | None,
         Kind.SIZE: Annotated[Annotated[int, Field(gt=0)] | None, BeforeValidator(_as_size)],
     }
-    return annotations[option.kind]
+    # `checked_values` refuses any other number, and names the choices.
+    return int | None if option.choices else annotations[option.kind]
 
 
 class CheckedOptions(BaseModel):
@@ -102,6 +103,12 @@ def checked_values(options: tuple[Option, ...], given: Mapping[str, Any]) -> dic
     """Gives each option's value in its usual spelling, or its default."""
     values = dict(_model_of(options).of(**given))
     for option in options:
+        if option.choices and values[option.argument] not in (None, *option.choices):
+            *others, last = map(str, option.choices)
+            raise UsageError(
+                Phrase("{} must be {} or {}.", Setting(option.name), ", ".join(others), last),
+                "Choose one of those, or leave it out.",
+            )
         if option.tidy and values[option.argument]:
             values[option.argument] = option.tidy(values[option.argument])
     return values

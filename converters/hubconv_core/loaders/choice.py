@@ -1,6 +1,5 @@
 """Chooses the loader for a model and a target. A pair that would load as garbage is refused here."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from hubconv_core.blob import Blob
@@ -11,6 +10,7 @@ from hubconv_core.source.model import Model
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.suggestions import nearest_for
 from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Target
 
 
@@ -20,22 +20,36 @@ class WrongLoader(HubconvError):
     `summary` is the short form, for a list that shows the pairs that do work beside it.
     """
 
-    def __init__(self, model: Model, target: Target, refused: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: Model, target: Target, refused: Mapping[str, str], asked_for: str | None
+    ) -> None:
         reasons = "; ".join(refused.values())
-        working = [Setting("for", name) for name in _fits(model, target)]
-        remedies = [Phrase("It works with {}.", Phrase.joining(" or ", working))] if working else []
+        working = readers_of(model, target)
+        remedies = [works_with(working)] if working else []
         own = [remedy for name in refused for remedy in loader_named(name).remedies(model)]
         self.summary = Phrase.joining(" ", [f"{reasons}.", *own, *remedies])
+        # Someone who names a loader wants that loader, so the target is more likely the mistake.
+        if asked_for and (nearest := _nearest_target(model, target, asked_for)):
+            own.append(Phrase("The nearest that it reads is --to={}.", nearest))
         super().__init__(
             f"Cannot write {target.format} for {' or '.join(refused)}: {reasons}.",
             *own,
-            *(remedies or [Phrase("This source works with {}.", _working_pairs(model))]),
+            *(remedies or [Phrase("This source works with {}.", _working_pairs(model, target))]),
         )
+
+
+def works_with(loaders: Sequence[str]) -> Phrase:
+    return Phrase("It works with {}.", Phrase.joining(" or ", [Setting("for", name) for name in loaders]))
 
 
 def loaders_for(model: Model) -> list[str]:
     """Lists the loaders that take the model as safetensors. The default comes first."""
     return [name for name, fit in _fits(model, PLAIN_COPY).items() if fit is not Fit.ON_REQUEST]
+
+
+def readers_of(model: Model, target: Target) -> list[str]:
+    """Lists the loaders that take the model as this target, the best first. A writer may still refuse."""
+    return list(_fits(model, target))
 
 
 def choose_loader(model: Model, target: Target, asked_for: str | None, recipe: Recipe[Blob]) -> str:
@@ -47,8 +61,9 @@ def choose_loader(model: Model, target: Target, asked_for: str | None, recipe: R
     if name and isinstance(verdicts[name], Fit):
         if name in readers:
             return name
-        raise WrongLoader(model, target, {name: f"{name} has no such format"})
-    raise WrongLoader(model, target, {each: why for each, why in verdicts.items() if isinstance(why, str)})
+        raise WrongLoader(model, target, {name: f"{name} has no such format"}, asked_for)
+    refused = {each: why for each, why in verdicts.items() if isinstance(why, str)}
+    raise WrongLoader(model, target, refused, asked_for)
 
 
 def _default_loader(model: Model, target: Target, readers: Sequence[str], recipe: Recipe[Blob]) -> str | None:
@@ -77,14 +92,30 @@ def _fits(model: Model, target: Target) -> dict[str, Fit]:
     return dict(sorted(fits.items(), key=lambda entry: entry[1]))
 
 
-def _working_pairs(model: Model) -> Phrase:
-    formats: dict[str, dict[str, None]] = defaultdict(dict)
-    for target in TARGETS.values():
-        for name in _fits(model, target):
-            formats[name][target.format] = None
+def _nearest_target(model: Model, wanted: Target, loader: str) -> str | None:
+    """Gives the target most like `wanted` that the loader reads this model in, if there is any."""
+    entry = LOADERS[loader]
+    own = loader_named(loader)
+    # `bf16` and `gguf:bf16` hold the same numbers.
+    twins = [
+        name for name, target in TARGETS.items() if target.scheme is wanted.scheme and not target.quantizes
+    ]
+    for name in (*twins, nearest_for(entry, wanted.bits), *entry.picks):
+        if name in own.writers and isinstance(own.fit(model, TARGETS[name]), Fit):
+            return name
+    return None
+
+
+def _working_pairs(model: Model, wanted: Target) -> Phrase:
+    """Names one target for each loader that takes the model, the model's own loader first."""
     pairs = []
-    for name, (first, *others) in formats.items():
-        pairs.append(Phrase("--for={} and {}", name, Phrase.joining(", ", [Setting("to", first), *others])))
+    for name in dict.fromkeys([*loaders_for(model)[:1], *LOADERS]):
+        entry = LOADERS[name]
+        # A loader that takes any tensors tells little, so it is named only if it is the model's own.
+        if entry.needs_calibration or (entry.takes_any_tensors and pairs):
+            continue
+        if target := _nearest_target(model, wanted, name):
+            pairs.append(Phrase("--for={} and --to={}", name, target))
     return Phrase.joining("; ", pairs)
 
 

@@ -57,6 +57,8 @@ def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mappi
         return None
     options = record.model_dump(include={"options"}, exclude_defaults=True)["options"]
     options.pop("family_rules", None)
+    # That release always wrote weights only. Whether this plan does shows in its config.json.
+    options.pop("weights_only", None)
     if (family := options.pop("family", None)) in _FAMILY_HASHES:
         options["family_sha256"] = _FAMILY_HASHES[family]
     source = record.source

@@ -1,10 +1,20 @@
 """The receipt: what was made from what, with hashes and measured error. See docs/outputs.md."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, FailFast, Field, PlainSerializer, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    WrapSerializer,
+)
 
 from hubconv_core import __version__
 from hubconv_core.blob import Blob
@@ -19,6 +29,7 @@ from hubconv_core.tables.options import File, Recipe
 from hubconv_core.tables.targets import TARGETS
 
 RECEIPT_NAME = "hubconv.json"
+_LATER_OPTIONS = ("group_size", "weights_only")
 
 
 def _inside_output(path: str) -> str:
@@ -97,6 +108,11 @@ def _read_hints(given: object) -> Hints:
     return Hints.from_stored(given)
 
 
+def _without_unset_additions(options: object, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    """Leaves out the later options that were not given, so that they change no receipt that lacks them."""
+    return {name: value for name, value in dump(options).items() if value or name not in _LATER_OPTIONS}
+
+
 class FileRecord(Record):
     path: Annotated[RelativePath, Field(min_length=1)]
     bytes: int
@@ -140,7 +156,7 @@ class OutputRecord(Record):
     base: SourceRecord | None = None
     loras: Annotated[list[LoraRecord], FailFast()] = []
     skip_unmatched: bool = False
-    options: RecordedRecipe[GivenFile]
+    options: Annotated[RecordedRecipe[GivenFile], WrapSerializer(_without_unset_additions)]
     # The folder that a loader is pointed at, if not the receipt's own.
     folder: RelativePath = ""
     shares_folder: bool

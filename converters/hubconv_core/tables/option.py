@@ -42,6 +42,8 @@ class Option:
     is_positional: bool = False
     # The largest count, or the most repeats.
     most: int | None = None
+    # The only values that a count may have, if it is not free.
+    choices: tuple[int, ...] = ()
     # Checks a value that was given, and returns its usual spelling.
     tidy: Callable[[Any], Any] | None = None
     # Tells which targets it applies to. None is all of them.

@@ -10,11 +10,11 @@ from typing import Generic, TypeVar
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.loaders import find_loader
+from hubconv_core.tables.loader_names import find_loader
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, declare
 from hubconv_core.tables.schemes import FP8, FP8_BLOCK, GGUF_SCHEMES
-from hubconv_core.tables.targets import Target, find_target
+from hubconv_core.tables.targets import Target
 
 # A given file is an address in a request, a blob for the planner, and a name with a hash in the receipt.
 File = TypeVar("File")
@@ -27,11 +27,6 @@ def split_tensor_type(text: str) -> tuple[str, str]:
     if not glob.strip() or dtype not in GGUF_SCHEMES:
         raise UsageError(Phrase("--tensor-type takes GLOB=TYPE, with one of: {}.", ", ".join(GGUF_SCHEMES)))
     return glob.strip(), dtype
-
-
-def _tidy_targets(entries: tuple[str, ...]) -> tuple[str, ...]:
-    names = [name for entry in entries for name in entry.split(",") if name.strip()]
-    return tuple(dict.fromkeys(find_target(name).name for name in names))
 
 
 def _tidy_loras(loras: tuple[str, ...]) -> tuple[str, ...]:
@@ -61,7 +56,7 @@ def _uses_importance(target: Target) -> bool:
 
 
 def _has_group_sizes(target: Target) -> bool:
-    return target.scheme is not None and bool(target.scheme.group_sizes)
+    return bool(target.group_sizes)
 
 
 def _scales_inputs_as_it_runs(target: Target) -> bool:
@@ -85,7 +80,6 @@ class OutputOptions:
         "The format to write. Repeat it, or use commas, for several from one read.",
         metavar="TARGET",
         is_required=True,
-        tidy=_tidy_targets,
     )
     output: Path | None = declare(
         Kind.LOCAL_PATH,
@@ -184,7 +178,7 @@ class Recipe(Generic[File]):
         Kind.COUNT,
         "How many weights share a scale: 32, 64 or 128. Default: 128, or 64 for MLX, or less to fit.",
         metavar="N",
-        most=128,
+        choices=(32, 64, 128),
         concerns=_has_group_sizes,
     )
     weights_only: bool = declare(

@@ -1,8 +1,8 @@
 """The targets: what `--to` can name. Each is a scheme, a mix of GGUF's schemes, or a copy."""
 
+import re
 from dataclasses import dataclass
 
-from hubconv_core.errors import UsageError
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.mixes import MIXES, Mix
 from hubconv_core.tables.schemes import FP16, SCHEMES, Scheme, Scope
@@ -25,6 +25,21 @@ class Target:
     @property
     def format(self) -> str:
         return format_of(self.name)
+
+    @property
+    def bits(self) -> int | None:
+        """Gives the nominal width of most weights. It is None for a copy and for a picture."""
+        return bits_in(self.name)
+
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        return self.scheme.group_sizes if self.scheme else ()
+
+
+def bits_in(name: str) -> int | None:
+    """Reads the width from a format's name. It is the first number, as in `w4a16` and `gguf:q5_1`."""
+    number = re.search(r"16|32|[1-9]", name)
+    return int(number[0]) if number else None
 
 
 def format_of(target: str) -> str:
@@ -66,16 +81,3 @@ TARGETS = {
     target.name: target
     for target in (*_SCHEME_TARGETS, PLAIN_COPY, COMFY_COPY, PICTURE_TARGET, *GGUF_TARGETS)
 }
-_SPELLINGS = {
-    **{name.replace("_", "-"): target for name, target in TARGETS.items()},
-    **{alias: target for target in TARGETS.values() for alias in target.aliases},
-    "gguf": TARGETS["gguf:q8_0"],
-}
-
-
-def find_target(name: str) -> Target:
-    """Finds a target in any letter case, with hyphens or underscores."""
-    words = [word.strip() for word in name.lower().replace("_", "-").split(":")]
-    if target := _SPELLINGS.get(":".join(words).removesuffix(":")):
-        return target
-    raise UsageError(f"There is no target called {name!r}.", f"The targets are: {', '.join(TARGETS)}.")

@@ -47,7 +47,13 @@ SAMPLE_VALUES = {
     Kind.SIZE: "2GB",
 }
 # For the options whose text must have a certain form.
-FORMED_VALUES = {"to": ["fp8", "bf16"], "for": "comfyui", "tensor-type": ["*.a=Q8_0"], "repo": "me/model"}
+FORMED_VALUES = {
+    "to": ["fp8", "bf16"],
+    "for": "comfyui",
+    "tensor-type": ["*.a=Q8_0"],
+    "group-size": 64,
+    "repo": "me/model",
+}
 
 
 def model_for(loader):
