@@ -7,11 +7,13 @@ from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.llama_cpp.architectures import ARCHITECTURES
 from hubconv_core.markdown import table
 from hubconv_core.models.family import built_in
-from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.loaders import APPS, LOADERS, App, LoaderEntry
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import CONVERT_GROUPS
 from hubconv_core.tables.schemes import GGUF_SCHEMES
+from hubconv_core.tables.target_spellings import aliases_of
 from hubconv_core.tables.targets import TARGETS, Target
+from hubconv_core.tables.unwritten import UNWRITTEN
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -31,11 +33,12 @@ def page() -> str:
 def _targets() -> Iterator[str]:
     yield "## Targets"
     yield (
-        "`--to` takes these in any letter case. A target is refused for a loader that is not listed "
-        "beside it. [Stored formats](formats.md) describes the bytes."
+        "A target is refused for a loader that is not listed beside it. "
+        "[Stored formats](formats.md) describes the bytes."
     )
     rows = [(_code(target.name), target.summary, _readers(target)) for target in TARGETS.values()]
     yield table(("`--to`", "Writes", "`--for`"), rows)
+    yield from _spellings()
     yield "### GGUF block types"
     yield "A matrix whose rows do not divide into whole blocks gets the fallback type."
     rows = [
@@ -46,13 +49,28 @@ def _targets() -> Iterator[str]:
     yield table(("Type", "Weights in a block", "Fallback", "Uses `--imatrix`"), rows)
 
 
+def _spellings() -> Iterator[str]:
+    yield "### Other spellings"
+    yield (
+        "Letter case and separators do not matter, and a GGUF type needs no prefix. "
+        "[Names](names.md) has the rules."
+    )
+    rows = [(_code(name), _codes(aliases_of(each))) for name, each in TARGETS.items() if aliases_of(each)]
+    yield table(("`--to`", "Also"), rows)
+    yield "### Formats that hubconv does not write"
+    yield "Asking for one is an error that names the nearest target."
+    yield table(("Format", "Nearest"), [(each.title, _code(each.nearest)) for each in UNWRITTEN])
+
+
 def _readers(target: Target) -> str:
     return _codes(name for name in LOADERS if target.name in loader_named(name).writers)
 
 
 def _loaders() -> Iterator[str]:
     yield "## Loaders"
-    yield table(("`--for`", "Gets"), [(_code(name), entry.summary) for name, entry in LOADERS.items()])
+    programs: list[LoaderEntry | App] = [*LOADERS.values(), *APPS.values()]
+    rows = [(_code(each.name), each.summary, _codes(each.aliases)) for each in programs]
+    yield table(("`--for`", "Gets", "Also"), rows)
 
 
 def _options() -> Iterator[str]:

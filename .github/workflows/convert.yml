@@ -9,6 +9,8 @@ on:
       to:
         description: Targets, separated by commas
         default: fp8
+      for:
+        description: The loader, such as vllm. Leave it empty to follow the source.
       destination:
         description: Where the result goes
         type: choice
@@ -32,6 +34,7 @@ jobs:
         with:
           source: ${{ inputs.source }}
           to: ${{ inputs.to }}
+          for: ${{ inputs.for }}
           push: ${{ inputs.destination == 'new repo' }}
           pr: ${{ inputs.destination == 'pull request' }}
           dry-run: ${{ inputs.destination == 'dry run' }}

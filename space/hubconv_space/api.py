@@ -48,6 +48,8 @@ def add_endpoints(queue: JobQueue) -> None:
         onto: str = "",
         lora: list[str] | None = None,
         skip_unmatched: bool = False,  # noqa: FBT001, FBT002 (Gradio passes every value by position.)
+        group_size: int | None = None,
+        weights_only: bool = False,  # noqa: FBT001, FBT002
     ) -> Iterator[dict[str, Any]]:
         """Converts a Hub model. `destination` is push, pr or download. The last value is the result."""
         with _as_gradio_errors():
@@ -59,6 +61,8 @@ def add_endpoints(queue: JobQueue) -> None:
                 "loader": loader,
                 "keep": keep,
                 "skip_unmatched": skip_unmatched,
+                "group_size": group_size,
+                "weights_only": weights_only,
             }
             wanted = build_request(str(destination), repo, str(visibility), onto=onto, lora=lora, **options)
             for job in follow_job(queue, Visitor.of(request, oauth), wanted):

@@ -9,7 +9,7 @@ import gradio as gr
 import hubconv
 from hubconv import HubconvError
 from hubconv.hub.address import is_url
-from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.loaders import APPS, LOADERS
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.units import format_size
 from hubconv_space import views
@@ -67,6 +67,7 @@ class Page:
         )
         self.summary = gr.HTML(_WAITING, elem_id="summary")
         self.candidate = gr.Radio(label="Which model?", visible=False, elem_id="candidates")
+        self.loader = gr.Dropdown(_loader_choices(), value="", label=LABELS["for"])
         self.to = gr.CheckboxGroup(list(TARGETS), label=LABELS["to"], visible=False, elem_id="formats")
         with gr.Accordion("Advanced options", open=False):
             self.onto = gr.Textbox(label=LABELS["onto"], placeholder="org/base, or a file's URL", max_lines=1)
@@ -78,10 +79,11 @@ class Page:
             self.skip_unmatched = gr.Checkbox(label=LABELS["skip-unmatched"])
             self.component = gr.Textbox(label=LABELS["component"], placeholder="transformer", max_lines=1)
             self.file = gr.Textbox(label=LABELS["file"], placeholder="model.safetensors", max_lines=1)
-            # The page takes no calibration.
-            loaders = [name for name, entry in LOADERS.items() if not entry.needs_calibration]
-            self.loader = gr.Dropdown([("Follows the source", ""), *loaders], value="", label=LABELS["for"])
             self.keep = gr.Textbox(label=LABELS["keep"], placeholder="One glob on each line", lines=2)
+            self.group_size = gr.Dropdown(
+                _group_size_choices(), value="", label=LABELS["group-size"], info="For w4a16 and MLX"
+            )
+            self.weights_only = gr.Checkbox(label=LABELS["weights-only"])
             gr.HTML(views.target_guide())
 
     def _destination_section(self) -> None:
@@ -119,7 +121,8 @@ class Page:
         self.source.change(None, None, chosen, js="() => ['', '', '']", **_PRIVATE)
         self.candidate.input(_choose_candidate, self.candidate, chosen, **_PRIVATE)
         self.destination.change(_show_for, self.destination, [self.publishing, self.visibility], **_PRIVATE)
-        request = selection | {self.to, self.destination, self.repo, self.visibility, self.keep}
+        recipe = {self.to, self.keep, self.group_size, self.weights_only}
+        request = selection | recipe | {self.destination, self.repo, self.visibility}
         # More than the queue holds, so that a visitor too many is told so at once.
         at_once = self._queue.limits.running_jobs + self._queue.limits.waiting_jobs + 4
         outputs = [self.status, self.start, self.stop]
@@ -196,6 +199,8 @@ class Page:
                 **self._selection(values),
                 to=values[self.to],
                 keep=_lines(values[self.keep]),
+                group_size=values[self.group_size] or None,
+                weights_only=values[self.weights_only],
             )
             for job in follow_job(self._queue, Visitor.of(request, oauth, values[self.token]), wanted):
                 if job.result and job.ended.is_set():
@@ -216,6 +221,19 @@ def _lines(text: str | None) -> list[str]:
 
 def _labelled(options: dict[str, str]) -> list[tuple[str, str]]:
     return [(label, value) for value, label in options.items()]
+
+
+def _loader_choices() -> list[tuple[str, str]]:
+    # The page takes no calibration.
+    loaders = [
+        (f"{entry.place} ({name})", name) for name, entry in LOADERS.items() if not entry.needs_calibration
+    ]
+    return [("Follows the source", ""), *loaders, *((app.title, name) for name, app in APPS.items())]
+
+
+def _group_size_choices() -> list[tuple[str, str]]:
+    sizes = sorted({size for target in TARGETS.values() for size in target.group_sizes})
+    return [("Fits the model", ""), *((str(size), str(size)) for size in sizes)]
 
 
 def _choose_candidate(option: str) -> list[str]:

@@ -77,18 +77,29 @@ def model_summary(inspection: Inspection) -> str:
     unfit = (
         f"<details><summary>Formats that do not fit ({len(refusals)})</summary>{_list(refusals)}</details>"
     )
-    return _panel(f"{heading}<dl>{listed}</dl>{unfit if refusals else ''}")
+    return _panel(f"{heading}<dl>{listed}</dl>{_picks(inspection)}{unfit if refusals else ''}")
+
+
+def _picks(inspection: Inspection) -> str:
+    rows = [
+        f"<tr><td>{_text(group.place)}</td><td><b>{group.pick}</b></td><td>{group.picked.size}</td></tr>"
+        for group in inspection.groups
+        if group.picked
+    ]
+    heading = "<tr><th>Where it runs</th><th>Recommended</th><th>Size</th></tr>"
+    return f'<table class="picks">{heading}{"".join(rows)}</table>' if rows else ""
 
 
 def target_choices(inspection: Inspection) -> list[tuple[str, str]]:
-    return [(_choice_label(each), each.target) for each in inspection.targets if each.bytes is not None]
+    """Lists the targets that fit. The recommended ones come first, and the page ticks the first of all."""
+    picks = {(group.loader, group.pick) for group in inspection.groups}
+    fitting = [each for each in inspection.targets if each.bytes is not None]
+    fitting.sort(key=lambda each: (each.loader, each.target) not in picks)
+    return [(_choice_label(each), each.target) for each in fitting]
 
 
 def _choice_label(target: TargetSummary) -> str:
-    size = format_size(target.bytes or 0)
-    if target.estimated:
-        size = f"~{size}"
-    return f"{target.target} · {size} · {LOADERS[str(target.loader)].title}"
+    return f"{target.target} · {target.size} · {LOADERS[str(target.loader)].title}"
 
 
 def target_guide() -> str:

@@ -16,6 +16,8 @@ LABELS = {
     "component": "Component",
     "file": "Weights file",
     "keep": "Keep in full precision",
+    "group-size": "Group size",
+    "weights-only": "Leave fp8's activations in 16 bits",
     "repo": "Repo",
 }
 DESTINATIONS = {"push": "A new repo", "pr": "A pull request", "download": "A download"}
