@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hubconv.job.given_files import open_given_file
 from hubconv.job.request import Request
 from hubconv.job.results import OutputResult, Result, TensorGroup
+from hubconv.job.shared_imatrix import plan_targets
 from hubconv.job.sources import Access, Source
 from hubconv_core.blob import Blob
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
@@ -67,13 +69,17 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
             for_receipt[option] = value
     source_notes = [note for each in source.with_others for note in each.notes]
     groups: dict[str | None, list[PlannedOutput]] = defaultdict(list)
-    for target in request.targets:
-        recipe: Recipe[Blob] = Recipe(**_concerning(target, for_planner))
-        output = _plan(request, source.planner, target, recipe)
-        output = replace(output, notes=[*source_notes, *output.notes])
+    recipes: list[tuple[Target, Recipe[Blob]]] = [
+        (target, Recipe(**_concerning(target, for_planner))) for target in request.targets
+    ]
+    for each in plan_targets(partial(_plan, request, source.planner), recipes):
+        target = each.target
+        output = replace(each.output, notes=[*source_notes, *each.output.notes])
         recorded: RecordedRecipe[GivenFile] = RecordedRecipe(
             **_concerning(target, for_receipt), **_chosen_family(request, source)
         )
+        if not each.has_imatrix:
+            recorded = replace(recorded, imatrix=None)
         planned = PlannedOutput(output, planned_record(output, source.origin, recorded))
         groups[None if output.shares_folder else target.name].append(planned)
     return [Bundle(members) for members in groups.values()]

@@ -9,7 +9,7 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.planner import Planner
 from hubconv_core.tables.loaders import LOADERS, LoaderEntry, entries_of, loader_for
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import TARGETS, Target
+from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Target
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Survey:
         return [self._with_other_loaders(trial) for trial in self._first.values()]
 
     def groups(self) -> list[TargetGroup]:
-        """Gives the targets by where they run, for each loader that takes the model."""
-        return [
+        """Gives the targets by where they run, for each loader that takes the model, its own first."""
+        groups = [
             TargetGroup(
                 loader=name,
                 place=LOADERS[name].place,
@@ -52,6 +52,8 @@ class Survey:
             for name, trials in self._by_loader.items()
             if trials
         ]
+        own = self._planner.loaders()[:1]
+        return sorted(groups, key=lambda group: (group.loader not in own, group.pick is None))
 
     def _trials_for(self, entry: LoaderEntry) -> dict[str, _Trial]:
         trials = {}
@@ -68,7 +70,9 @@ class Survey:
         """Tells whether to list a target under a loader that is not its default. Copies and casts are not."""
         if self._loader or entry.takes_any_tensors or not target.quantizes:
             return False
-        return entry.name in self._readers[target.name]
+        # diffusers would be given any unknown file as a GGUF, which is no reason to suggest it.
+        knows_model = entry.name in self._readers[PLAIN_COPY.name]
+        return knows_model and entry.name in self._readers[target.name]
 
     def _trial(self, target: Target, loader: str | None) -> _Trial:
         try:

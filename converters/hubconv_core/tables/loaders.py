@@ -97,7 +97,7 @@ _ENTRIES = (
         summary="One file for each denoiser or text encoder",
         place="ComfyUI",
         aliases=("comfy", "comfyui-gguf"),
-        picks=("fp8", "gguf:q8_0", "comfy", "fp16"),
+        picks=("fp8", "gguf:q8_0", "fp16"),
         by_bits={**GGUF_BY_BITS, 4: ("nvfp4", "gguf:q4_k_m"), 8: ("fp8", "gguf:q8_0"), 16: ("bf16", "fp16")},
         prefers=SourceForm.SINGLE_FILE,
     ),
