@@ -179,7 +179,7 @@ W4A16 = Scheme(
     scope=Scope.LINEAR_WEIGHTS,
     dtype="I32",
     # A searched scale may clamp its group's peak.
-    tolerance=Rounding(relative=0.0, smallest=0.501, largest=8.0, most_error=0.3, most_clamped=2),
+    tolerance=Rounding(relative=0.0, smallest=0.501, largest=8.0, most_clamped=2),
     needs_scales=True,
     block=32,
     group_sizes=(128, 64, 32),
@@ -211,12 +211,17 @@ FP8_BLOCK = Scheme(
 
 
 def _mlx(bits: int) -> Scheme:
+    largest = 2**bits - 1
+    # The search may move each end of a group's range inwards by this share of it.
+    most_cut = min(1 / 3, 3 / largest)
     return Scheme(
         name=f"mlx:{bits}bit",
         summary=f"{bits}-bit integers with a scale and a bias for each group, for MLX",
         scope=Scope.LINEAR_WEIGHTS,
         dtype="U32",
-        tolerance=Rounding(relative=0.0, smallest=0.501, largest=2**bits - 1),
+        tolerance=Rounding(
+            relative=0.0, smallest=0.501, largest=largest, most_clamped=1 / (1 - 2 * most_cut)
+        ),
         needs_scales=True,
         block=32,
         group_sizes=(64, 32, 128),
