@@ -5,6 +5,7 @@ adds to the lists of those that it `extends`, with its own items first, and repl
 tables replace theirs key by key.
 """
 
+import re
 import tomllib
 from collections.abc import Mapping
 from functools import cache
@@ -15,6 +16,7 @@ from hubconv_core.models.entry import Entry
 from hubconv_core.models.settings import sub_config
 
 _FOLDER = Path(__file__).with_name("mlx")
+_TYPE_HEADING = re.compile(r"^\[([a-z][\w-]*)\]", re.MULTILINE)
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -131,8 +133,10 @@ class MlxType(Entry):
     other_defaults: Mapping[str, Mapping[str, Any]] = {}
 
 
-def mlx_model_types() -> list[str]:
-    return sorted(name for name in _tables() if not name.startswith("_"))
+@cache
+def mlx_model_types() -> tuple[str, ...]:
+    """Lists the known types without parsing the files, since every conversion asks."""
+    return tuple(sorted(name for text in _texts() for name in _TYPE_HEADING.findall(text)))
 
 
 def mlx_type_of(config: Mapping[str, Any]) -> MlxType | None:
@@ -170,6 +174,10 @@ def _with_ancestors(name: str) -> dict[str, Any]:
 @cache
 def _tables() -> dict[str, dict[str, Any]]:
     tables: dict[str, dict[str, Any]] = {}
-    for path in sorted(_FOLDER.glob("*.toml")):
-        tables |= tomllib.loads(path.read_text(encoding="utf-8"))
+    for text in _texts():
+        tables |= tomllib.loads(text)
     return tables
+
+
+def _texts() -> list[str]:
+    return [path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.toml"))]

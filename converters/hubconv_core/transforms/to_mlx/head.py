@@ -1,0 +1,69 @@
+"""Settles whether the output has a head of its own, or MLX takes the embedding for it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hubconv_core.errors import HubconvError
+from hubconv_core.models.mlx_types import MlxType
+from hubconv_core.models.settings import TIE_FLAG
+from hubconv_core.phrases import Phrase
+from hubconv_core.source.model import Part
+from hubconv_core.tensor import MAX_ROW_ELEMENTS, Reader, Tensor
+
+
+def with_head_settled(
+    tensors: Mapping[str, Tensor], rules: MlxType, part: Part, settings: Mapping[str, Any], notes: list[str]
+) -> tuple[dict[str, Tensor], bool]:
+    """Gives the tensors with one matrix or two, as MLX needs, and whether they are tied."""
+    result = dict(tensors)
+    embedding = result.get(rules.embedding)
+    head = result.get(rules.head)
+    # A wrapper and its language model may each state the flag.
+    is_tied = bool(settings.get(TIE_FLAG) or part.config.get(TIE_FLAG))
+    if embedding and head:
+        could_tie = is_tied or rules.ties == "always"
+        if not could_tie or not _look_equal(embedding, head):
+            _check_may_differ(part, rules)
+            if is_tied:
+                notes.append(
+                    "config.json ties the head to the embedding, but they differ, so both were kept."
+                )
+            return result, False
+    shared = embedding or head
+    if not shared or not (is_tied or (embedding and head)):
+        raise HubconvError(
+            f"{part.weights.label} has nothing for {rules.head if embedding else rules.embedding}, which MLX "
+            "needs to generate text.",
+            Phrase("Convert the whole model, with its head. For a bare one, use --for=transformers."),
+        )
+    result[rules.embedding] = replace(shared, name=rules.embedding)
+    if rules.ties == "never":
+        result[rules.head] = replace(shared, name=rules.head)
+        return result, False
+    result.pop(rules.head, None)
+    return result, True
+
+
+def _check_may_differ(part: Part, rules: MlxType) -> None:
+    if rules.ties == "always":
+        raise HubconvError(
+            f"{part.weights.label} has a head of its own, and MLX's {part.config['model_type']} always takes "
+            "the embedding for the head.",
+            Phrase("Use --to=gguf, or --for=transformers."),
+        )
+
+
+def _look_equal(embedding: Tensor, head: Tensor) -> bool:
+    """Compares three rows. transformers does not tie matrices that differ, and training changes every row."""
+    if embedding.shape != head.shape or len(head.shape) != 2 or not head.count:
+        return False
+    rows, columns = head.shape
+    readers = Reader(), Reader()
+    for row in {0, rows // 2, rows - 1}:
+        elements = range(row * columns, row * columns + min(columns, MAX_ROW_ELEMENTS))
+        if not np.array_equal(embedding.values(readers[0], elements), head.values(readers[1], elements)):
+            return False
+    return True
