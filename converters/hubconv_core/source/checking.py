@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats.safetensors import MLX_FORMAT
 from hubconv_core.models.comparison import MAX_MISSING, Differences
 from hubconv_core.models.denoiser_fit import DenoiserFit
 from hubconv_core.models.placement import Placement, class_in
 from hubconv_core.phrases import Phrase
+from hubconv_core.source.mlx_signs import is_saved_by_mlx
 from hubconv_core.source.model import Part
 
 _AS_THEY_ARE = Phrase("To convert the tensors as they are, with no check, use --for=native.")
@@ -25,8 +25,6 @@ def check_source(part: Part, *, needs_layers: bool, has_base: bool = False) -> l
         return _check_denoiser(part, part.denoiser_fit, has_base=has_base)
     if not part.is_transformers:
         return []
-    if part.checkpoint.metadata.get("format") == MLX_FORMAT:
-        _check_unchanged_by_mlx(part)
     if part.sign_of_quantization:
         return []
     _check_has_no_adapter(part, part.placement)
@@ -82,24 +80,6 @@ def _unused_note(library: str, found: Differences) -> str:
     )
 
 
-def _check_unchanged_by_mlx(part: Part) -> None:
-    """Refuses the models that mlx-lm and mlx-vlm rewrite as they save them.
-
-    They move the axes of convolutions and stack experts, and in such models some add 1 to the norms.
-    """
-    has_many_axes = any(len(tensor.shape) > 2 for tensor in part.checkpoint.tensors.values())
-    is_unusual = not part.placement or part.differences.are_faults or part.differences.unused
-    if part.sign_of_quantization or part.config.get("quantization"):
-        problem = "quantized it in a form that hubconv cannot read"
-    elif has_many_axes or is_unusual:
-        problem = "changes the names, axes and values of such a model's tensors"
-    else:
-        return
-    raise HubconvError(
-        f"{part.weights.label} was saved by MLX, which {problem}.", "Convert the model that it was made from."
-    )
-
-
 def _check_has_no_adapter(part: Part, placement: Placement | None) -> None:
     names = placement.unplaced if placement else part.checkpoint.tensors
     if not part.has_own_code and (found := [name for name in names if _ADAPTER_TENSOR.search(name)]):
@@ -133,7 +113,9 @@ def _remedies(part: Part, placement: Placement, found: Differences) -> Iterator[
     lacks_only_head = all(
         any(name.endswith(tuple(head.section.slots)) for head in heads) for name in found.missing
     )
-    if found.stray_prefix:
+    if is_saved_by_mlx(part.weights.checkpoint):
+        yield "It was saved by MLX, which keeps only what it computes with. Convert the original model."
+    elif found.stray_prefix:
         yield "Save the model inside the wrapper with its own `save_pretrained`."
     elif found.misshapen:
         yield "Correct config.json, or restore the one that belongs to these weights."

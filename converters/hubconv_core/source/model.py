@@ -16,6 +16,7 @@ from hubconv_core.models.layer_choice import LayerChoice, Neighbours
 from hubconv_core.models.placement import Placement
 from hubconv_core.models.recognition import Match, is_transformers
 from hubconv_core.models.settings import sub_config
+from hubconv_core.source.mlx_signs import first_mlx_scales
 from hubconv_core.source.weight_sets import WeightSet
 from hubconv_core.tensor import Checkpoint, Tensor
 
@@ -248,15 +249,8 @@ def sign_of_quantization(checkpoint: Checkpoint, config: Mapping[str, Any]) -> s
             return f"{tensor.name} is {tensor.dtype}"
         if tensor.name.rpartition(".")[2] in _QUANTIZER_TENSORS:
             return f"it holds {tensor.name}"
-    scales = _mlx_scales(checkpoint)
+    scales = first_mlx_scales(checkpoint)
     return f"it holds {scales}" if scales else None
-
-
-def _mlx_scales(checkpoint: Checkpoint) -> str | None:
-    """Names the scales of a layer that is packed as MLX packs them, if there is one."""
-    words = (name for name, each in checkpoint.tensors.items() if each.dtype == "U32")
-    beside = (name.removesuffix("weight") + "scales" for name in words if name.endswith(".weight"))
-    return next((name for name in beside if name in checkpoint.tensors), None)
 
 
 def refuse_quantized(part: Part) -> None:

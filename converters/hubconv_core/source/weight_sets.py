@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import json_file
 from hubconv_core.formats.headers import read_header
 from hubconv_core.formats.png import manifest_path
+from hubconv_core.formats.safetensors import MLX_FORMAT
 from hubconv_core.source.tree import Tree, is_safe_path, join
 from hubconv_core.tables.containers import Container
 from hubconv_core.tensor import Checkpoint, Tensor
@@ -82,10 +84,7 @@ class WeightSet:
     def checkpoint(self) -> Checkpoint:
         if len(self._shards) > MAX_SHARDS:
             raise self._too_many_shards()
-        if missing := [path for path in self._shards if path not in self.tree.files]:
-            raise HubconvError(
-                f"{self.label} needs {some_of(missing)}, which the source lacks.", "Download every shard."
-            )
+        self._check_has(self._shards)
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
         fields: dict[str, bytes] = {}
@@ -97,13 +96,25 @@ class WeightSet:
                 self._add_shard(tensors, shard)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        # mlx-vlm copied the index of the model that it converted, with that model's shards and names.
+        if metadata.get("format") != MLX_FORMAT:
+            self._check_index(tensors)
+        if self.container is Container.PICKLE and _ties_embeddings(self.config):
+            tensors = _without_tied_copies(tensors)
+        return Checkpoint(tensors, metadata, fields)
+
+    def _check_has(self, shards: Iterable[str]) -> None:
+        if missing := [path for path in shards if path not in self.tree.files]:
+            raise HubconvError(
+                f"{self.label} needs {some_of(missing)}, which the source lacks.", "Download every shard."
+            )
+
+    def _check_index(self, tensors: dict[str, Tensor]) -> None:
+        self._check_has(sorted(set(self._weight_map.values())))
         if absent := [name for name in self._weight_map if name not in tensors]:
             raise HubconvError(
                 f"{self.label} lists {some_of(absent)}, which no shard holds.", "Download the model again."
             )
-        if self.container is Container.PICKLE and _ties_embeddings(self.config):
-            tensors = _without_tied_copies(tensors)
-        return Checkpoint(tensors, metadata, fields)
 
     def _too_many_shards(self) -> HubconvError:
         return HubconvError(f"{self.label} has over {MAX_SHARDS:,} shards.", "Save the model in larger ones.")
@@ -143,8 +154,10 @@ class WeightSet:
 
     @cached_property
     def _shards(self) -> list[str]:
-        if self.index:
-            return sorted(set(self._weight_map.values()))
+        listed = set(self._weight_map.values())
+        is_for_other_shards = bool(self.files) and listed.isdisjoint(self.tree.files)
+        if self.index and not is_for_other_shards:
+            return sorted(listed)
         folder, first = posixpath.split(self.files[0])
         if self.container is Container.PNG or not (numbers := _SHARD.search(first)):
             return list(self.files)

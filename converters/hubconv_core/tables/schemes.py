@@ -26,6 +26,8 @@ class Rounding:
     largest: float = math.inf
     # The rest apply under scales. First, the relative error that a whole tensor may have.
     most_error: float | None = None
+    # The same under an importance matrix, if its search may give more up for the columns that matter.
+    most_weighted_error: float | None = None
     # How many times `largest` a scaled value may be, and still count as clamped on purpose.
     most_clamped: float = 1.001
     # Below this, a scale is as small as its type allows, or so near that its steps are coarse.
@@ -139,7 +141,13 @@ NVFP4 = Scheme(
     dtype="F4",
     # A searched scale may clamp its block's peak, and so may one that rounds to a subnormal.
     tolerance=Rounding(
-        relative=0.25, smallest=0.251, largest=6.0, most_error=0.3, most_clamped=2, least_scale=2.0**-5
+        relative=0.25,
+        smallest=0.251,
+        largest=6.0,
+        most_error=0.3,
+        most_weighted_error=0.5,
+        most_clamped=2,
+        least_scale=2.0**-5,
     ),
     scaled_in="nvfp4",
     needs_scales=True,
@@ -179,7 +187,7 @@ W4A16 = Scheme(
     scope=Scope.LINEAR_WEIGHTS,
     dtype="I32",
     # A searched scale may clamp its group's peak.
-    tolerance=Rounding(relative=0.0, smallest=0.501, largest=8.0, most_clamped=2),
+    tolerance=Rounding(relative=0.0, smallest=0.501, largest=8.0, most_clamped=1.501),
     needs_scales=True,
     block=32,
     group_sizes=(128, 64, 32),

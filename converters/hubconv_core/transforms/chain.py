@@ -1,4 +1,4 @@
-"""Applies a job's transforms in order: tidy, dequantize, rename, merge, bake. No weights are read."""
+"""Applies a job's transforms: undo MLX's, tidy, dequantize, rename, merge, bake. It reads no weights."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,6 +13,12 @@ from hubconv_core.source.root_files import is_lora
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.tables.containers import Container
 from hubconv_core.transforms.dequantize import dequantized
+from hubconv_core.transforms.from_mlx.reading import (
+    checked_against_mlx,
+    from_mlx,
+    is_in_mlx_form,
+    noting_mlx_form,
+)
 from hubconv_core.transforms.lora.adapter import Adapter
 from hubconv_core.transforms.merge import merged_onto
 from hubconv_core.transforms.onto_pipeline.assembly import is_diffusers_base, onto_pipeline
@@ -102,12 +108,15 @@ class Chain:
         other._results = {(): other.model}
         return other
 
-    def transformed(self, own: LoaderTransforms, *, primary_only: bool, copies: bool) -> Model:
+    def transformed(
+        self, own: LoaderTransforms, *, primary_only: bool, copies: bool, keeps_mlx_form: bool = False
+    ) -> Model:
         """Gives the model after the job's transforms and the loader's own.
 
-        With `copies`, quantized tensors stay as they are stored, unless something must change them.
+        With `copies`, quantized tensors stay as they are stored, unless something must change them. With
+        `keeps_mlx_form`, MLX's names, axes and shifted norms stay too.
         """
-        steps = self._reading(primary_only=primary_only, copies=copies)
+        steps = self._reading(primary_only=primary_only, copies=copies, keeps_mlx_form=keeps_mlx_form)
         steps += self._merging(primary_only=primary_only) if self.base else own.renaming
         if self.adapters:
             steps.append(self._bake_into_denoisers if own.writes_denoisers_only else self._bake)
@@ -127,12 +136,26 @@ class Chain:
         """Gives the model that `transformed` starts from, before any merge, LoRA or renaming."""
         return self._after(tuple(self._reading(primary_only=primary_only, copies=copies)))
 
-    def _reading(self, *, primary_only: bool, copies: bool) -> list[Transform]:
-        steps: list[Transform] = [tidied]
+    def under_own_names(self) -> Model:
+        """Gives the source with MLX's changes undone, or as it is stored if they cannot be."""
+        try:
+            return self._after((from_mlx,))
+        except HubconvError:
+            return self.model
+
+    @property
+    def is_only_for_mlx(self) -> bool:
+        """Tells whether a copy of the source would be in a form that only MLX computes rightly with."""
+        return not self.adapters and not self.base and is_in_mlx_form(self.model)
+
+    def _reading(self, *, primary_only: bool, copies: bool, keeps_mlx_form: bool = False) -> list[Transform]:
+        steps: list[Transform] = [noting_mlx_form if keeps_mlx_form else from_mlx, tidied]
         is_gguf = any(part.weights.container is Container.GGUF for part in self.model.parts)
         if not copies or is_gguf or self.base or self.adapters:
             steps.append(_dequantize_primary_parts)
         steps += [without_quantizer_files, self._look]
+        if not keeps_mlx_form:
+            steps.append(checked_against_mlx)
         if primary_only or self.base:
             steps.append(_only_primary_parts)
         return steps

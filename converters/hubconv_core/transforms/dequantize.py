@@ -12,6 +12,7 @@ from hubconv_core.formats import json_file
 from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
 from hubconv_core.phrases import Phrase
 from hubconv_core.schemes.marker import MAX_MARKER_BYTES, Marker, UnreadableLayer
+from hubconv_core.source.mlx_signs import is_saved_by_mlx, with_mark
 from hubconv_core.source.model import (
     Part,
     quantization_settings,
@@ -62,6 +63,8 @@ def dequantized(part: Part) -> Part:
     result = with_layers_decoded(part, part.checkpoint.tensors.keys() - other_component_names(part))
     if result is part:
         return part
+    if is_saved_by_mlx(part.checkpoint):
+        result = replace(result, checkpoint=with_mark(result.checkpoint))
     result = replace(result, config=without_quantization_settings(part.config), was_quantized=True)
     # transformers reads such experts one by one only in a quantized model.
     if quantization_settings(part.config) and result.has_transposed_experts:

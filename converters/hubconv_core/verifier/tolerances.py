@@ -76,7 +76,7 @@ def distance(
         if isinstance(tensor.computed, InGroups):
             return _in_groups(tensor.computed, expected, elements, output)
         if isinstance(tensor.computed, Scaled):
-            return _with_scales(tensor.computed, expected, elements, output)
+            return _with_scales(tensor.computed, expected, elements, output, has_importance=has_importance)
         scheme = SELF_CONTAINED[tensor.dtype]
         if isinstance(scheme.tolerance, BlockBounds):
             is_weighted = has_importance and scheme.uses_importance
@@ -95,7 +95,9 @@ def _is_close(found: Floats, expected: Floats, rounding: Rounding) -> NDArray[np
     return np.asarray(np.abs(found - expected) <= allowed)
 
 
-def _with_scales(scaled: Scaled, expected: Floats, elements: range, output: Reader) -> Distance:
+def _with_scales(
+    scaled: Scaled, expected: Floats, elements: range, output: Reader, *, has_importance: bool
+) -> Distance:
     """Measures where the encoder worked: after any smoothing, low-rank part and rotation."""
     rounding = scaled.codes.scheme.tolerance
     if len(scaled.codes.shape) != 2 or not isinstance(rounding, Rounding):
@@ -113,7 +115,10 @@ def _with_scales(scaled: Scaled, expected: Floats, elements: range, output: Read
         is_nearest = bool(_is_close(codes, exact, rounding).all())
     is_rounding = in_range and is_nearest and _scales_are_used(scaled, rounding, sizes, scales, output)
     signal = _sum_of_squares(wanted)
-    allowed = (rounding.most_error or 1) ** 2 * signal + _NEGLIGIBLE
+    most_error = rounding.most_error
+    if has_importance and rounding.most_weighted_error:
+        most_error = rounding.most_weighted_error
+    allowed = (most_error or 1) ** 2 * signal + _NEGLIGIBLE
     return Distance(is_rounding, _sum_of_squares(codes * scales - wanted), signal, allowed)
 
 
@@ -124,9 +129,9 @@ def _in_groups(weight: InGroups, expected: Floats, elements: range, output: Read
     stored = weight.groups(output, rows)
     wanted = expected.reshape(stored.codes.shape)
     noise = _sum_of_squares(stored.values_of(stored.codes) - wanted)
-    signal = _sum_of_squares(wanted)
-    allowed = (rounding.most_error or 1) ** 2 * signal + wanted.size * groups.LEAST_STEP**2
-    return Distance(groups.is_rounding(stored, wanted, rounding), noise, signal, allowed)
+    # Each value is bounded by its group's span. That says nothing of the sum: with two bits, a group of zeros
+    # and two outliers can have more error than signal.
+    return Distance(groups.is_rounding(stored, wanted, rounding), noise, _sum_of_squares(wanted), math.inf)
 
 
 def _has_nearest_levels(levels: Floats, found: Floats, exact: Floats, rounding: Rounding) -> bool:

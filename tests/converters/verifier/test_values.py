@@ -1,7 +1,5 @@
 """`verify` tells rounding from damage, also when the receipt's hashes and error were made to match."""
 
-import hashlib
-import json
 import shutil
 import struct
 from pathlib import Path
@@ -14,37 +12,14 @@ import torch
 import hubconv
 from hubconv_core.tables.targets import TARGETS
 from tests.released import sources
-from tests.support.files import contents, llama_folder, load_all, save, write
+from tests.support.files import llama_folder, load_all, save, write
 from tests.support.llama_cpp import last_logits, save_model, tensors_of, types_of
+from tests.support.tampering import awkward_rows, convert, edit_json, problems_after_rehashing
 
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
 GGUF_WEIGHT = "blk.0.ffn_up.weight"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 QUANTIZERS = [name for name in TARGETS if name.startswith("gguf:q")] + ["fp8", "int8", "nvfp4", "mxfp8"]
-
-
-def convert(to, **options):
-    (output,) = hubconv.convert("source", to, output="out", overwrite=True, **options).outputs
-    assert hubconv.verify("out", "source").problems == []
-    return output.path / output.files[0].path
-
-
-def problems_after_rehashing():
-    receipt = json.loads(Path("out/hubconv.json").read_text())
-    files = contents("out")
-    (output,) = receipt["outputs"]
-    for file in output["files"]:
-        file.update(bytes=len(files[file["path"]]), sha256=hashlib.sha256(files[file["path"]]).hexdigest())
-    if output["error"]:
-        output["error"]["worst"] = dict.fromkeys(output["error"]["worst"], 9.0)
-    write("out/hubconv.json", receipt)
-    return " ".join(hubconv.verify("out", "source").problems)
-
-
-def edit_json(path, change):
-    content = json.loads(Path(path).read_text())
-    change(content)
-    write(path, content)
 
 
 def write_importance(columns):
@@ -104,18 +79,6 @@ def test_most_values_zeroed_under_an_importance_matrix(through):
     tensor = tensors_of(path)[GGUF_WEIGHT]
     assert np.mean(gguf.dequantize(tensor.data, tensor.tensor_type) == 0) >= 0.8
     assert f"Tensor {GGUF_WEIGHT}" in problems_after_rehashing()
-
-
-def awkward_rows(generator):
-    """Outlier columns, mostly zeros, one sign, a constant, nothing, and sizes from tiny to large."""
-    rows = generator.normal(0, 0.05, (256, 256))
-    rows[:, ::37] *= 100
-    rows[32:64] *= generator.random((32, 256)) < 0.03
-    rows[64:96] = np.abs(rows[64:96])
-    rows[96:100] = 0.25
-    rows[100:104] = 0
-    rows[128:] *= 10.0 ** generator.uniform(-7, 1, (128, 1))
-    return torch.tensor(rows, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("to", QUANTIZERS)
