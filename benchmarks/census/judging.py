@@ -14,11 +14,23 @@ import torch
 import transformers
 
 import hubconv
-from benchmarks.census.tiny_configs import classes_of, new_model, proportionate_config
+from benchmarks.census.tiny_configs import classes_of, new_model, proportionate_config, wide_config
 
 # The most that any one tensor may be off after loading. A scale that is lost or misplaced gives far more.
-TOLERANCES = {"fp8": 0.05, "int8": 0.02, "mxfp8": 0.05, "nvfp4": 0.15, "fp8-plain": 0.15, "bf16": 0.005}
-SCALED_TARGETS = ("fp8", "int8", "mxfp8", "nvfp4")
+TOLERANCES = {
+    "fp8": 0.05,
+    "fp8-block": 0.05,
+    "int8": 0.02,
+    "w8a8": 0.02,
+    "mxfp8": 0.05,
+    "w4a16": 0.15,
+    "nvfp4": 0.15,
+    "fp8-plain": 0.15,
+    "bf16": 0.005,
+}
+SCALED_TARGETS = ("fp8", "fp8-block", "int8", "w8a8", "mxfp8", "w4a16", "nvfp4")
+# The smallest models fit no block of these, so they are judged on models with several blocks to a matrix.
+WIDE_TARGETS = ("fp8-block",)
 _TOKENS = torch.arange(3, 27).reshape(2, 12)
 
 
@@ -53,11 +65,26 @@ def judge_type(model_type: str, targets: Sequence[str] = tuple(TOLERANCES)) -> d
     """Gives None for a type that does not build at a tiny size, or that transformers cannot load again."""
     with tempfile.TemporaryDirectory() as folder:
         subject = saved_subject(model_type, Path(folder, "source"))
-        return {target: judge(subject, target) for target in targets} if subject else None
+        if subject is None:
+            return None
+        wide = subject
+        if set(targets) & set(WIDE_TARGETS):
+            wide = _wide_subject(model_type, Path(folder, "wide")) or subject
+        return {target: judge(wide if target in WIDE_TARGETS else subject, target) for target in targets}
 
 
-def saved_subject(model_type: str, folder: Path, class_name: str = "", **saving: bool) -> Subject | None:
-    config = proportionate_config(model_type)
+def _wide_subject(model_type: str, folder: Path) -> Subject | None:
+    try:
+        return saved_subject(model_type, folder, is_wide=True)
+    except Exception:
+        # Some types build with these widths, and then fail to initialize or to save.
+        return None
+
+
+def saved_subject(
+    model_type: str, folder: Path, class_name: str = "", *, is_wide: bool = False, **saving: bool
+) -> Subject | None:
+    config = wide_config(model_type) if is_wide else proportionate_config(model_type)
     if config is None:
         return None
     torch.manual_seed(0)

@@ -22,6 +22,8 @@ _REFUSALS = {
     "convolutions": "It is nearly all convolutions",
     "no Linear layer": "It has no Linear layer in its blocks",
     "experts in MXFP8": "transformers cannot load its stacked experts in this format",
+    "a scale for each block": "transformers cannot load its stacked experts in this format",
+    "do not fit": "Most rows of the tiny model are not whole groups or blocks",
     "joins several": "transformers cannot load the tensors that it joins beside packed weights",
     "rightly": "transformers loaded this format wrongly, or not at all",
 }

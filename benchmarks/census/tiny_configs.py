@@ -132,6 +132,18 @@ def proportionate_config(model_type: str) -> Config | None:
     return smallest
 
 
+def wide_config(model_type: str) -> Config | None:
+    """Gives a small config whose Linear layers are 256 wide or more, if such a model builds."""
+    class_name = classes_of(model_type)[0]
+    wide = narrowed(default_config(model_type), times=4)
+    for depth in (2, 4, 8):
+        config = shallower(wide, depth)
+        model = _built(class_name, config)
+        if model and _is_small(model):
+            return config
+    return None
+
+
 def _is_convolutional(model: transformers.PreTrainedModel) -> bool:
     tensors = {name: each for name, each in model.state_dict().items() if "embed" not in name}
     matrices = sum(each.numel() for name, each in tensors.items() if each.ndim == 2 and numbers_in(name))
@@ -166,7 +178,7 @@ def narrowed(config: Config, only: str = "", times: int = 1) -> Config:
     if "num_attention_heads" in config and config.get("num_key_value_heads") == config["num_attention_heads"]:
         result["num_key_value_heads"] = result["num_attention_heads"]
     if "mrope_section" in result and not only:
-        result["mrope_section"] = [2, 3, 3]
+        result["mrope_section"] = [2 * times, 3 * times, 3 * times]
     return result | SETTINGS.get(config.get("model_type", ""), {})
 
 

@@ -1,13 +1,13 @@
 """Draws each model's blueprint, and keeps it only if its library has then loaded hubconv's output."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from benchmarks.census.denoiser_configs import denoiser_classes
 from benchmarks.census.denoiser_judging import judge_class
-from benchmarks.census.judging import SCALED_TARGETS, Outcome, judge_type
+from benchmarks.census.judging import SCALED_TARGETS, Outcome, Verdict, judge_type
 from benchmarks.census.tiny_configs import model_types
 from benchmarks.census.workers import for_each_type
 from hubconv_core.models.catalogue import CATALOGUE_FILE, DENOISERS_FILE
@@ -16,6 +16,7 @@ from tools.catalogue.denoisers import blueprint_of_denoiser
 from tools.catalogue.storing import read_catalogue, write_catalogue
 
 _ALL_DENOISERS = "diffusers"
+_LOADS_LIKE = {"fp8-block": "fp8", "w4a16": "int8"}
 
 
 def main() -> None:
@@ -49,12 +50,21 @@ def _draw_transformers(chosen: Sequence[str]) -> None:
         if verdicts is None:
             print(f"{name} was left out, since it could not be judged.")
             continue
-        failing = tuple(target for target, verdict in verdicts.items() if verdict.outcome is Outcome.WRONG)
-        kept[name] = replace(drawn[name], failing_targets=drawn[name].failing_targets or failing)
-        for target in failing:
+        wrong = [target for target, verdict in verdicts.items() if verdict.outcome is Outcome.WRONG]
+        failing = drawn[name].failing_targets or _failing_targets(verdicts)
+        kept[name] = replace(drawn[name], failing_targets=failing)
+        for target in wrong:
             print(f"{name} fails with scales in {target}: {verdicts[target].reason}")
     write_catalogue(CATALOGUE_FILE, kept.values())
     print(f"The catalogue has {len(kept)} model types.")
+
+
+def _failing_targets(verdicts: Mapping[str, Verdict]) -> tuple[str, ...]:
+    """Lists the wrong targets, and those that the tiny model did not fit and that load like a wrong one."""
+    wrong = {target for target, verdict in verdicts.items() if verdict.outcome is Outcome.WRONG}
+    untried = {target for target in _LOADS_LIKE if verdicts[target].outcome is Outcome.REFUSED}
+    wrong |= {target for target in untried if _LOADS_LIKE[target] in wrong}
+    return tuple(target for target in verdicts if target in wrong)
 
 
 def _draw_denoisers(chosen: Sequence[str]) -> None:

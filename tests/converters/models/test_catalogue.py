@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 
 import hubconv
-from benchmarks.census.judging import TOLERANCES, Outcome, judge, saved_subject
+from benchmarks.census.judging import Outcome, judge, judge_type, saved_subject
 from hubconv.blueprints import asking
 from hubconv.blueprints.asking import ask_transformers
 from hubconv_core.models import recognition
@@ -26,6 +26,7 @@ OF_EACH_FAMILY = [family.model_types[0] for family in built_in().values() if fam
 # One for each thing that makes a model hard: Conv1D, subclasses, splits, transposes, towers and routers.
 TRAPS = ["openai-gpt", "falcon", "nomic_bert", "llama4", "qwen3_vl_moe", "smolvlm", "dinov2", "nemotron_h"]
 DRAWN = random.Random(0).sample(sorted(catalogued_types()), 16)
+EVERY_TYPES_TARGETS = ["fp8", "int8", "mxfp8", "nvfp4", "fp8-plain", "bf16"]
 
 
 @pytest.mark.slow
@@ -34,10 +35,19 @@ def test_no_target_is_wrong(model_type):
     subject = saved_subject(model_type, Path("source"))
     if subject is None:
         pytest.fail(f"{model_type} no longer builds. Run: python -m tools.catalogue {model_type}")
-    verdicts = {target: judge(subject, target) for target in TOLERANCES}
+    verdicts = {target: judge(subject, target) for target in EVERY_TYPES_TARGETS}
     assert {target: each.reason for target, each in verdicts.items() if each.outcome is Outcome.WRONG} == {}
     assert verdicts["fp8"].outcome is Outcome.RIGHT or model_type in DRAWN, verdicts["fp8"].reason
     assert verdicts["bf16"].outcome is Outcome.RIGHT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["falcon", "llama4_text", "t5"])
+def test_the_targets_for_servers_are_tried_and_right(model_type):
+    verdicts = judge_type(model_type, ["fp8-block", "w8a8", "w4a16"])
+    assert {(each.outcome, each.reason, each.was_run) for each in verdicts.values()} == {
+        (Outcome.RIGHT, "", True)
+    }
 
 
 @pytest.mark.parametrize("class_name", catalogued("deberta-v2").classes)

@@ -1,7 +1,7 @@
 """What each loader of compressed-tensors must say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -45,6 +45,11 @@ class Reader(ABC):
         return True
 
     def needs_unpacked_weights(self, part: Part) -> bool:
+        """Tells whether its code for this model reads a layer's `weight` itself."""
+        return False
+
+    def needs_packed_weights(self, part: Part, weights: Iterable[Spec]) -> bool:
+        """Tells whether it reads some of these weights as integers only if they are packed."""
         return False
 
     def further_ignored(self, part: Part, items: Sequence[Item], ignored: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Checks an output's quantization config, by deriving it again from the stored tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hubconv_core.errors import some_of
@@ -13,6 +14,7 @@ from hubconv_core.loaders.stored import QUANTIZATION_CONFIG, StoredPart, differi
 from hubconv_core.plan import Item
 from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Part
+from hubconv_core.tensor import Spec
 
 
 def config_problems(
@@ -25,7 +27,11 @@ def config_problems(
     ]
     if refusal := next(partly_kept_stacks(source, items), None):
         raise refusal
-    expected = _form_of(reader, stored, source).quantization_config(ignore_list(items, source.family))
+    quantized = [item.tensor for item in items if not item.kept]
+    form = _form_of(reader, stored, source, quantized)
+    if odd := [weight.name for weight in quantized if not _is_stored_as(form, weight, stored)]:
+        yield f"{some_of(odd)} are not stored as {stored.output.target}: {form.description}."
+    expected = form.quantization_config(ignore_list(items, source.family))
     found = _without_optional_settings(stored.quantization_config, expected["ignore"], scaled)
     if keys := differing_keys(_in_any_order(found), _in_any_order(expected)):
         yield (
@@ -34,12 +40,34 @@ def config_problems(
         )
 
 
-def _form_of(reader: Reader, stored: StoredPart, source: Part) -> Form:
-    output = stored.output
-    return FORMS[output.target](
-        inputs=Inputs.UNTOUCHED if output.options.calibration is None else Inputs.CALIBRATED,
-        avoids_packing=reader.needs_unpacked_weights(source),
+def _form_of(reader: Reader, stored: StoredPart, source: Part, quantized: Sequence[Spec]) -> Form:
+    """Goes by the receipt and the tensors, and never by the config that is to be checked."""
+    options = stored.output.options
+    kind = FORMS[stored.output.target]
+    # The receipt's hint decides for fp8, since the outputs of hubconv 0.1 never have dynamic inputs.
+    inputs = kind.usual_inputs(
+        generates_text=stored.output.hints.has_dynamic_inputs, weights_only=options.weights_only
     )
+    form = kind(
+        inputs=inputs if options.calibration is None else Inputs.CALIBRATED,
+        group_size=options.group_size,
+        searches=options.scale_search is not False,
+        avoids_packing=reader.needs_unpacked_weights(source),
+        needs_packing=reader.needs_packed_weights(source, quantized),
+    )
+    if options.group_size or not quantized:
+        return form
+    sized = (replace(form, group_size=size) for size in kind.scheme.group_sizes)
+    return next((each for each in sized if _is_stored_as(each, quantized[0], stored)), form)
+
+
+def _is_stored_as(form: Form, weight: Spec, stored: StoredPart) -> bool:
+    """Tells whether a layer has the codes and scales that the form gives it, by their names and shapes."""
+    if len(weight.shape) != 2:
+        return False
+    tensors = stored.checkpoint.tensors
+    specs = form.encoder().specs(weight)
+    return all(spec.name in tensors and tensors[spec.name].shape == spec.shape for spec in specs)
 
 
 def _without_optional_settings(

@@ -1,10 +1,10 @@
 """What transformers 5.27 makes of compressed-tensors, and where it fails."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.compressed_tensors.forms import Inputs
+from hubconv_core.loaders.compressed_tensors.forms import PACKED_INTEGERS, PLAIN_INTEGERS, Inputs
 from hubconv_core.loaders.compressed_tensors.ignored_layers import names_on_load
 from hubconv_core.loaders.compressed_tensors.reader import Draft, Reader
 from hubconv_core.loaders.compressed_tensors.stacked_experts import (
@@ -18,13 +18,14 @@ from hubconv_core.models.family import NOT_UNDERSTOOD
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
-from hubconv_core.tables.schemes import BF16, MXFP8, NVFP4
+from hubconv_core.tables.schemes import BF16, FP8_BLOCK, MXFP8, NVFP4
 from hubconv_core.tensor import Spec
 from hubconv_core.writers.linear import kept_as, remedies_for_unknown_layers, with_model_type, with_shapes
 from hubconv_core.writers.whole_model import with_dtype
 
-# With this, transformers expands the weights as it loads them. Otherwise it waits for a call of the whole
-# model, which an encoder-decoder's `generate` and sentence-transformers never make.
+# With this, transformers expands the weights as it loads them, and leaves the inputs alone. Otherwise it
+# waits for a call of the whole model, which an encoder-decoder's `generate` and sentence-transformers never
+# make.
 EXPANDS_ON_LOAD = "dequantize"
 
 
@@ -54,16 +55,8 @@ class _Transformers(Reader):
         yield from partly_kept_stacks(part, items)
         if form.is_packed:
             yield from kept_joined_tensors(part, items, target)
-        if form.scheme is MXFP8 and has_quantized_stacks(part, items):
-            yield HubconvError(
-                "transformers cannot load experts in MXFP8.",
-                Phrase("Use --to=fp8, or --keep={}.", "*.experts"),
-            )
-        if any(item.encoder.needs_peak and not self.reads_overall_scale(part, item.tensor) for item in items):
-            yield HubconvError(
-                "transformers ignores the overall scale of NVFP4 experts, and would compute garbage.",
-                Phrase("Use --for=transformers."),
-            )
+        if problem := _problem_with_experts(draft):
+            yield HubconvError(problem, Phrase("Use --to=fp8, or --keep={}.", "*.experts"))
 
     def reads_overall_scale(self, part: Part, weight: Spec) -> bool:
         # It drops an expert's as it stacks them.
@@ -71,6 +64,9 @@ class _Transformers(Reader):
 
     def needs_unpacked_weights(self, part: Part) -> bool:
         return part.family.needs_unpacked_weights
+
+    def needs_packed_weights(self, part: Part, weights: Iterable[Spec]) -> bool:
+        return any(stack_of(part, weight) for weight in weights)
 
     def further_ignored(self, part: Part, items: Sequence[Item], ignored: Sequence[str]) -> list[str]:
         return names_on_load(items, part, ignored)
@@ -80,7 +76,7 @@ class _Transformers(Reader):
         has_input_scales = form.inputs is Inputs.CALIBRATED
         if form.needs_bf16 and (has_input_scales or has_quantized_stacks(draft.part, draft.items)):
             config = with_dtype(config, BF16)
-        # Only compressed-tensors' own layers apply input scales.
+        # Only compressed-tensors' own layers apply calibrated input scales.
         if has_input_scales:
             return config
         return {**config, QUANTIZATION_CONFIG: {**config[QUANTIZATION_CONFIG], EXPANDS_ON_LOAD: True}}
@@ -91,7 +87,25 @@ class _Transformers(Reader):
                 "Experts have an overall scale of 1, since transformers ignores any other. That costs some "
                 "precision."
             ]
+        if draft.form.inputs is Inputs.DYNAMIC and draft.form.format == PACKED_INTEGERS:
+            return ["The weights are packed four to an int32, since transformers loads experts only so."]
         return []
+
+
+def _problem_with_experts(draft: Draft) -> str | None:
+    """Follows `CompressedTensorsDequantize` in integrations/compressed_tensors.py, which stacks them."""
+    form = draft.form
+    experts = (item for item in draft.items if not item.kept and stack_of(draft.part, item.tensor))
+    if form.scheme is MXFP8 and any(experts):
+        return "transformers cannot load experts in MXFP8."
+    # It multiplies a whole matrix by its scales, which is right only if it has one block.
+    if form.scheme is FP8_BLOCK and any(max(item.tensor.shape) > FP8_BLOCK.block for item in experts):
+        return "transformers cannot load experts with a scale for each block."
+    if form.format == PLAIN_INTEGERS and any(experts):
+        return "transformers cannot load experts whose integers are not packed."
+    if form.scheme is NVFP4 and any(item.encoder.needs_peak for item in experts):
+        return "transformers ignores the overall scale of NVFP4 experts."
+    return None
 
 
 def failing_targets(part: Part) -> set[str]:
