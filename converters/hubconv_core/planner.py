@@ -20,7 +20,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.schemes import FP8_PLAIN
-from hubconv_core.tables.targets import Target
+from hubconv_core.tables.targets import PLAIN_COPY, Target
 from hubconv_core.transforms.all_in_one import other_component_names
 from hubconv_core.transforms.chain import Chain
 from hubconv_core.transforms.dequantize import refuse_unread, with_layers_decoded
@@ -124,6 +124,9 @@ class Planner:
         return Planner(self._chain.starting_from(partial(without_excluded, patterns=sorted(patterns))))
 
     def _checked(self, target: Target, loader: str | None, recipe: Recipe[Blob], *, one_file: bool) -> _Start:
+        if loader is None and target is PLAIN_COPY and self._chain.is_only_for_mlx:
+            # Any other loader would get it decoded and renamed, which is no copy.
+            loader = next(name for name, entry in LOADERS.items() if entry.takes_any_tensors)
         takes_any_tensors = loader is not None and LOADERS[loader].takes_any_tensors
         findings = [] if takes_any_tensors else self._check_source(target)
         loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)
@@ -148,6 +151,7 @@ class Planner:
         return self._chain.transformed(
             own.transforms(target),
             primary_only=one_file or not holds_other_parts,
+            keeps_mlx_form=LOADERS[loader].takes_any_tensors,
             copies=target.scheme is None,
         )
 
@@ -169,7 +173,7 @@ class Planner:
         """Gives the model after any merge, since a fine-tune may be recognisable only with its base."""
         if self._chain.base:
             return self._chain.merged()
-        return self._chain.model
+        return self._chain.under_own_names()
 
     def _notes(self, order: Order) -> Iterator[str]:
         if any(part.was_quantized for part in (*order.model.parts, *order.model.companions.values())):

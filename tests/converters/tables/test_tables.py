@@ -27,8 +27,10 @@ from tests.support.programs import ROOT
 
 # The options with which each loader takes a model of its own kind. Any other gets the denoiser.
 MODELS = {
-    "transformers": {"source": "small"},
+    "transformers": {"source": "wide"},
     "llama.cpp": {"source": "wide"},
+    "vllm": {"source": "wide"},
+    "mlx": {"source": "wide"},
     "diffusers": {"source": "flux"},
     "modelopt": {"source": "small", "calibration": sources.FROZEN / "calibration.safetensors"},
 }
