@@ -40,7 +40,7 @@ def ignore_list(items: Sequence[Item], family: Family) -> list[str]:
     endings = {".".join(name.split(".")[-depth:]) for depth in depths for name in quantized}
     ignore = ["lm_head"] if "lm_head" not in quantized else []
     ignore += [f"re:{pattern}" for pattern in broad]
-    ignore += [module if tail in endings else _ending_with(tail) for module, tail in tails.items()]
+    ignore += [module if tail in endings else ending_with(tail) for module, tail in tails.items()]
     return ignore
 
 
@@ -63,18 +63,19 @@ def names_on_load(items: Sequence[Item], part: Part, ignored: Sequence[str]) -> 
                 module in listed or covered.match(module) or not endings.isdisjoint(endings_in(module))
             )
             if module != name and not is_ignored:
-                patterns.append(_ending_with(module))
+                patterns.append(ending_with(module))
     return list(dict.fromkeys(patterns))
 
 
-def _ending_with(tail: str) -> str:
+def ending_with(tail: str) -> str:
+    """Gives the entry of `ignore` for each module whose name ends so."""
     return rf"re:(.*\.)?{re.escape(tail)}$"
 
 
 def ending_of(entry: object) -> str | None:
     """Gives the end of a module's name, if that is all that an entry of `ignore` asks for."""
     ending = re.sub(r"\\(.)", r"\1", str(entry).removeprefix(r"re:(.*\.)?").removesuffix("$"))
-    return ending if _ending_with(ending) == entry else None
+    return ending if ending_with(ending) == entry else None
 
 
 def endings_in(module: str) -> list[str]:

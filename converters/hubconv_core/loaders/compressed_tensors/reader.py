@@ -32,6 +32,10 @@ class Reader(ABC):
     def refusals(self, draft: Draft) -> Iterator[HubconvError]:
         """Yields each reason why it would fail on this output, or compute wrongly with it."""
 
+    def knows(self, part: Part) -> bool:
+        """Tells whether it has code for this model at all. If not, nobody expects it to read an output."""
+        return True
+
     def fused_group(self, part: Part, weight_name: str) -> str | None:
         """Gives a label that is the same for all the weights that it needs in one form, with one scale."""
         return None

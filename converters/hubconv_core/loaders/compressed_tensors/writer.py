@@ -104,8 +104,8 @@ class CompressedTensorsWriter(LinearWriter):
     def notes_for(self, part: Part, items: Sequence[Item]) -> list[str]:
         notes = [*super().notes_for(part, items), *narrowing_notes(items)]
         notes += self.reader.notes(Draft(part, items, self.form))
-        if refusal := self._others_refusal:
-            note = refusal.cause.worded(as_flag)
+        if self._others_refusal and self.other_reader.knows(part):
+            note = self._others_refusal.cause.worded(as_flag)
             if self._other_takes_its_own(part):
                 note += f" For {self.other_reader.title}, convert with --for {self.other_reader.loader}."
             notes.append(note)
