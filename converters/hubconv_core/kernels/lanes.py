@@ -109,6 +109,11 @@ def nearest(builder: Any, value: Any) -> Any:
 
 
 @_lanewise()
+def square_root(builder: Any, value: Any) -> Any:
+    return _call(builder, "sqrt", _FLOATS, value)
+
+
+@_lanewise()
 def truncated(builder: Any, value: Any) -> Any:
     return _call(builder, "trunc", _FLOATS, value)
 
@@ -213,6 +218,50 @@ def _lower_put(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
+def transpose_four(_source: Any, _offset: int, _stride: int, _target: Any, _target_offset: int) -> None:
+    """Copies four neighbours from each of 16 runs that lie `stride` apart, so that each run gets a lane.
+
+    Both arrays are flat float32. It fills four sets of lanes in `target`, and checks no bounds.
+    """
+
+
+def _lower_transpose_four(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def address(array: int, offset: Any, vector: Any) -> Any:
+        data = context.make_array(signature.args[array])(context, builder, values[array]).data
+        return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+    def shuffled(left: Any, right: Any, picks: list[int]) -> Any:
+        return builder.shuffle_vector(left, right, ir.VectorType(ir.IntType(32), len(picks))(picks))
+
+    def joined(left: Any, right: Any) -> Any:
+        return shuffled(left, right, list(range(2 * left.type.count)))
+
+    def zipped(left: Any, right: Any, first: int) -> Any:
+        starts = range(first, WIDTH, 4)
+        return shuffled(left, right, [start + step for start in starts for step in (0, WIDTH, 1, WIDTH + 1)])
+
+    offset, stride, target_offset = (
+        context.cast(builder, values[index], signature.args[index], types.intp) for index in (1, 2, 4)
+    )
+    four = ir.VectorType(ir.FloatType(), 4)
+    starts = (builder.add(offset, builder.mul(stride, stride.type(lane))) for lane in range(WIDTH))
+    runs = [builder.load(address(0, start, four), align=4, typ=four) for start in starts]
+    sets = [joined(joined(runs[n], runs[n + 4]), joined(runs[n + 8], runs[n + 12])) for n in range(4)]
+    # Zipping twice transposes each four by four. No value leaves its 128 bits, which is cheap on every CPU.
+    for _ in range(2):
+        sets = [zipped(sets[n], sets[n + 2], first) for n in (0, 1) for first in (0, 2)]
+    for number, lanes in enumerate(sets):
+        place = builder.add(target_offset, target_offset.type(number * WIDTH))
+        builder.store(lanes, address(3, place, _FLOATS), align=4)
+    return context.get_dummy_value()
+
+
+type_callable(transpose_four)(
+    lambda _context: lambda _source, _offset, _stride, _target, _target_offset: types.none
+)
+lower_builtin(transpose_four, types.Array, types.Integer, types.Integer, types.Array, types.Integer)(
+    _lower_transpose_four
+)
 type_callable(get)(lambda _context: lambda _array, _offset: _LANES)
 type_callable(put)(lambda _context: lambda _array, _offset, _value: types.none)
 lower_builtin(get, types.Array, types.Integer)(_lower_get)

@@ -20,7 +20,8 @@ from hubconv_core.kernels.lanes import (
     put,
     total,
 )
-from hubconv_core.kernels.scalars import Elements, as_bits, as_float, f32, inlined, kernel, load, u32
+from hubconv_core.kernels.scalars import Elements, as_bits, as_float, f32, inlined, kernel, u32
+from hubconv_core.kernels.tiles import pack_nibbles, transpose, widen
 
 # The search tries this many E4M3 scales below and above the one that maps a block's peak to 6.
 _BELOW = 2
@@ -56,14 +57,11 @@ def e4m3_code(size: Any) -> Any:
 
 
 @inlined
-def _widen(values: Elements, tile: Floats) -> None:
-    for index in range(values.size):
-        tile[index] = as_float(load(values[index]))
+def _searched(sizes: Floats, weights: Any, scale: Any, overall: Any) -> Any:
+    """Gives each block the nearby scale with the least error.
 
-
-@inlined
-def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
-    """Gives each block the nearby scale with the least error. `sizes` has one block in each lane."""
+    `sizes` has one block in each lane. `weights` is a tile of their importances, or None.
+    """
     for _ in range(_BELOW):
         scale = greater(scale - e4m3_step(scale * 0.97), _SMALLEST_SCALE)
     best = scale
@@ -74,7 +72,10 @@ def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
         for offset in range(0, sizes.size, WIDTH):
             exact = get(sizes, offset) * inverse
             error = exact - _e2m1(exact)
-            errors = multiply_add(error, error, errors)
+            if weights is None:
+                errors = multiply_add(error, error, errors)
+            else:
+                errors = errors + error * error * get(weights, offset)
         errors = errors * scale * scale
         best = if_less(errors, least, scale, best)
         least = lesser(errors, least)
@@ -82,45 +83,47 @@ def _searched(sizes: Floats, scale: Any, overall: Any) -> Any:
     return best
 
 
-@inlined
-def _transposed_sizes(tile: Floats, block: int, sizes: Floats) -> None:
-    for start in range(0, block, WIDTH):
-        source = tile[start:]
-        target = sizes[start * WIDTH :]
-        for lane in range(WIDTH):
-            for index in range(WIDTH):
-                target[np.uint64(index * WIDTH + lane)] = abs(source[np.uint64(lane * block + index)])
-
-
 @kernel
 def nvfp4(
-    values: Elements, overall: Any, block: int, searches: bool, high_first: bool, out: Bytes, scales: Bytes
+    values: Elements,
+    importance: Floats,
+    overall: Any,
+    block: int,
+    searches: bool,
+    high_first: bool,
+    out: Bytes,
+    scales: Bytes,
 ) -> tuple[float, float]:
     """Encodes NVFP4.
 
     Without the search, the steps and their rounding are Model-Optimizer's. `block` is a multiple of 16.
+    `importance` is empty, or has a row's columns and then one tile more.
     """
     tile = np.zeros(WIDTH * block, np.float32)
     sizes = np.empty(WIDTH * block, np.float32)
+    weights = np.empty(WIDTH * block, np.float32)
     codes = np.empty(WIDTH * block, np.uint8)
     units = np.empty(WIDTH, np.float32)
     scale_codes = np.empty(WIDTH, np.uint8)
-    even, odd = (16, 1) if high_first else (1, 16)
     noise = 0.0
     signal = 0.0
     for start in range(0, values.size, tile.size):
         count = min(tile.size, values.size - start)
-        _widen(values[start : start + count], tile)
-        _transposed_sizes(tile, block, sizes)
+        widen(values[start : start + count], tile)
+        transpose(tile, 0, sizes)
         peaks = fill(0)
         for offset in range(0, sizes.size, WIDTH):
+            put(sizes, offset, magnitude(get(sizes, offset)))
             peaks = greater(get(sizes, offset), peaks)
         scale = peaks / (f32(6) * overall)
         scale = rounded(
             lesser(greater(if_less(0, scale, scale, 1), _SMALLEST_SCALE), _LARGEST_SCALE), 2.0**-6, 8
         )
-        if searches:
-            scale = _searched(sizes, scale, overall)
+        if searches and importance.size:
+            transpose(importance, start % (importance.size - tile.size), weights)
+            scale = _searched(sizes, weights, scale, overall)
+        elif searches:
+            scale = _searched(sizes, None, scale, overall)
         put(scale_codes, 0, e4m3_code(scale))
         put(units, 0, scale * overall)
         errors = squares = fill(0)
@@ -136,10 +139,7 @@ def nvfp4(
                 squares = multiply_add(value, value, squares)
         noise += total(errors)
         signal += total(squares)
-        pairs = codes.view(np.uint16)
-        packed = out[start // 2 :]
-        for index in range(count // 2):
-            packed[index] = np.uint8((pairs[index] & 15) * even + (pairs[index] >> 8) * odd)
+        pack_nibbles(codes, high_first, out[start // 2 : (start + count) // 2])
     return noise, signal
 
 
@@ -151,7 +151,7 @@ def mxfp8(values: Elements, out: Bytes, scales: Bytes) -> tuple[float, float]:
     signal = 0.0
     for start in range(0, values.size, tile.size):
         count = min(tile.size, values.size - start)
-        _widen(values[start : start + count], tile)
+        widen(values[start : start + count], tile)
         exponents = scales[start // 32 :]
         for block in range(count // 32):
             peak = largest(

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hubconv_core.dtypes import Floats
 from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
 from hubconv_core.formats.imatrix import Importance
 from hubconv_core.schemes.microscaled import Dialect, block_misfit, block_scale_spec
 from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer
-from hubconv_core.schemes.scaling import measured, scales_for
+from hubconv_core.schemes.scaling import importance_within_groups, measured, scales_for
 from hubconv_core.tables.schemes import NVFP4
 from hubconv_core.tensor import Spec
 
@@ -51,7 +52,10 @@ class Nvfp4(Encoder):
         return block_misfit(tensor, self.block, self.dialect)
 
     def settings(self) -> Sequence[object]:
-        return "nvfp4", self.dialect.label, self.searches, self.block, self.has_overall_scale
+        settings = "nvfp4", self.dialect.label, self.searches, self.block, self.has_overall_scale
+        if self.importance and self.searches:
+            return *settings, self.importance.sums
+        return settings
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         shape = (tensor.shape[0], tensor.shape[1] // 2)
@@ -68,8 +72,15 @@ class Nvfp4(Encoder):
         overall = scales_for(chunk.peak, _SEARCHED_RANGE if self.searches else _RANGE)
         codes = np.empty(values.size // 2, np.uint8)
         scales = np.empty(values.size // self.block, np.uint8)
-        sums = nvfp4(
-            values, overall[0], self.block, self.searches, self.dialect.even_column_is_high, codes, scales
-        )
+        importance = self._importance_for_tiles(chunk.tensor.shape[1])
+        high_first = self.dialect.even_column_is_high
+        sums = nvfp4(values, importance, overall[0], self.block, self.searches, high_first, codes, scales)
         stored = 1 / overall if self.dialect.is_compressed_tensors else overall
         return (codes, scales, chunk.once(stored)), measured(chunk, *sums)
+
+    def _importance_for_tiles(self, columns: int) -> Floats:
+        from hubconv_core.kernels.tiles import wrapped_around
+
+        if not (self.importance and self.searches):
+            return np.empty(0, np.float32)
+        return wrapped_around(importance_within_groups(self.importance, columns, self.block), self.block)

@@ -7,7 +7,12 @@ from numpy.typing import ArrayLike
 
 from hubconv_core.dtypes import Bytes, Floats
 from hubconv_core.encoder import Chunk, Deviation, beside, not_finite
+from hubconv_core.formats.imatrix import Importance
 from hubconv_core.tensor import Spec
+
+# A column counts at least this share of its group's most important one. Below that, float32 sums could no
+# longer tell one scale from another by the other columns' errors.
+_LEAST_IMPORTANCE = np.float32(1e-4)
 
 
 def scales_for(peaks: ArrayLike, largest: float) -> Floats:
@@ -29,6 +34,17 @@ def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Byte
     bits = (scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
     stored = (bits >> 16).astype(np.uint16) if weight.dtype == "BF16" else bits
     return bits.view(np.float32), stored.view(np.uint8)
+
+
+def importance_within_groups(importance: Importance, columns: int, group_size: int) -> Floats:
+    """Gives each column's importance as a share of the largest in its group.
+
+    Only those shares decide a group's scale. In a group that saw no input, all columns count the same.
+    """
+    groups = importance.of_matrix(0, columns).reshape(-1, group_size)
+    largest = groups.max(axis=1, keepdims=True)
+    shares = np.divide(groups, largest, out=np.ones_like(groups), where=largest > 0)
+    return np.asarray(shares + _LEAST_IMPORTANCE).ravel()
 
 
 def measured(chunk: Chunk, noise: float, signal: float, clamped: int = 0) -> Deviation:

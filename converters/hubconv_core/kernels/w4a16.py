@@ -1,0 +1,194 @@
+"""W4A16's codes and group scales.
+
+Nothing here uses `multiply_add`: only some CPUs fuse it, and a last bit can decide between two scales.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.kernels.lanes import (
+    WIDTH,
+    binade,
+    fill,
+    get,
+    greater,
+    if_less,
+    largest,
+    lesser,
+    nearest,
+    put,
+    square_root,
+    total,
+)
+from hubconv_core.kernels.scalars import Elements, as_float, f32, f64, inlined, kernel, load
+from hubconv_core.kernels.tiles import pack_nibbles, transpose, widen
+
+_LOWEST = -8
+_HIGHEST = 7
+# compressed-tensors maps a group's largest magnitude to this.
+_STOCK_PEAK = 7.5
+# A group's base is the least scale that clamps nothing. Its scale stays between these shares of the base,
+# and `verify` counts on that.
+_LEAST_SHARE = 1 / 1.5
+_MOST_SHARE = 1.25
+# Least squares shrinks every row a little, and that adds up over the layers where other errors cancel. So
+# the part of a group's error that lies along its own values counts this many times more.
+_SHRINKAGE_COST = 2.0
+# In guessing importance, no column counts as larger than this many times the mean, so none is given up.
+_LARGEST_COLUMN = 1.5
+
+
+@inlined
+def _level(steps: Any) -> Any:
+    return nearest(lesser(greater(steps, _LOWEST), _HIGHEST))
+
+
+@inlined
+def _bounds(tile: Floats) -> Any:
+    low = high = fill(0)
+    for offset in range(0, tile.size, WIDTH):
+        low = lesser(get(tile, offset), low)
+        high = greater(get(tile, offset), high)
+    return low, high
+
+
+@inlined
+def _multiply(tile: Floats, factor: Any) -> None:
+    for offset in range(0, tile.size, WIDTH):
+        put(tile, offset, get(tile, offset) * factor)
+
+
+@inlined
+def _favour_large_values(tile: Floats, weights: Floats) -> None:
+    """Weights each value by the root of its own square plus its group's mean square."""
+    squares = fill(0)
+    for offset in range(0, tile.size, WIDTH):
+        squares = squares + get(tile, offset) * get(tile, offset)
+    mean_square = squares / (tile.size // WIDTH)
+    for offset in range(0, tile.size, WIDTH):
+        value = get(tile, offset)
+        put(weights, offset, get(weights, offset) * square_root(value * value + mean_square))
+
+
+@inlined
+def _searched(tile: Floats, weights: Floats, stretches: Floats) -> Any:
+    """Gives each group's best scale. Like the tile's values, it is a share of the group's base.
+
+    Each candidate rounds the values times its stretch, and then takes the best scale for those codes.
+    """
+    energy = fill(0)
+    for offset in range(0, tile.size, WIDTH):
+        energy = energy + get(tile, offset) * get(tile, offset) * get(weights, offset)
+    cost_of_shortfall = _SHRINKAGE_COST / energy
+    best = fill(1)
+    least = fill(np.inf)
+    for stretch in stretches:
+        cross = squares = fill(0)
+        for offset in range(0, tile.size, WIDTH):
+            value = get(tile, offset)
+            level = _level(value * stretch)
+            counted = level * get(weights, offset)
+            cross = cross + counted * value
+            squares = squares + counted * level
+        scale = (1 + _SHRINKAGE_COST) * cross / (squares + cost_of_shortfall * cross * cross)
+        scale = lesser(greater(scale, _LEAST_SHARE), _MOST_SHARE)
+        shortfall = energy - scale * cross
+        # The first two terms are the weighted squared error. A group of zeros gives NaN, which never wins.
+        cost = shortfall + scale * (scale * squares - cross) + cost_of_shortfall * shortfall * shortfall
+        best = if_less(cost, least, scale, best)
+        least = lesser(cost, least)
+    return best
+
+
+@inlined
+def _as_stored(scale: Any, base: Any, precision: Any, least_scale: Any, most_scale: Any) -> Any:
+    """Rounds scales to a float type, whose steps are `precision` times a power of two."""
+    step = greater(binade(scale) * precision, least_scale)
+    rounded = greater(nearest(scale / step), 1) * step
+    return lesser(if_less(rounded, base * _LEAST_SHARE, rounded + step, rounded), most_scale)
+
+
+@kernel
+def encode(
+    values: Elements,
+    group_size: int,
+    importance: Floats,
+    is_guessed: bool,
+    stretches: Floats,
+    scale_type: tuple[float, float, float],
+    out: Bytes,
+    scales: Floats,
+) -> tuple[float, float, float]:
+    """Encodes whole rows. Returns the sums of squared errors and of squared values, and the peak.
+
+    Without `stretches` there is no search. `importance` has a row's columns and then one tile more.
+    `scale_type` holds the last three arguments of `_as_stored`.
+    """
+    groups = np.zeros(WIDTH * group_size, np.float32)
+    tile = np.empty(WIDTH * group_size, np.float32)
+    weights = np.empty(WIDTH * group_size, np.float32)
+    codes = np.empty(WIDTH * group_size, np.uint8)
+    chosen = np.empty(WIDTH, np.float32)
+    precision, least_scale, most_scale = scale_type
+    peaks = fill(0)
+    noise = 0.0
+    signal = 0.0
+    for start in range(0, values.size, tile.size):
+        count = min(tile.size, values.size - start)
+        widen(values[start : start + count], groups)
+        transpose(groups, 0, tile)
+        low, high = _bounds(tile)
+        peak = greater(high, 0 - low)
+        peaks = greater(peak, peaks)
+        base = greater(greater(high / _HIGHEST, low / _LOWEST), least_scale)
+        scale = peak / _STOCK_PEAK
+        if stretches.size:
+            _multiply(tile, 1 / base)
+            transpose(importance, start % (importance.size - tile.size), weights)
+            if is_guessed:
+                _favour_large_values(tile, weights)
+            scale = base * _searched(tile, weights, stretches)
+        put(chosen, 0, _as_stored(scale, base, precision, least_scale, most_scale))
+        for lane in range(count // group_size):
+            unit = chosen[lane]
+            scales[np.uint64(start // group_size + lane)] = unit
+            errors = squares = fill(0)
+            for offset in range(lane * group_size, (lane + 1) * group_size, WIDTH):
+                steps = get(groups, offset) / unit
+                level = _level(steps)
+                put(codes, offset, level - _LOWEST)
+                errors = errors + (steps - level) * (steps - level)
+                squares = squares + steps * steps
+            noise += f64(total(errors)) * unit * unit
+            signal += f64(total(squares)) * unit * unit
+        pack_nibbles(codes, False, out[start // 2 : (start + count) // 2])
+    return noise, signal, f64(largest(peaks))
+
+
+@kernel
+def guessed_importance(rows: Elements, group_size: int) -> Floats:
+    """Guesses each column's importance from the size of its weights, against the others in its group.
+
+    Training gives small weights to the columns whose inputs are large, and those are the ones that matter.
+    """
+    height, width = rows.shape
+    sizes = np.zeros(width, np.float32)
+    share = f32(1 / height)
+    for row in range(height):
+        for column in range(width):
+            sizes[column] += abs(as_float(load(rows[row, column]))) * share
+    # This much of the group's mean is added to each size. A few rows tell little, so it is more for them.
+    doubt = 0.1 + 4 / height
+    importance = np.ones(width, np.float32)
+    for start in range(0, width, group_size):
+        mean = 0.0
+        for column in range(start, start + group_size):
+            mean += f64(sizes[column]) / group_size
+        if not 0 < mean < np.inf:
+            continue
+        for column in range(start, start + group_size):
+            size = min(sizes[column] / mean, _LARGEST_COLUMN) + doubt
+            importance[column] = 1 / (size * size)
+    return importance
