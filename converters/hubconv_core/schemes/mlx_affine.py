@@ -4,16 +4,59 @@ A value is code * scale + bias. A row's codes are one stream of bits, lowest fir
 layout is that of `mx.quantize` in mlx 0.32.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hubconv_core.dtypes import to_float32
-from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
+from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.encoder import Cast, Chunk, Deviation, Encoded, Encoder, beside, not_finite
+from hubconv_core.errors import HubconvError
 from hubconv_core.formats.imatrix import Importance
-from hubconv_core.schemes.scaling import measured
+from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
+
+# By bits, how many steps a group's two extremes lie beyond each grid that the search tries. They were chosen
+# greedily, by weighted error on real weights. Twice as many would lower the error by less than a hundredth.
+_FINE = [
+    *((-0.8, 0.2), (-0.2, 0.2), (0.4, 0), (-1, -1), (-0.2, -0.8)),
+    *((-0.8, -0.2), (-0.2, 0.6), (0.2, 0.4), (0.6, -0.2), (-0.6, -1)),
+]
+_STRETCHES = {
+    2: [(0.8, 1), (1, 0.6), (0.4, 1.2), (0.6, 1), (0.8, 0.6), (1.2, 0.4), (0.4, 0.6), (0.2, 1.2)],
+    3: [(0.8, 0.6), (0.4, 1), (0.8, 0.2), (0.4, 0.6), (0.2, 1.2), (0.4, 0.2), (0, 0.6), (0.8, 1)],
+    4: [
+        *((0.6, 0), (0, 0.6), (0.4, 0.4), (0.2, 0.6), (0.4, 0)),
+        *((0.8, 0), (0.2, -0.8), (0.8, 0.6), (0, 0.8), (-0.2, 0.2)),
+    ],
+    5: _FINE,
+    6: _FINE,
+    8: _FINE,
+}
+# The fields of the kernel's `Precision`. GPUs take subnormal bf16 and fp32 numbers for zero.
+_PRECISIONS = {
+    "BF16": np.array([2.0**-7, 2.0**-126, 2.0**127], np.float32),
+    "F16": np.array([2.0**-10, 2.0**-24, 65504], np.float32),
+    "F32": np.array([2.0**-23, 2.0**-126, 2.0**127], np.float32),
+}
+# As a share of the most in its group. A fit to one column alone would be lost in float32's rounding.
+_LEAST_IMPORTANCE = 1e-5
+# A fit by guessed importance may have this share of `mx.quantize`'s weight error, and has so many tries.
+_MOST_ERROR = 0.95
+_GUESSES = 3
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Encoded rows of one matrix."""
+
+    # The codes, the scales and the biases.
+    stored: tuple[Bytes, Bytes, Bytes]
+    # Sums of squares: of the errors, of the values, and of the errors that `mx.quantize` would make.
+    noise: float
+    signal: float
+    usual_noise: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,25 +89,82 @@ class MlxAffine(Encoder):
         )
 
     def encode(self, chunk: Chunk) -> Encoded:
-        from hubconv_core.kernels.cast import cast
-        from hubconv_core.kernels.scalars import elements
-
+        (raw,), _ = Cast("F32").encode(chunk)
+        values = raw.view(np.float32)
         dtype = _scale_dtype(chunk.tensor)
-        groups = to_float32(chunk.raw, chunk.tensor.read_dtype).reshape(-1, self.group_size)
-        top = 2**self.bits - 1
-        low, high = groups.min(1), groups.max(1)
-        stored = []
-        for values in (high - low) / np.float32(top), low:
-            stored.append(np.empty(values.size * (4 if dtype == "F32" else 2), np.uint8))
-            cast(values.view(np.uint32), elements(stored[-1], dtype))
-        scales, biases = (to_float32(raw, dtype)[:, None] for raw in stored)
-        codes = np.clip(np.rint((groups - biases) / np.where(scales == 0, 1, scales)), 0, top)
-        bits = np.unpackbits(
-            codes.astype(np.uint8).reshape(-1, 1), axis=1, count=self.bits, bitorder="little"
+        rows, columns = chunk.tensor.shape[-2:]
+        if not values.size:
+            return (raw, raw, raw), None
+        # Each expert has an importance of its own, and a chunk may hold rows of several.
+        size = rows * columns
+        start = chunk.elements.start
+        matrices = np.split(values, range(size - start % size, values.size, size))
+        pieces = [
+            self._encoded(matrix.reshape(-1, columns), expert, dtype)
+            for expert, matrix in enumerate(matrices, start // size)
+        ]
+        deviation = sum((Deviation(piece.noise, piece.signal) for piece in pieces), Deviation())
+        if not math.isfinite(deviation.noise + deviation.signal):
+            if not np.isfinite(values).all():
+                raise not_finite(chunk.tensor.name)
+            raise HubconvError(
+                f"Tensor {chunk.tensor.name} has values too large for MLX's {dtype} scales.",
+                Phrase("Leave that tensor as it is with --keep."),
+            )
+        by_spec = zip(*(piece.stored for piece in pieces), strict=True)
+        return tuple(np.concatenate(parts) for parts in by_spec), deviation
+
+    def _encoded(self, rows: Floats, expert: int, dtype: str) -> _Piece:
+        """Encodes rows of one matrix."""
+        from hubconv_core.kernels.guessed_importance import guessed_importance
+
+        columns = rows.shape[1]
+        if self.importance:
+            return self._fitted(rows, self.importance.of_matrix(expert, columns), dtype)
+        if self.searches:
+            # A guess trades error in most columns for error in a few. It is softened until that costs little.
+            guess = guessed_importance(rows)
+            for _ in range(_GUESSES):
+                piece = self._fitted(rows, guess, dtype)
+                if piece.noise <= piece.usual_noise * _MOST_ERROR**2:
+                    return piece
+                guess = np.sqrt(guess)
+        return self._fitted(rows, np.ones(columns, np.float32), dtype)
+
+    def _fitted(self, rows: Floats, importance: Floats, dtype: str) -> _Piece:
+        from hubconv_core.kernels.mlx_affine import Precision, encode
+        from hubconv_core.kernels.tiles import wrapped_around
+
+        codes = np.empty(rows.size * self.bits // 16, np.uint16)
+        scales = np.empty(rows.size // self.group_size, np.float32)
+        biases = np.empty_like(scales)
+        sums = encode(
+            rows.reshape(-1).view(np.uint32),
+            wrapped_around(_shares_in_groups(importance, self.group_size), self.group_size),
+            self.bits,
+            np.array(_STRETCHES[self.bits] if self.searches else [], np.float32).reshape(-1, 2),
+            Precision(*_PRECISIONS[dtype]),
+            codes,
+            scales,
+            biases,
         )
-        noise = float(np.square(codes * scales + biases - groups, dtype=np.float64).sum())
-        signal = float(np.square(groups, dtype=np.float64).sum())
-        return (np.packbits(bits, bitorder="little"), *stored), measured(chunk, noise, signal)
+        return _Piece((codes.view(np.uint8), _narrowed(scales, dtype), _narrowed(biases, dtype)), *sums)
+
+
+def _shares_in_groups(importance: Floats, group_size: int) -> Floats:
+    """Gives each column's importance as a share of the most in its group."""
+    groups = importance.reshape(-1, group_size)
+    most = groups.max(axis=1, keepdims=True)
+    shares = np.divide(groups, most, out=np.ones_like(groups), where=most > 0)
+    return np.maximum(shares, _LEAST_IMPORTANCE, dtype=np.float32).reshape(-1)
+
+
+def _narrowed(values: Floats, dtype: str) -> Bytes:
+    """Gives the bytes of values that the type holds exactly."""
+    if dtype == "BF16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16 if dtype == "F16" else np.float32).view(np.uint8)
 
 
 def _scale_dtype(weight: Spec) -> str:
