@@ -1,16 +1,16 @@
 """Importance matrices from llama-imatrix: each input column's mean square, for each tensor and expert."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from hubconv_core.blob import Blob, Extent
-from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.dtypes import Floats
 from hubconv_core.errors import HubconvError, InvalidFile
 from hubconv_core.formats import gguf, lfs
-from hubconv_core.tensor import Computed, Reader, Spec, Tensor
+from hubconv_core.tensor import Reader, Spec, Tensor
 
 
 @dataclass(frozen=True)
@@ -30,30 +30,6 @@ class Importance:
                 "Run llama-imatrix again.",
             )
         return sums if sums.any() else np.ones_like(sums)
-
-
-class _SummedRows(Computed):
-    dtype = "F32"
-
-    def __init__(self, rows: Tensor, columns: int) -> None:
-        self._rows = rows
-        self._columns = columns
-        self.wholes = (rows,)
-
-    def settings(self) -> Sequence[object]:
-        return "summed rows", self._rows, self._columns
-
-    def inputs(self, elements: range) -> Iterator[tuple[Tensor, range]]:
-        yield from ()
-
-    def read(self, reader: Reader, elements: range) -> Bytes:
-        rows = reader.whole_values(self._rows).reshape(-1, self._columns)
-        return np.sum(rows[:, elements.start : elements.stop], axis=0, dtype=np.float32).view(np.uint8)
-
-
-def summed_rows(sums: Tensor, columns: int) -> Tensor:
-    """Adds up an entry that measures the same columns several times."""
-    return Tensor(sums.name, "F32", (columns,), sums.extent, _SummedRows(sums, columns))
 
 
 def importance_settings(importance: Importance | None) -> tuple[Tensor, ...]:

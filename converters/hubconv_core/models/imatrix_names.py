@@ -2,35 +2,12 @@
 
 An entry describes an input, and not a weight. So layers that read the same input can stand in for each other,
 and it does not matter which side fuses them. The entries' names follow gguf-py/gguf/tensor_mapping.py and
-conversion/ of llama.cpp b9222.
+conversion/ of llama.cpp b9222, and of the later one in llama-cpp-python 0.3.38.
 """
 
 import re
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import lru_cache
-
-
-class Arrangement(Enum):
-    """How an entry's values relate to the layer's columns."""
-
-    SAME = auto()
-    # It has a run of values for each expert.
-    BY_EXPERT = auto()
-    # It has a run of values for each attention head, and they all describe the same columns.
-    BY_HEAD = auto()
-
-
-@dataclass(frozen=True)
-class Entry:
-    # Such as `attn_q`, for `blk.0.attn_q.weight`.
-    role: str
-    arrangement: Arrangement = Arrangement.SAME
-
-
-def _entries(roles: str, arrangement: Arrangement = Arrangement.SAME) -> tuple[Entry, ...]:
-    return tuple(Entry(role, arrangement) for role in roles.split())
-
 
 _ATTENTION = r"(?:self_attn|self_attention|(?:attn\.)?attention|(?:norm_attn_norm\.)?attn|mixer)"
 _FEED_FORWARD = r"(?:mlp|feed_forward|block_sparse_moe|ffn|mixer)"
@@ -41,63 +18,66 @@ _GATE_OR_UP = r"(?:(?:gate|up|gate_up)_proj|w1|w3|fc1|c_fc(?:_[01])?|dense_h_to_
 _DOWN = r"(?:down_proj|w2|fc2|c_proj|dense_4h_to_h|output_linear)"
 _STATE_SPACE = r"(?:mamba|mixer)"
 
-_EXPERTS_INPUT = _entries("ffn_up_exps ffn_gate_exps ffn_gate_up_exps", Arrangement.BY_EXPERT)
-_EXPERTS_HIDDEN = _entries("ffn_down_exps", Arrangement.BY_EXPERT)
+_EXPERTS_INPUT = ("ffn_up_exps", "ffn_gate_exps", "ffn_gate_up_exps")
+_EXPERTS_HIDDEN = ("ffn_down_exps",)
 
-# A layer's name within its block, and its entries. The first name that matches decides, and then the first
-# of its entries that the file has.
-_LAYERS = {
+# A layer's name within its block, and its entries, such as `attn_q` for `blk.0.attn_q.weight`. The first name
+# that matches decides, and then the first of its entries that the file has.
+_LAYERS: dict[str, tuple[str, ...]] = {
     # This is the gate in Qwen 1, and the down projection in other models.
     r"mlp\.w2": (),
-    rf"{_ATTENTION}\.(?:[qkv]_proj|w[qkv]|qkv_proj|query_key_value|c_attn|Wqkv|wqkv|W_pack)": _entries(
-        "attn_q attn_qkv attn_k attn_v"
+    rf"{_ATTENTION}\.(?:[qkv]_proj|w[qkv]|qkv_proj|query_key_value|c_attn|Wqkv|wqkv|W_pack)": (
+        "attn_q",
+        "attn_qkv",
+        "attn_k",
+        "attn_v",
     ),
-    rf"{_ATTENTION}\.(?:gate_proj|g_proj)": _entries("attn_gate"),
+    rf"{_ATTENTION}\.(?:gate_proj|g_proj)": ("attn_gate",),
     # In Mamba, `mixer.out_proj` ends a state-space layer.
-    r"mixer\.out_proj": _entries("ssm_out attn_output"),
-    rf"{_ATTENTION}\.(?:o_proj|out_proj|wo|dense|c_proj)": _entries("attn_output"),
+    r"mixer\.out_proj": ("ssm_out", "attn_output"),
+    rf"{_ATTENTION}\.(?:o_proj|out_proj|wo|dense|c_proj)": ("attn_output",),
     # Latent attention.
-    rf"{_ATTENTION}\.(?:q_a_proj|wq_a)": _entries("attn_q_a"),
-    rf"{_ATTENTION}\.(?:q_b_proj|wq_b)": _entries("attn_q_b"),
-    rf"{_ATTENTION}\.(?:kv_a_proj_with_mqa|wkv_a_with_mqa)": _entries("attn_kv_a_mqa"),
-    # llama.cpp usually attends first, and then multiplies each head's result by this layer's value rows.
-    rf"{_ATTENTION}\.(?:kv_b_proj|wkv_b)": (Entry("attn_kv_b"), Entry("attn_v_b", Arrangement.BY_HEAD)),
-    rf"{_ATTENTION}\.indexer\.wk": _entries("indexer.attn_k"),
-    rf"{_ATTENTION}\.indexer\.wq_b": _entries("indexer.attn_q_b"),
-    rf"{_ATTENTION}\.indexer\.weights_proj": _entries("indexer.proj"),
+    rf"{_ATTENTION}\.(?:q_a_proj|wq_a)": ("attn_q_a",),
+    rf"{_ATTENTION}\.(?:q_b_proj|wq_b)": ("attn_q_b",),
+    rf"{_ATTENTION}\.(?:kv_a_proj_with_mqa|wkv_a_with_mqa)": ("attn_kv_a_mqa",),
+    # Most files lack this one: llama.cpp folds it into the queries and the result, which are other inputs.
+    rf"{_ATTENTION}\.(?:kv_b_proj|wkv_b)": ("attn_kv_b",),
+    rf"{_ATTENTION}\.indexer\.wk": ("indexer.attn_k",),
+    rf"{_ATTENTION}\.indexer\.wq_b": ("indexer.attn_q_b",),
+    rf"{_ATTENTION}\.indexer\.weights_proj": ("indexer.proj",),
     # Feed-forward layers. Granite stacks its experts in `input_linear` and `output_linear`.
     rf"{_ROUTED}\.{_GATE_OR_UP}|block_sparse_moe\.input_linear|moe\.(?:gate|up)_proj": _EXPERTS_INPUT,
     rf"{_ROUTED}\.{_DOWN}|block_sparse_moe\.output_linear|moe\.down_proj": _EXPERTS_HIDDEN,
     # A Granite without experts still calls its feed-forward shared.
-    r"shared_mlp\.input_linear": _entries("ffn_up_shexp ffn_up"),
-    r"shared_mlp\.output_linear": _entries("ffn_down_shexp ffn_down"),
-    rf"{_SHARED}\.{_GATE_OR_UP}": _entries("ffn_up_shexp ffn_gate_shexp"),
-    rf"{_SHARED}\.{_DOWN}": _entries("ffn_down_shexp"),
-    rf"{_FEED_FORWARD}\.{_GATE_OR_UP}": _entries("ffn_up ffn_gate"),
-    rf"{_FEED_FORWARD}\.{_DOWN}": _entries("ffn_down"),
-    rf"(?:{_FEED_FORWARD}\.)?(?:gate|router)(?:\.(?:wg|gate|layer|proj))?": _entries("ffn_gate_inp"),
-    r"mlp\.shared_expert_gate": _entries("ffn_gate_inp_shexp ffn_up_shexp"),
-    r"mixer\.fc1_latent_proj": _entries("ffn_latent_down"),
-    r"mixer\.fc2_latent_proj": _entries("ffn_latent_up"),
+    r"shared_mlp\.input_linear": ("ffn_up_shexp", "ffn_up"),
+    r"shared_mlp\.output_linear": ("ffn_down_shexp", "ffn_down"),
+    rf"{_SHARED}\.{_GATE_OR_UP}": ("ffn_up_shexp", "ffn_gate_shexp"),
+    rf"{_SHARED}\.{_DOWN}": ("ffn_down_shexp",),
+    rf"{_FEED_FORWARD}\.{_GATE_OR_UP}": ("ffn_up", "ffn_gate"),
+    rf"{_FEED_FORWARD}\.{_DOWN}": ("ffn_down",),
+    rf"(?:{_FEED_FORWARD}\.)?(?:gate|router)(?:\.(?:wg|gate|layer|proj))?": ("ffn_gate_inp",),
+    r"mlp\.shared_expert_gate": ("ffn_gate_inp_shexp", "ffn_up_shexp"),
+    r"mixer\.fc1_latent_proj": ("ffn_latent_down",),
+    r"mixer\.fc2_latent_proj": ("ffn_latent_up",),
     # Linear attention, state-space layers and short convolutions.
-    r"linear_attn\.in_proj_(?:qkv|qkvz|z|a|b|ba)": _entries("attn_qkv ssm_in attn_gate"),
-    r"linear_attn\.out_proj": _entries("ssm_out"),
-    r"self_attn\.b_proj": _entries("ssm_beta"),
-    r"self_attn\.f_a_proj": _entries("ssm_f_a"),
-    r"self_attn\.f_b_proj": _entries("ssm_f_b"),
-    r"self_attn\.g_a_proj": _entries("ssm_g_a"),
-    r"self_attn\.g_b_proj": _entries("ssm_g_b"),
-    rf"{_STATE_SPACE}\.in_proj": _entries("ssm_in"),
-    rf"{_STATE_SPACE}\.x_proj": _entries("ssm_x"),
-    rf"{_STATE_SPACE}\.dt_proj": _entries("ssm_dt"),
-    r"mamba\.out_proj": _entries("ssm_out"),
-    r"conv\.in_proj": _entries("shortconv.in_proj"),
-    r"conv\.out_proj": _entries("shortconv.out_proj"),
+    r"linear_attn\.in_proj_(?:qkv|qkvz|z|a|b|ba)": ("attn_qkv", "attn_qkv_gate", "ssm_in", "attn_gate"),
+    r"linear_attn\.out_proj": ("ssm_out",),
+    r"self_attn\.b_proj": ("ssm_beta",),
+    r"self_attn\.f_a_proj": ("ssm_f_a",),
+    r"self_attn\.f_b_proj": ("ssm_f_b",),
+    r"self_attn\.g_a_proj": ("ssm_g_a",),
+    r"self_attn\.g_b_proj": ("ssm_g_b",),
+    rf"{_STATE_SPACE}\.in_proj": ("ssm_in",),
+    rf"{_STATE_SPACE}\.x_proj": ("ssm_x",),
+    rf"{_STATE_SPACE}\.dt_proj": ("ssm_dt",),
+    r"mamba\.out_proj": ("ssm_out",),
+    r"conv\.in_proj": ("shortconv.in_proj",),
+    r"conv\.out_proj": ("shortconv.out_proj",),
     # Gemma's embeddings for each layer.
-    r"per_layer_input_gate": _entries("inp_gate"),
-    r"per_layer_projection": _entries("proj"),
-    r"laurel\.linear_left": _entries("laurel_l"),
-    r"laurel\.linear_right": _entries("laurel_r"),
+    r"per_layer_input_gate": ("inp_gate",),
+    r"per_layer_projection": ("proj",),
+    r"laurel\.linear_left": ("laurel_l",),
+    r"laurel\.linear_right": ("laurel_r",),
 }
 
 # llama-imatrix measures the head only with `--process-output`. A tied head has the embedding's name.
@@ -132,6 +112,6 @@ CYCLED_HEADS = {
 
 
 @lru_cache(maxsize=256)
-def entries_for(layer: str) -> tuple[Entry, ...]:
+def entries_for(layer: str) -> tuple[str, ...]:
     """Gives the entries for a layer such as `self_attn.q_proj`, the best first."""
     return next((entries for pattern, entries in _LAYERS.items() if re.fullmatch(pattern, layer)), ())

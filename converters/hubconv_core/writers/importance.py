@@ -3,18 +3,18 @@
 The file has llama.cpp's names and layouts. The weights have those of transformers or of MLX.
 """
 
+import math
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from hubconv_core.errors import HubconvError, UsageError, some_of
-from hubconv_core.formats.imatrix import Importance, ImportanceMatrix, read_imatrix, summed_rows
+from hubconv_core.formats.imatrix import Importance, ImportanceMatrix, read_imatrix
 from hubconv_core.models.imatrix_names import (
     CYCLED_HEADS,
     EXTRA_BLOCK_ROLE,
     HEAD_ENTRIES,
-    Arrangement,
     CycledHeads,
     entries_for,
 )
@@ -102,9 +102,9 @@ class _Lookup:
         place = self.blocks.layer_of(weight.name)
         if place is None:
             return None
-        for entry in entries_for(place.layer):
-            if sums := self.matrix.entries.get(f"blk.{place.block}.{entry.role}.weight"):
-                return self._arranged(sums, entry.arrangement, weight, place)
+        for role in entries_for(place.layer):
+            if sums := self.matrix.entries.get(f"blk.{place.block}.{role}.weight"):
+                return self._arranged(sums, weight, place)
         return None
 
     def _is_head(self, name: str) -> bool:
@@ -114,18 +114,14 @@ class _Lookup:
         is_tied = not stated or any(stated)
         return is_tied and name == self.blocks.embedding
 
-    def _arranged(
-        self, sums: Tensor, arrangement: Arrangement, weight: Tensor, place: BlockLayer
-    ) -> Tensor | None:
+    def _arranged(self, sums: Tensor, weight: Tensor, place: BlockLayer) -> Tensor | None:
+        """Gives the part of an entry that concerns the weight, in the order of its columns."""
         columns = weight.shape[-1]
-        if arrangement is Arrangement.BY_HEAD:
-            heads = self._count("num_attention_heads") or sums.count // columns
-            return summed_rows(self._sized(sums, weight, heads), columns)
-        if arrangement is Arrangement.BY_EXPERT and place.expert is not None:
+        if place.expert is not None:
             experts = max(self.blocks.expert_counts.get(place.block, sums.count // columns), place.expert + 1)
             run = range(place.expert * columns, (place.expert + 1) * columns)
             return joined(sums.name, (columns,), [(self._sized(sums, weight, experts), run)])
-        sums = self._sized(sums, weight, weight.count // (weight.shape[-2] * columns))
+        sums = self._sized(sums, weight, math.prod(weight.shape[:-2]))
         cycled = CYCLED_HEADS.get(place.layer)
         if cycled and self.blocks.has_layer(place.block, cycled.beside):
             return self._side_by_side(sums, cycled)
