@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from hubconv_core.tables.schemes import MLX_SCHEMES
 from hubconv_core.tables.targets import Target
 
 
@@ -122,6 +123,16 @@ _ENTRIES = (
         own_format="gguf",
     ),
     LoaderEntry(
+        name="mlx",
+        title="MLX",
+        summary="A folder for mlx-lm, mlx-vlm and LM Studio on a Mac",
+        place="Macs, with MLX or LM Studio",
+        aliases=("mlx-lm", "mlx-vlm"),
+        picks=("mlx:4bit", "mlx:8bit", "bf16"),
+        by_bits={bits: (scheme.name,) for bits, scheme in MLX_SCHEMES.items()} | {16: ("bf16", "fp16")},
+        own_format="mlx",
+    ),
+    LoaderEntry(
         name="modelopt",
         title="modelopt",
         summary="A calibrated model in NVIDIA Model-Optimizer's layout",
@@ -138,12 +149,12 @@ _LM_STUDIO = App(
     name="lmstudio",
     title="LM Studio",
     summary="llama.cpp for a GGUF target, and mlx for any other",
-    loaders=("llama.cpp",),
+    loaders=("llama.cpp", "mlx"),
     aliases=("lms",),
 )
 APPS = {_LM_STUDIO.name: _LM_STUDIO}
 # The loaders that a message offers when it knows nothing of the model: for servers, any computer and Macs.
-USUAL_LOADERS = tuple(LOADERS[name] for name in ("vllm", "llama.cpp"))
+USUAL_LOADERS = tuple(LOADERS[name] for name in ("vllm", "llama.cpp", "mlx"))
 
 
 def entries_of(name: str | None) -> list[LoaderEntry]:
