@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase
 from hubconv_core.tables.schemes import Scheme
 from hubconv_core.tensor import Tensor
@@ -35,13 +35,11 @@ def group_size_for(scheme: Scheme, weights: Sequence[Tensor], given: int | None)
     best = min(sorted(scheme.group_sizes), key=lambda size: _bits_with(size, counts))
     if given is None:
         return best
-    remedy = Phrase("Use --group-size={}, or leave it out.", best)
-    if given not in scheme.group_sizes:
-        *smaller, largest = sorted(scheme.group_sizes)
-        sizes = f"{', '.join(map(str, smaller))} or {largest}"
-        raise UsageError(f"{scheme.name} has groups of {sizes}, and not of {given}.", remedy)
     if lost := [each for each in weights if each.shape[1] % given and not each.shape[1] % best]:
-        raise HubconvError(f"Groups of {given} do not divide the rows of {with_shapes(lost)}.", remedy)
+        raise HubconvError(
+            f"Groups of {given} do not divide the rows of {with_shapes(lost)}.",
+            Phrase("Use --group-size={}, or leave it out.", best),
+        )
     return given
 
 
