@@ -132,6 +132,19 @@ class MlxType(Entry):
     # The defaults of other parts of the config, by their dotted path. "" is the top.
     other_defaults: Mapping[str, Mapping[str, Any]] = {}
 
+    # The rules from here on are for mlx-vlm. Their keys are dotted paths from the top of the config.
+    # Whether it reads the language model's settings from the top, and never from `text_config`.
+    is_flat: bool = False
+    # What transformers assumes for the rotary frequencies that count time, rows and columns.
+    mrope_section: tuple[int, ...] = ()
+    # A key, and the one where transformers reads that setting.
+    other_sources: Mapping[str, str] = {}
+    # Values for keys that are absent or null, and values that replace any other.
+    other_fallbacks: Mapping[str, Any] = {}
+    other_values: Mapping[str, Any] = {}
+    # As `allowed`.
+    other_allowed: Mapping[str, tuple[Any, ...]] = {}
+
 
 @cache
 def mlx_model_types() -> tuple[str, ...]:

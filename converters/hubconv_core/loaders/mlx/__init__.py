@@ -16,6 +16,7 @@ from hubconv_core.source.tree import join
 from hubconv_core.tables.targets import Target
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.transforms.to_mlx import for_mlx, why_not_generating, why_unknown
+from hubconv_core.transforms.to_mlx.towers import for_mlx_vlm
 from hubconv_core.writers.layout import Layout
 
 
@@ -44,7 +45,7 @@ class Mlx(Loader):
         return []
 
     def transforms(self, target: Target) -> LoaderTransforms:
-        return LoaderTransforms(finishing=(for_mlx,))
+        return LoaderTransforms(finishing=(for_mlx, for_mlx_vlm))
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         return mlx_usage(record, location)
