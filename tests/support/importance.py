@@ -1,4 +1,4 @@
-"""Importance matrices: real ones from llama-imatrix, made-up ones, and what transformers says they should be."""
+"""Importance matrices: llama-imatrix's, made-up ones, and what transformers says they should hold."""
 
 import gguf
 import numpy as np
@@ -48,7 +48,7 @@ def uneven(*shape, seed=0):
 
 
 class InputSums(torch.overrides.TorchFunctionMode):
-    """Adds up the squared inputs of each matrix that a model multiplies by. It knows a matrix by its values."""
+    """Adds up the squared inputs of each matrix of a model. It knows a matrix by its values, not its name."""
 
     def __init__(self, model, tokens):
         super().__init__()
@@ -81,7 +81,9 @@ def importances_of(folder, imatrix):
     importances = Importances(Order(model, TARGETS["fp8"], "transformers", Layout(), recipe), part)
     tensors = {}
     for tensor in part.checkpoint.tensors.values():
-        pieces = part.expert_names and split_experts(tensor, part.expert_names, is_transposed=part.has_transposed_experts)
+        pieces = part.expert_names and split_experts(
+            tensor, part.expert_names, is_transposed=part.has_transposed_experts
+        )
         tensors |= {piece.name: piece for piece in pieces or [tensor]}
     return importances, tensors
 
