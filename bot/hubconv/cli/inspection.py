@@ -10,7 +10,8 @@ from hubconv_core.tables.loaders import USUAL_LOADERS
 from hubconv_core.units import format_size
 
 _WIDTH = 80
-_TARGETS_IN_A_ROW = 3
+_INDENT = "    "
+_GAP = "   "
 
 
 def inspection_report(result: Inspection) -> Iterator[str]:
@@ -50,16 +51,17 @@ def _group_lines(groups: list[TargetGroup]) -> Iterator[str]:
     size_width = max((len(target.size) for target in listed), default=0)
 
     def cell(target: TargetSummary) -> str:
-        return f"{target.target:<{name_width}} {target.size:>{size_width}}"
+        return f"{target.target:<{name_width}}  {target.size:>{size_width}}"
 
+    in_a_row = (_WIDTH - len(_INDENT) + len(_GAP)) // (name_width + 2 + size_width + len(_GAP))
     for group in groups:
         yield ""
         yield f"{group.place} (--for {group.loader})"
         if group.picked:
-            yield f"  * {cell(group.picked)}   recommended"
+            yield f"  * {cell(group.picked)}{_GAP}recommended"
         others = [cell(target) for target in group.available if target is not group.picked]
-        for start in range(0, len(others), _TARGETS_IN_A_ROW):
-            yield "    " + "   ".join(others[start : start + _TARGETS_IN_A_ROW])
+        for start in range(0, len(others), in_a_row):
+            yield _INDENT + _GAP.join(others[start : start + in_a_row])
 
 
 def _refusals(result: Inspection) -> dict[str, str]:

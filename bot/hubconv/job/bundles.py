@@ -93,9 +93,9 @@ def _plan(request: Request, planner: Planner, target: Target, recipe: Recipe[Blo
         if request.loader or isinstance(refusal, UsageError | WrongLoader | Cancelled):
             raise
         able = _other_able_loaders(planner, target, recipe, request.file_name)
-        if not able:
-            raise
-        raise HubconvError(refusal.cause, *refusal.remedies, works_with(able)) from refusal
+        if remedies := works_with(able, refusal.message):
+            raise HubconvError(refusal.cause, *refusal.remedies, *remedies) from refusal
+        raise
 
 
 def _other_able_loaders(
@@ -103,7 +103,7 @@ def _other_able_loaders(
 ) -> list[str]:
     able = []
     for loader in planner.readers(target)[1:]:
-        # That one would also take a damaged source.
+        # A loader that checks nothing would also take a damaged source.
         if LOADERS[loader].takes_any_tensors:
             continue
         with suppress(HubconvError):

@@ -145,6 +145,11 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
         return [(option, getattr(self, option.argument)) for option in options_of(Request)]
 
     def _consistent(self) -> Self:
+        if self.calibration and self.weights_only:
+            raise UsageError(
+                Phrase("--calibration quantizes the activations, and --weights-only leaves them alone."),
+                "Leave one of them out.",
+            )
         request = super()._consistent()._with_usual_names()
         request._check_against_targets()
         return request

@@ -1,5 +1,6 @@
 """What each target would be for one source, and where the result would run. No weights are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hubconv.job.results import TargetGroup, TargetSummary
@@ -17,28 +18,29 @@ class _Trial:
     """What is kept of a plan. The plans of a model with many experts are too large to keep."""
 
     summary: TargetSummary
-    # The loaders that read its files, its own first. It is empty for a refusal.
-    readers: tuple[str, ...] = ()
+    # The loaders that this outcome holds for: those that read the files, or the one that refused.
+    loaders: tuple[str, ...] = ()
     lacks_scales: bool = False
-    # Whether a refusal names the loaders that take this target.
-    names_other_loaders: bool = False
+
+    @property
+    def works(self) -> bool:
+        return self.summary.refusal is None
 
 
 class Survey:
     """Plans every target for its default loader, or for the one that was asked for."""
 
-    def __init__(self, planner: Planner, loader: str | None) -> None:
+    def __init__(self, planner: Planner, asked_for: str | None) -> None:
         self._planner = planner
-        self._loader = loader
-        self._first = {name: self._trial(each, loader_for(loader, each)) for name, each in TARGETS.items()}
+        self._asked_for = asked_for
         self._readers = {name: planner.readers(target) for name, target in TARGETS.items()}
-        self._by_loader = {
-            entry.name: self._trials_for(entry) for entry in entries_of(loader) or LOADERS.values()
-        }
+        self._usual = {name: self._trial(each, loader_for(asked_for, each)) for name, each in TARGETS.items()}
+        entries = entries_of(asked_for) or LOADERS.values()
+        self._by_loader = {entry.name: self._trials_for(entry) for entry in entries}
 
     def targets(self) -> list[TargetSummary]:
-        """Gives each target's size, or why it is refused."""
-        return [self._with_other_loaders(trial) for trial in self._first.values()]
+        """Gives each target's size, or why it is refused and any other loader that would take it."""
+        return [self._with_other_loaders(trial.summary) for trial in self._usual.values()]
 
     def groups(self) -> list[TargetGroup]:
         """Gives the targets by where they run, for each loader that takes the model, its own first."""
@@ -57,18 +59,17 @@ class Survey:
 
     def _trials_for(self, entry: LoaderEntry) -> dict[str, _Trial]:
         trials = {}
-        for name, first in self._first.items():
-            target = TARGETS[name]
-            if first.summary.loader == entry.name:
-                trials[name] = first
-            elif self._is_worth_listing(entry, target):
-                # With many experts a plan takes a second, so the same files are not planned twice.
-                trials[name] = first if entry.name in first.readers else self._trial(target, entry.name)
+        for name, usual in self._usual.items():
+            # With many experts a plan takes a second, so an outcome that is known is not planned again.
+            if entry.name in usual.loaders:
+                trials[name] = usual
+            elif self._is_worth_trying(entry, TARGETS[name]):
+                trials[name] = self._trial(TARGETS[name], entry.name)
         return trials
 
-    def _is_worth_listing(self, entry: LoaderEntry, target: Target) -> bool:
+    def _is_worth_trying(self, entry: LoaderEntry, target: Target) -> bool:
         """Tells whether to list a target under a loader that is not its default. Copies and casts are not."""
-        if self._loader or entry.takes_any_tensors or not target.quantizes:
+        if self._asked_for or entry.takes_any_tensors or not target.quantizes:
             return False
         # diffusers would be given any unknown file as a GGUF, which is no reason to suggest it.
         knows_model = entry.name in self._readers[PLAIN_COPY.name]
@@ -79,9 +80,10 @@ class Survey:
             output = self._planner.plan(target, loader, Recipe())
         except WrongLoader as refusal:
             # The pairs that work are in the rest of the summary.
-            return _Trial(TargetSummary.refused(target.name, refusal.summary), names_other_loaders=True)
+            return _Trial(TargetSummary.refused(target.name, refusal.summary))
         except HubconvError as refusal:
-            return _Trial(TargetSummary.refused(target.name, refusal.message))
+            refusing = [loader] if loader else self._readers[target.name][:1]
+            return _Trial(TargetSummary.refused(target.name, refusal.message), tuple(refusing))
         summary = TargetSummary(
             target=target.name,
             loader=output.loader,
@@ -90,22 +92,19 @@ class Survey:
         )
         return _Trial(summary, (output.loader, *output.hints.also_read_by), output.hints.is_unscaled)
 
-    def _with_other_loaders(self, trial: _Trial) -> TargetSummary:
-        summary = trial.summary
-        if summary.reason is None or trial.names_other_loaders:
+    def _with_other_loaders(self, summary: TargetSummary) -> TargetSummary:
+        if summary.reason is None:
             return summary
         target = summary.target
-        able = [
-            name for name, trials in self._by_loader.items() if target in trials and trials[target].readers
-        ]
-        if not able:
-            return summary
-        return TargetSummary.refused(target, Phrase("{} {}", summary.reason, works_with(able)))
+        able = [name for name, trials in self._by_loader.items() if target in trials and trials[target].works]
+        return TargetSummary.refused(
+            target, Phrase.joining(" ", [summary.reason, *works_with(able, summary.reason)])
+        )
 
 
-def _pick(entry: LoaderEntry, trials: dict[str, _Trial]) -> str | None:
+def _pick(entry: LoaderEntry, trials: Mapping[str, _Trial]) -> str | None:
     """Chooses the first of the loader's picks that the model supports with its usual scales."""
     for name in entry.picks:
-        if name in trials and trials[name].readers and not trials[name].lacks_scales:
+        if name in trials and trials[name].works and not trials[name].lacks_scales:
             return name
     return None

@@ -24,8 +24,7 @@ class WrongLoader(HubconvError):
         self, model: Model, target: Target, refused: Mapping[str, str], asked_for: str | None
     ) -> None:
         reasons = "; ".join(refused.values())
-        working = readers_of(model, target)
-        remedies = [works_with(working)] if working else []
+        remedies = works_with(readers_of(model, target))
         own = [remedy for name in refused for remedy in loader_named(name).remedies(model)]
         self.summary = Phrase.joining(" ", [f"{reasons}.", *own, *remedies])
         # Someone who names a loader wants that loader, so the target is more likely the mistake.
@@ -38,8 +37,11 @@ class WrongLoader(HubconvError):
         )
 
 
-def works_with(loaders: Sequence[str]) -> Phrase:
-    return Phrase("It works with {}.", Phrase.joining(" or ", [Setting("for", name) for name in loaders]))
+def works_with(loaders: Sequence[str], said: Phrase | None = None) -> list[Phrase]:
+    """Gives a remedy that names the loaders, or none if what was `said` names them all already."""
+    settings = [Setting("for", name) for name in loaders]
+    unsaid = [each for each in settings if said is None or each not in said.settings]
+    return [Phrase("It works with {}.", Phrase.joining(" or ", unsaid))] if unsaid else []
 
 
 def loaders_for(model: Model) -> list[str]:
