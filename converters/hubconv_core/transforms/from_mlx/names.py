@@ -4,10 +4,10 @@ from hubconv_core.models.mlx_types import MlxType
 
 
 def with_own_prefix(name: str, rules: MlxType) -> str:
-    for own, in_mlx in rules.prefixes:
-        if name.startswith(in_mlx):
-            return own + name.removeprefix(in_mlx)
-    return name
+    """Applies the longest of MLX's prefixes that the name has. Of equal ones, the first is the usual."""
+    matching = [(own, in_mlx) for own, in_mlx in rules.prefixes if name.startswith(in_mlx)]
+    own, in_mlx = max(matching, key=lambda pair: len(pair[1]), default=("", ""))
+    return own + name.removeprefix(in_mlx)
 
 
 def with_own_words(name: str, rules: MlxType) -> str:
