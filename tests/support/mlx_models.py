@@ -1,6 +1,9 @@
 """Tiny text models with every parameter random, and their logits in transformers and in mlx-lm."""
 
+import contextlib
 import copy
+import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +53,7 @@ TEXT_MODELS = {
     "olmo3": {
         **SLIDING,
         "rope_theta": None,
-        "rope_parameters": dict.fromkeys(BY_LAYER, {"rope_theta": 37.0}),
+        "rope_parameters": {kind: {"rope_theta": 37.0} for kind in BY_LAYER},
     },
     "ministral3": {"rope_parameters": {**YARN, "llama_4_scaling_beta": 0.1}},
     "smollm3": {"no_rope_layer_interval": 2},
@@ -63,6 +66,10 @@ TEXT_MODELS = {
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": SHARED | DELTA,
     "glm4_moe": ROUTED,
+    "solar_open": {**ROUTED, "first_k_dense_replace": None},
+    "dots1": {**ROUTED, "n_shared_experts": 1},
+    "hunyuan_v1_dense": {"rope_parameters": {"rope_type": "dynamic", "alpha": 10.0, "factor": 1.0}},
+    "gpt_bigcode": {"intermediate_size": None, "num_key_value_heads": None, "rope_theta": None},
     "gpt_oss": {**LOCAL_EXPERTS, **SLIDING, "rope_parameters": YARN},
     "lfm2": {**CONVOLVING, "block_multiple_of": 32},
     "lfm2_moe": {**EXPERTS, **CONVOLVING, "num_dense_layers": 1},
@@ -142,6 +149,33 @@ def logits_in_mlx(folder):
     model, _ = load_model(Path(folder), strict=True)
     model.set_dtype(mx.float32)
     return np.array(model(mx.array(TOKENS))[0])
+
+
+def quantized_by_mlx(folder, bits):
+    """Has mlx-lm quantize a folder in groups of 32. It gives the logits, and the bits of each layer."""
+    import mlx.core as mx
+    from mlx_lm.utils import load_model, quantize_model
+
+    model, config = load_model(Path(folder), strict=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        quantize_model(model, config, 32, bits)
+    return np.array(model(mx.array(TOKENS))[0]), _bits_in(model)
+
+
+def bits_by_layer(folder):
+    from mlx_lm.utils import load_model
+
+    return _bits_in(load_model(Path(folder), lazy=True)[0])
+
+
+def _bits_in(model):
+    return {name: module.bits for name, module in model.named_modules() if hasattr(module, "bits")}
+
+
+def edit_config(folder, without=(), **changes):
+    path = Path(folder, "config.json")
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
+    path.write_text(json.dumps(config | changes))
 
 
 def distance(found, expected):

@@ -82,8 +82,9 @@ class MlxType(Entry):
     plus_one: tuple[str, ...] = ()
     embedding: str
     head: str
-    # Whether MLX takes the embedding for the head.
-    ties: Literal["by_config", "always", "never"] = "by_config"
+    # Whether MLX takes the embedding for the head. With `twice` it always does, but reads the head's scales
+    # from the file, so a quantized model needs a copy of the embedding as its head.
+    ties: Literal["by_config", "always", "twice", "never"] = "by_config"
 
     # What feeds pictures or sound to the language model. It is never quantized, and only mlx-vlm runs it.
     towers: tuple[str, ...] = ()
@@ -116,10 +117,14 @@ class MlxType(Entry):
     computed: Mapping[str, str] = {}
     # The values, beside null, with which MLX computes as transformers does. Any other is refused.
     allowed: Mapping[str, tuple[Any, ...]] = {}
+    # The least value for which it does.
+    at_least: Mapping[str, int] = {}
     # Keys that MLX fails without.
     never_null: tuple[str, ...] = ()
     # The key for the distance between layers of full attention, if MLX reads that and not `layer_types`.
     layer_period: str = ""
+    # The key for the number of dense layers at the start, if MLX reads that and not `mlp_layer_types`.
+    dense_layers: str = ""
     # The `layer_types` of which MLX needs at least one each, and its own words for them.
     needed_layer_types: tuple[str, ...] = ()
     layer_type_names: Mapping[str, str] = {}

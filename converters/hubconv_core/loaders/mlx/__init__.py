@@ -15,7 +15,7 @@ from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tree import join
 from hubconv_core.tables.targets import Target
 from hubconv_core.transforms.chain import LoaderTransforms
-from hubconv_core.transforms.to_mlx import for_mlx, why_not_generating, why_unknown
+from hubconv_core.transforms.to_mlx import for_mlx, why_not_generating, why_unknown, with_twin_head
 from hubconv_core.transforms.to_mlx.towers import for_mlx_vlm
 from hubconv_core.writers.layout import Layout
 
@@ -45,7 +45,8 @@ class Mlx(Loader):
         return []
 
     def transforms(self, target: Target) -> LoaderTransforms:
-        return LoaderTransforms(finishing=(for_mlx, for_mlx_vlm))
+        steps = (for_mlx, for_mlx_vlm)
+        return LoaderTransforms(finishing=(*steps, with_twin_head) if target.quantizes else steps)
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         return mlx_usage(record, location)

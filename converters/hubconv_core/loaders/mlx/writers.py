@@ -136,7 +136,7 @@ class _AffineWriter(_FolderWriter):
                 yield Candidate(tensor)
 
     def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
-        items = super().assign(part, candidates)
+        items = self._with_equal_twins(super().assign(part, candidates))
         sizes: Counter[int] = Counter()
         for item in items:
             if isinstance(item.encoder, MlxAffine):
@@ -192,6 +192,17 @@ class _AffineWriter(_FolderWriter):
             counts[tensor.dtype] += tensor.count
         is_fp16 = max(counts, key=counts.__getitem__) == FP16.dtype
         return FP16 if is_fp16 and not self.part.family.overflows_in_fp16 else BF16
+
+    def _with_equal_twins(self, items: list[Item]) -> list[Item]:
+        """Stores the head as the embedding is stored, if MLX mixes the codes of one with the other's scales."""
+        twins = [item for item in items if item.tensor.name in (self.rules.embedding, self.rules.head)]
+        if self.rules.ties != "twice" or not twins:
+            return items
+        chosen = next((item for item in twins if item.kept), twins[0])
+        return [
+            replace(chosen, tensor=replace(chosen.tensor, name=item.tensor.name)) if item in twins else item
+            for item in items
+        ]
 
     def _in_computing_type(self, item: Item) -> Item:
         dtype = self._computing_type.dtype

@@ -64,6 +64,17 @@ def for_mlx(model: Model) -> Model:
     return replace(model.with_parts([part, *others], *notes), side_files=side_files)
 
 
+def with_twin_head(model: Model) -> Model:
+    """Repeats the embedding as the head, if MLX needs that of a quantized model."""
+    part, *others = model.parts
+    rules = rules_for(part)
+    if rules.ties != "twice":
+        return model
+    tensors = part.checkpoint.tensors
+    head = replace(tensors[rules.embedding], name=rules.head)
+    return model.with_parts([part.with_tensors({**tensors, head.name: head}), *others])
+
+
 def _check_is_its_type(part: Part, rules: MlxType) -> None:
     """Refuses a model that only the repo's own code builds, since MLX would build the usual one."""
     if part.has_own_code and (part.differences.are_faults or (part.differences.unused and not rules.towers)):

@@ -75,6 +75,9 @@ def _check_values(settings: Mapping[str, Any], rules: MlxType) -> None:
         value = settings.get(key)
         if value is not None and value not in allowed:
             raise unsupported(key, value, "ignores that, and computes something else")
+    for key, least in rules.at_least.items():
+        if isinstance(settings.get(key), int) and settings[key] < least:
+            raise unsupported(key, settings[key], f"computes as transformers does only from {least} on")
     for path in rules.never_null:
         parent, _, key = path.rpartition(".")
         if sub_config(settings, parent).get(key) is None:

@@ -13,6 +13,8 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Reader, Tensor
 
+_ALWAYS_TIED = ("always", "twice")
+
 
 def with_head_settled(
     tensors: Mapping[str, Tensor], rules: MlxType, part: Part, settings: Mapping[str, Any], notes: list[str]
@@ -22,9 +24,10 @@ def with_head_settled(
     embedding = result.get(rules.embedding)
     head = result.get(rules.head)
     # A wrapper and its language model may each state the flag.
-    is_tied = bool(settings.get(TIE_FLAG) or part.config.get(TIE_FLAG))
+    outer = {**rules.other_defaults.get("", {}), **part.config}
+    is_tied = bool(settings.get(TIE_FLAG) or outer.get(TIE_FLAG))
     if embedding and head:
-        could_tie = is_tied or rules.ties == "always"
+        could_tie = is_tied or rules.ties in _ALWAYS_TIED
         if not could_tie or not _look_equal(embedding, head):
             _check_may_differ(part, rules)
             if is_tied:
@@ -48,7 +51,7 @@ def with_head_settled(
 
 
 def _check_may_differ(part: Part, rules: MlxType) -> None:
-    if rules.ties == "always":
+    if rules.ties in _ALWAYS_TIED:
         raise HubconvError(
             f"{part.weights.label} has a head of its own, and MLX's {part.config['model_type']} always takes "
             "the embedding for the head.",

@@ -8,6 +8,7 @@ from hubconv_core.models.settings import sub_config
 from hubconv_core.transforms.to_mlx.refusal import unsupported
 
 _LIST = "layer_types"
+_MLP_LIST = "mlp_layer_types"
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
 # An ordinary chat outgrows a shorter window at once. Mistral's, Gemma 2's and Phi-3's have 2,047 or more.
@@ -31,6 +32,8 @@ def with_layer_types(settings: Mapping[str, Any], rules: MlxType, notes: list[st
         raise unsupported(_LIST, listed, f"needs a layer of {lacking[0]}")
     if rules.layer_period:
         result[rules.layer_period] = _period(settings, rules.layer_period, listed)
+    if rules.dense_layers and isinstance(settings.get(_MLP_LIST), list):
+        result[rules.dense_layers] = _leading_dense_layers(settings[_MLP_LIST])
     if listed and rules.layer_type_names:
         result[_LIST] = [rules.layer_type_names.get(each, each) for each in listed]
     return result
@@ -66,6 +69,13 @@ def _period(settings: Mapping[str, Any], key: str, listed: Sequence[str]) -> int
     if any((kind == _FULL) != (number % period == 0) for number, kind in enumerate(listed, 1)):
         raise unsupported(_LIST, listed, f"has {_FULL} at equal distances")
     return period
+
+
+def _leading_dense_layers(listed: Sequence[object]) -> int:
+    count = listed.count("dense")
+    if "dense" in listed[count:]:
+        raise unsupported(_MLP_LIST, listed, "has dense layers only at the start")
+    return count
 
 
 def _full_attention_sizes(

@@ -21,6 +21,7 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 _NEEDED = {
     "linear": ("factor",),
     "dynamic": ("factor",),
+    "alpha": ("factor",),
     "llama3": ("factor",),
     "yarn": ("factor",),
     "longrope": ("short_factor", "long_factor"),
@@ -49,8 +50,6 @@ def with_rope(settings: Mapping[str, Any], rules: MlxType, notes: list[str]) -> 
     result |= _rotated_share(rope, rules, settings)
     if _is_by_layer(settings):
         result |= _sliding_theta(settings, rules, rope[_THETA])
-        # Beside `rope_scaling`, transformers could not read it again, as it does for the tokenizer.
-        del result[_PARAMETERS]
     elif rules.rope == "parameters" or _PARAMETERS in settings:
         result[_PARAMETERS] = rope
     return result
@@ -94,7 +93,8 @@ def _is_positive(value: object) -> bool:
 def _check_scaling(
     rope: Mapping[str, Any], rules: MlxType, settings: Mapping[str, Any], notes: list[str]
 ) -> None:
-    kind = rope["type"]
+    # Hunyuan calls it dynamic when it raises the base once, by `alpha`.
+    kind = "alpha" if rope["type"] == "dynamic" and rope.get("alpha") else rope["type"]
     if kind == _UNSCALED:
         return
     if kind not in rules.rope_types:
