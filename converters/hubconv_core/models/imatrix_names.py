@@ -42,6 +42,9 @@ _LAYERS: dict[str, tuple[str, ...]] = {
     rf"{_ATTENTION}\.(?:kv_a_proj_with_mqa|wkv_a_with_mqa)": ("attn_kv_a_mqa",),
     # Most files lack this one: llama.cpp folds it into the queries and the result, which are other inputs.
     rf"{_ATTENTION}\.(?:kv_b_proj|wkv_b)": ("attn_kv_b",),
+    # MLX folds it in the same way, into a matrix for each head.
+    r"self_attn\.embed_q": ("attn_k_b",),
+    r"self_attn\.unembed_out": ("attn_v_b",),
     rf"{_ATTENTION}\.indexer\.wk": ("indexer.attn_k",),
     rf"{_ATTENTION}\.indexer\.wq_b": ("indexer.attn_q_b",),
     rf"{_ATTENTION}\.indexer\.weights_proj": ("indexer.proj",),

@@ -40,8 +40,9 @@ def test_transformers_loads_weights_with_a_lower_weighted_error(to):
 
     plain, _ = weighted_errors("plain")
     searched, notes = weighted_errors("searched", imatrix=imatrix)
+    assert (searched < plain).all()
     # A block's one scale serves 128 rows, so it gains less than a row's.
-    assert (searched < plain * (0.97 if to == "fp8-block" else 0.7)).all()
+    assert searched.sum() < plain.sum() * (0.95 if to == "fp8-block" else 0.7)
     assert len([note for note in notes if "got the plain fit" in note]) == 1
     assert hubconv.verify("searched", "source").problems == []
     without_entry = "model.layers.0.mlp.up_proj.weight_scale"

@@ -16,6 +16,7 @@ from tests.support.llama_cpp import save_model
 SIX_HEADS = {"linear_num_value_heads": 6}
 
 
+@pytest.mark.usefixtures("_library_in_this_process")
 @pytest.mark.parametrize(
     ("case", "changes", "form"),
     [
