@@ -76,7 +76,8 @@ def gemma4():
     audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 48}
     return Case(
         "gemma4",
-        TEXT_MODELS["gemma4_text"],
+        # With all experts in use, rounding cannot tip a choice between two.
+        TEXT_MODELS["gemma4_text"] | {"top_k_experts": 4},
         {
             **TOWER,
             "num_key_value_heads": 2,
@@ -173,6 +174,9 @@ def build(name, **top):
             tensor.copy_(0.08 * random)
         elif tensor.is_floating_point():
             tensor.copy_(tensor.round().clamp(0, 1) + 0.2 * random)
+        # Gemma 4 leaves the scaling of its attention to this norm.
+        if name == "gemma4" and key.endswith("q_norm.weight"):
+            tensor.mul_(0.25)
     return model
 
 
