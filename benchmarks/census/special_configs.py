@@ -8,6 +8,8 @@ _RESNET = {"model_type": "resnet", "out_features": ["stage2", "stage3", "stage4"
 _MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+# Gemma 4's last layers may lack k and v and have a wider MLP, which only shows if some layers do.
+_SHARED_KV = {"num_kv_shared_layers": 1}
 _IMAGE_WORDS = ["<image>", "<|extra_200|>"]
 
 # Arguments without which the type has no default config, or one that needs timm.
@@ -54,7 +56,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
     "florence_vision": {"embed_dim": [32, 32, 64, 64], "num_heads": [2, 2, 4, 4], "num_groups": [2, 2, 4, 4]},
     "gemma3n_text": {"intermediate_size": 128, "num_kv_shared_layers": 0},
-    "gemma4_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128},
+    "gemma4_text": {**_SHARED_KV, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128},
+    "gemma4_unified_text": _SHARED_KV,
     "glm5_next_text": {"index_kpool": 2},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["linear_attention"] * 31 + ["full_attention"]},
     "lfm2": {"layer_types": ["conv"] * 31 + ["full_attention"]},

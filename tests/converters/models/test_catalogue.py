@@ -16,10 +16,12 @@ from hubconv.blueprints import asking
 from hubconv.blueprints.asking import ask_transformers
 from hubconv_core.models import recognition
 from hubconv_core.models.catalogue import catalogued, catalogued_types
+from hubconv_core.models.comparison import compare
 from hubconv_core.models.family import built_in
+from hubconv_core.models.placement import Placement
 from hubconv_core.tensor import Spec
 from tests.support.files import load_all, refused, relative_error, write
-from tests.support.transformers_models import ask_in_this_process
+from tests.support.transformers_models import ask_in_this_process, build
 from tools.catalogue.assembling import blueprint_of
 
 OF_EACH_FAMILY = [family.model_types[0] for family in built_in().values() if family.model_types]
@@ -184,3 +186,14 @@ def test_a_public_server_does_not_ask_the_library(hub):
         for hub_only in (False, True)
     ]
     assert [bool(refusal) for refusal in refusals] == [False, True]
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gemma4_unified_text"])
+def test_gemma_4s_layers_that_share_keys_have_none_and_a_wider_mlp(model_type):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = build(model_type, **layers, num_kv_shared_layers=2, use_double_wide_mlp=True)
+    names = model.state_dict()
+    assert "model.layers.3.self_attn.k_proj.weight" not in names
+    tensors = {name: Spec(name, "F32", tuple(each.shape)) for name, each in names.items()}
+    placement = Placement(catalogued(model_type), model.config.to_dict(), tensors, type(model).__name__)
+    assert not compare(placement, tensors).are_faults
