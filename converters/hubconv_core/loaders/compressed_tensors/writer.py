@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hubconv_core.encoder import Encoder
-from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.compressed_tensors.fitting import group_size_for, misfits_among, weights_of
 from hubconv_core.loaders.compressed_tensors.forms import FORMS, Form, Inputs
 from hubconv_core.loaders.compressed_tensors.ignored_layers import ignore_list
@@ -39,11 +39,6 @@ class CompressedTensorsWriter(LinearWriter):
 
     def __init__(self, order: Order) -> None:
         check_config_is_written(order)
-        if order.recipe.calibration and order.recipe.weights_only:
-            raise UsageError(
-                Phrase("--calibration quantizes the activations, and --weights-only leaves them alone."),
-                "Leave one of them out.",
-            )
         super().__init__(order)
 
     @property
@@ -63,18 +58,22 @@ class CompressedTensorsWriter(LinearWriter):
 
     def encoder_for(self, part: Part, weight: Tensor) -> Encoder:
         importance = self.importance_of(part, weight) if self.form.scheme.uses_importance else None
-        return self.form.encoder(importance, has_overall_scale=self.reader.reads_overall_scale(part, weight))
+        encoder = self.form.encoder(importance)
+        if encoder.needs_peak and not self.reader.reads_overall_scale(part, weight):
+            return self.form.encoder(importance, has_overall_scale=False)
+        return encoder
 
     def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
-        try:
-            items = self._assigned(part, candidates)
-        except HubconvError as refusal:
-            if self._other_takes_its_own(part):
-                other = self.other_reader
-                refusal.remedies.append(Phrase("For {}, use --for={}.", other.title, other.loader))
-            raise
-        self._others_refusal = next(self.other_reader.refusals(Draft(part, items, self.form)), None)
-        return items
+        draft = self._draft(part, candidates)
+        other = self.other_reader
+        refusal = next(self.reader.refusals(draft), None)
+        self._others_refusal = next(other.refusals(draft), None)
+        if refusal is None:
+            return list(draft.items)
+        if self._others_refusal:
+            raise refusal
+        remedy = Phrase("For {}, use --for={}.", other.title, other.loader)
+        raise HubconvError(refusal.cause, *refusal.remedies, remedy)
 
     def form_for(self, part: Part, weights: Sequence[Tensor]) -> Form:
         """Makes the choices that hold for the whole model, in which these weights are to be quantized."""
@@ -125,18 +124,15 @@ class CompressedTensorsWriter(LinearWriter):
         """Lists the loaders that read this output, with the one that it is for first."""
         return [self.reader] if self._others_refusal else [self.reader, self.other_reader]
 
-    def _assigned(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
-        """Chooses the form and assigns every tensor, or refuses what its own loader cannot load."""
+    def _draft(self, part: Part, candidates: Iterable[Candidate]) -> Draft:
+        """Chooses the form, and assigns every tensor."""
         wanted = [
             Candidate(each.tensor, KEPT_BY_USER) if self.order.keeps(part, each.tensor) else each
             for each in candidates
         ]
         self.form = self.form_for(part, [weight for each in wanted for weight in weights_of(each)])
         items = super().assign(part, self._without_misfits(part, wanted))
-        items = self._sharing_scales(part, narrowed(part, items))
-        if refusal := next(self.reader.refusals(Draft(part, items, self.form)), None):
-            raise refusal
-        return items
+        return Draft(part, self._sharing_scales(part, narrowed(part, items)), self.form)
 
     def _other_takes_its_own(self, part: Part) -> bool:
         """Tells whether the same request would succeed for the other loader."""
@@ -144,10 +140,10 @@ class CompressedTensorsWriter(LinearWriter):
         swapped.reader = self.other_reader
         swapped.other_reader = self.reader
         try:
-            swapped._assigned(part, swapped.candidates(part))
+            draft = swapped._draft(part, swapped.candidates(part))
         except HubconvError:
             return False
-        return True
+        return not any(self.other_reader.refusals(draft))
 
     def _generates_text(self, part: Part) -> bool:
         model = self.order.model

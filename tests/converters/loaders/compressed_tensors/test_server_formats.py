@@ -159,7 +159,6 @@ def test_calibrated_inputs_contradict_weights_only():
         kind=hubconv.UsageError,
         calibration=Path(__file__).parents[3] / "released/frozen/calibration.safetensors",
         weights_only=True,
-        loader="transformers",
     )
 
 
