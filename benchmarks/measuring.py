@@ -9,6 +9,8 @@ from pathlib import Path
 
 HUBCONV = [sys.executable, "-m", "hubconv"]
 PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
+# llm-compressor holds transformers at an older version, so it has an environment of its own.
+LLMCOMPRESSOR_PEERS = [os.environ.get("LLMCOMPRESSOR_PYTHON", sys.executable), PEERS[1]]
 Command = list[str | Path]
 
 

@@ -40,5 +40,18 @@ def model_free_ptq(source: str, output: str, scheme: str) -> None:
     )
 
 
+def oneshot(source: str, output: str, scheme: str) -> None:
+    """Rounds with no calibration, as llm-compressor's examples do it: on the loaded model."""
+    import llmcompressor
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+    llmcompressor.oneshot(model=model, recipe=recipe)
+    model.save_pretrained(output, save_compressed=True)
+
+
 if __name__ == "__main__":
-    {"fp8": fp8, "png": png, "model_free_ptq": model_free_ptq}[sys.argv[1]](*sys.argv[2:])
+    peers = {peer.__name__: peer for peer in (fp8, png, model_free_ptq, oneshot)}
+    peers[sys.argv[1]](*sys.argv[2:])

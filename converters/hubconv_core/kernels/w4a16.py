@@ -33,6 +33,8 @@ _STOCK_PEAK = 7.5
 # and `verify` counts on that.
 _LEAST_SHARE = 1 / 1.5
 _MOST_SHARE = 1.25
+# Below this stretch, every value rounds to a code by itself, so the search saves the time of clamping.
+_LEAST_STRETCH_THAT_CLAMPS = 8.5 / 8
 # Least squares shrinks every row a little, and that adds up over the layers where other errors cancel. So
 # the part of a group's error that lies along its own values counts this many times more.
 _SHRINKAGE_COST = 2.0
@@ -73,6 +75,19 @@ def _favour_large_values(tile: Floats, weights: Floats) -> None:
 
 
 @inlined
+def _sums_of_levels(tile: Floats, weights: Floats, stretch: Any, clamps: bool) -> Any:
+    """Rounds the stretched values, and gives the weighted sums of level times value and of level squared."""
+    cross = squares = fill(0)
+    for offset in range(0, tile.size, WIDTH):
+        value = get(tile, offset)
+        level = _level(value * stretch) if clamps else nearest(value * stretch)
+        counted = level * get(weights, offset)
+        cross = cross + counted * value
+        squares = squares + counted * level
+    return cross, squares
+
+
+@inlined
 def _searched(tile: Floats, weights: Floats, stretches: Floats) -> Any:
     """Gives each group's best scale. Like the tile's values, it is a share of the group's base.
 
@@ -85,13 +100,10 @@ def _searched(tile: Floats, weights: Floats, stretches: Floats) -> Any:
     best = fill(1)
     least = fill(np.inf)
     for stretch in stretches:
-        cross = squares = fill(0)
-        for offset in range(0, tile.size, WIDTH):
-            value = get(tile, offset)
-            level = _level(value * stretch)
-            counted = level * get(weights, offset)
-            cross = cross + counted * value
-            squares = squares + counted * level
+        if stretch < _LEAST_STRETCH_THAT_CLAMPS:
+            cross, squares = _sums_of_levels(tile, weights, stretch, False)
+        else:
+            cross, squares = _sums_of_levels(tile, weights, stretch, True)
         scale = (1 + _SHRINKAGE_COST) * cross / (squares + cost_of_shortfall * cross * cross)
         scale = lesser(greater(scale, _LEAST_SHARE), _MOST_SHARE)
         shortfall = energy - scale * cross
@@ -168,7 +180,7 @@ def encode(
 
 
 @kernel
-def guessed_importance(rows: Elements, group_size: int) -> Floats:
+def importance_by_size(rows: Elements, group_size: int) -> Floats:
     """Guesses each column's importance from the size of its weights, against the others in its group.
 
     Training gives small weights to the columns whose inputs are large, and those are the ones that matter.

@@ -7,7 +7,7 @@ import numpy as np
 
 from hubconv_core.dtypes import Floats
 from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
-from hubconv_core.formats.imatrix import Importance
+from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.schemes.microscaled import Dialect, block_misfit, block_scale_spec
 from hubconv_core.schemes.scaled import Codes, Packing, StoredLayer
 from hubconv_core.schemes.scaling import importance_within_groups, measured, scales_for
@@ -42,6 +42,7 @@ class Nvfp4(Encoder):
     block: int = NVFP4.block
     # Without it, the overall scale is 1.
     has_overall_scale: bool = True
+    # Only the search uses it.
     importance: Importance | None = None
 
     @property
@@ -53,9 +54,7 @@ class Nvfp4(Encoder):
 
     def settings(self) -> Sequence[object]:
         settings = "nvfp4", self.dialect.label, self.searches, self.block, self.has_overall_scale
-        if self.importance and self.searches:
-            return *settings, self.importance.sums
-        return settings
+        return *settings, *importance_settings(self.importance)
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         shape = (tensor.shape[0], tensor.shape[1] // 2)
@@ -81,6 +80,6 @@ class Nvfp4(Encoder):
     def _importance_for_tiles(self, columns: int) -> Floats:
         from hubconv_core.kernels.tiles import wrapped_around
 
-        if not (self.importance and self.searches):
+        if not self.importance:
             return np.empty(0, np.float32)
         return wrapped_around(importance_within_groups(self.importance, columns, self.block), self.block)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hubconv_core.dtypes import Bytes, Floats
 from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
 from hubconv_core.errors import HubconvError
-from hubconv_core.formats.imatrix import Importance
+from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.phrases import Phrase
 from hubconv_core.schemes.scaling import importance_within_groups, measured
 from hubconv_core.tables.schemes import W4A16
@@ -24,9 +24,9 @@ from hubconv_core.tensor import Spec
 _CODES_IN_A_WORD = 8
 # A stretch of 1 puts a group's extreme value on the last code, and a larger one clamps it. With 7/8 and 1
 # among them, weights that were trained in 4 bits come back as they are.
-_STRETCHES = np.arange(21, 31, dtype=np.float32) / 24
+_STRETCHES = np.array([0.875, 0.95, 1, 1.06, 1.13, 1.2], np.float32)
 # Measured importance is far more uneven than the guess, which repays a wider and finer search.
-_STRETCHES_FOR_IMPORTANCE = np.arange(39, 67, dtype=np.float32) / 48
+_STRETCHES_FOR_IMPORTANCE = np.arange(26, 44, dtype=np.float32) / 32
 _NO_STRETCHES = np.empty(0, np.float32)
 
 
@@ -74,10 +74,7 @@ class W4A16Encoder(Encoder):
         return f"width not a multiple of {self.group_size}" if tensor.shape[1] % self.group_size else None
 
     def settings(self) -> Sequence[object]:
-        settings = "w4a16", self.group_size, self.searches
-        if self.importance and self.searches:
-            return *settings, self.importance.sums
-        return settings
+        return "w4a16", self.group_size, self.searches, *importance_settings(self.importance)
 
     def specs(self, tensor: Spec) -> tuple[Spec, ...]:
         rows, columns = tensor.shape
@@ -119,7 +116,7 @@ class W4A16Encoder(Encoder):
 
     def _search_for(self, rows: NDArray[Any]) -> tuple[Floats, Floats]:
         """Gives each column's importance, and the stretches to try."""
-        from hubconv_core.kernels.w4a16 import guessed_importance
+        from hubconv_core.kernels.w4a16 import importance_by_size
 
         columns = rows.shape[1]
         if not self.searches:
@@ -127,4 +124,4 @@ class W4A16Encoder(Encoder):
         if self.importance:
             measured_importance = importance_within_groups(self.importance, columns, self.group_size)
             return measured_importance, _STRETCHES_FOR_IMPORTANCE
-        return guessed_importance(rows, self.group_size), _STRETCHES
+        return importance_by_size(rows, self.group_size), _STRETCHES
