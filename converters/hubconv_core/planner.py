@@ -80,13 +80,14 @@ class Planner:
         model = start.model.with_parts(_for_writer(part, target, recipe) for part in start.model.parts)
         writer = writer_for(model, target, start.loader, recipe, file_name)
         unspent = tuple(pattern for pattern in recipe.exclude if pattern not in start.spent_patterns)
-        replace(writer.order, recipe=replace(recipe, exclude=unspent)).check_globs(writer.parts)
+        order = writer.order
+        replace(order, recipe=replace(order.recipe, exclude=unspent)).check_globs(writer.parts)
         assigned = {part: writer.assign(part, _candidates(writer, part)) for part in writer.parts}
         output = writer.package(assigned)
         _refuse_lfs_pointers(output)
         base = self._chain.base
         base_size = sum(map(source_size, base.primary_parts)) if base else 0
-        notes = [*start.findings, *self._notes(writer.order), *output.notes]
+        notes = [*start.findings, *self._notes(order), *output.notes]
         return replace(output, source_size=max(output.source_size, base_size), notes=notes)
 
     def model_for(self, target: Target, loader: str, *, exclude: Sequence[str] = ()) -> Model:
