@@ -1,0 +1,1 @@
+"""Draws what hubconv knows about vLLM's models from vLLM itself."""
