@@ -1,5 +1,6 @@
 """Pieces of the code in a card. What comes from a repo is quoted here."""
 
+import glob
 import json
 import re
 import shlex
@@ -69,6 +70,19 @@ def local_path(location: Location, path_expression: str) -> str:
 def denoiser_folders(record: OutputRecord) -> list[str]:
     """Lists the converted folders of a pipeline whose names can stand in code."""
     return [name for name in record.hints.folders if name.isidentifier()]
+
+
+def folder_for_command(location: Location, folder: str) -> tuple[list[list[str]], str]:
+    """Gives what to pass a program that takes a repo or a path, and any commands that must run before it.
+
+    Such a program reads no folder of a repo, so that is downloaded first. No name can pass for an option.
+    """
+    if not folder:
+        return [], location.repo or "."
+    path = f"./{folder}"
+    if not location.repo:
+        return [], path
+    return [["hf", "download", location.repo, f"--include={glob.escape(folder)}/*", "--local-dir", "."]], path
 
 
 def fetching(record: OutputRecord, location: Location, folder: str) -> str:

@@ -55,7 +55,7 @@ class ModelOpt(Loader):
             lines.append(
                 f"pipe = {pipeline_name(record)}.from_pretrained({rest}{given}, dtype={names[0]}.dtype)"
             )
-        advice = "SGLang and vLLM read this layout. hubconv's `calibrate` extra simulates it in torch:"
+        advice = "hubconv's `calibrate` extra simulates it in torch:"
         return f"{advice}\n\n{python_block(lines)}"
 
     def is_part_of_pipeline(self, record: OutputRecord) -> bool:

@@ -19,6 +19,8 @@ from hubconv_core.formats.calibration_file import (
     Component,
     read_calibration,
 )
+from hubconv_core.loaders.compressed_tensors.vllm_reader import VLLM_READER
+from hubconv_core.loaders.modelopt.in_vllm import vllm_reads
 from hubconv_core.loaders.stored import QUANTIZATION_CONFIG
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output
@@ -188,7 +190,11 @@ class ModelOptWriter(SafetensorsWriter):
         return notes
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
-        return with_evidence(super().package(assigned), self.order, self._calibration)
+        output = with_evidence(super().package(assigned), self.order, self._calibration)
+        part, items = next(iter(assigned.items()))
+        if vllm_reads(part, items, self.config_for(part, items)[QUANTIZATION_CONFIG]):
+            return replace(output, hints=replace(output.hints, also_read_by=(VLLM_READER.loader,)))
+        return output
 
     @property
     def _has_blocks(self) -> bool:
