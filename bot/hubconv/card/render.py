@@ -8,13 +8,15 @@ from urllib.parse import quote
 import yaml
 
 from hubconv.card.command import command_for
+from hubconv.card.readers import inherited_tags, other_readers
 from hubconv_core import markdown
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.targets import TARGETS, format_of
+from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.targets import TARGETS, capitalized, format_of, label_of
 from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"
@@ -24,6 +26,10 @@ _MAX_FILE_ROWS = 200
 _METHOD = (
     "Weight error is the norm of the change over the norm of the source's values, across the converted "
     "tensors. It is measured on every value, and it is not a test of the model's output."
+)
+_BEFORE_MERGING = (
+    "The commands below work once this is merged. Until then, add `--revision refs/pr/N` to a download, or "
+    '`revision="refs/pr/N"` in Python, where N is the number of this pull request.'
 )
 
 
@@ -52,6 +58,7 @@ def pull_request_description(records: Sequence[OutputRecord], location: Location
     sections = [
         f"This adds weights converted from {_credits(records)} with hubconv. All new files are in "
         f"{markdown.code(location.folder + '/')}, so merging changes nothing that users load today.",
+        _BEFORE_MERGING,
         summary_table(records),
         file_table(records),
         *(section for record in records for section in _output_sections(record, location)),
@@ -96,7 +103,7 @@ def percent(ratio: float) -> str:
 
 def _sections(records: Sequence[OutputRecord], location: Location, *, has_picture: bool) -> Iterator[str]:
     names = dict.fromkeys(map(_model_name, records))
-    targets = dict.fromkeys(format_of(record.target).upper() for record in records)
+    targets = dict.fromkeys(capitalized(label_of(record.target)) for record in records)
     yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
     yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
     yield f"Converted from {_credits(records)} with hubconv."
@@ -130,6 +137,9 @@ def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
         yield f"> Note: {markdown.text(note)}"
     yield from _evidence(record)
     yield loader_named(record.loader).usage(record, location)
+    for name in other_readers(record):
+        yield f"{LOADERS[name].title} reads the same files."
+        yield loader_named(name).usage(record, location)
     if record.error and record.error.relative:
         rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
         yield markdown.table(("Worst tensors", "Error"), rows)
@@ -188,8 +198,7 @@ def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
     tags: list[str] = []
     for record in records:
         metadata = {**_inherited(record), **metadata}
-        inherited = record.source.card.get("tags", [])
-        tags += [*([inherited] if isinstance(inherited, str) else inherited), format_of(record.target)]
+        tags += [*inherited_tags(record), format_of(record.target)]
         tags += loader_named(record.loader).tags(record)
     # A merge that is put beside the plain model does not turn the repo into a merge.
     plain = [record for record in records if not record.sources[1:]]
