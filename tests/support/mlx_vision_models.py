@@ -77,7 +77,7 @@ def gemma4():
     return Case(
         "gemma4",
         # With all experts in use, rounding cannot tip a choice between two.
-        TEXT_MODELS["gemma4_text"] | {"top_k_experts": 4},
+        TEXT_MODELS["gemma4_text"] | {"top_k_experts": 4, "num_kv_shared_layers": 0},
         {
             **TOWER,
             "num_key_value_heads": 2,
