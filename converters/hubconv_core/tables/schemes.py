@@ -26,8 +26,6 @@ class Rounding:
     largest: float = math.inf
     # The rest apply under scales. First, the relative error that a whole tensor may have.
     most_error: float | None = None
-    # The same under an importance matrix, if its search may give more up for the columns that matter.
-    most_weighted_error: float | None = None
     # How many times `largest` a scaled value may be, and still count as clamped on purpose.
     most_clamped: float = 1.001
     # Below this, a scale is as small as its type allows, or so near that its steps are coarse.
@@ -56,6 +54,8 @@ class Scheme:
     dtype: str
     torch_name: str = ""
     tolerance: Rounding | BlockBounds
+    # What applies instead under an importance matrix, if its search may then go further.
+    weighted_tolerance: Rounding | None = None
     quantizes: bool = True
     # The module in `schemes/` with its encoder. Its `codes_of` decodes a layer that has scales beside it.
     scaled_in: str | None = None
@@ -84,6 +84,10 @@ class Scheme:
 
 
 _E4M3 = Rounding(relative=2.0**-4, smallest=2.0**-10, largest=448.0, most_error=0.1)
+# A searched scale may clamp its block's peak, and so may one that rounds to a subnormal.
+_E2M1 = Rounding(
+    relative=0.25, smallest=0.251, largest=6.0, most_error=0.3, most_clamped=2, least_scale=2.0**-5
+)
 
 FP8 = Scheme(
     name="fp8",
@@ -139,16 +143,9 @@ NVFP4 = Scheme(
     summary="4-bit float with a scale for each 16; also `fp4`",
     scope=Scope.LINEAR_WEIGHTS,
     dtype="F4",
-    # A searched scale may clamp its block's peak, and so may one that rounds to a subnormal.
-    tolerance=Rounding(
-        relative=0.25,
-        smallest=0.251,
-        largest=6.0,
-        most_error=0.3,
-        most_weighted_error=0.5,
-        most_clamped=2,
-        least_scale=2.0**-5,
-    ),
+    tolerance=_E2M1,
+    # It gives up a block's peak for the columns that matter. Two steps take a subnormal scale from 3.5 to 1.
+    weighted_tolerance=replace(_E2M1, most_error=0.75, most_clamped=3.501),
     scaled_in="nvfp4",
     needs_scales=True,
     block=16,

@@ -16,7 +16,7 @@ from hubconv_core.transforms.dequantize import dequantized
 from hubconv_core.transforms.from_mlx.reading import (
     checked_against_mlx,
     from_mlx,
-    is_in_mlx_form,
+    is_changed_by_mlx,
     noting_mlx_form,
 )
 from hubconv_core.transforms.lora.adapter import Adapter
@@ -146,16 +146,27 @@ class Chain:
     @property
     def is_only_for_mlx(self) -> bool:
         """Tells whether a copy of the source would be in a form that only MLX computes rightly with."""
-        return not self.adapters and not self.base and is_in_mlx_form(self.model)
+        return not self.adapters and not self.base and self._is_in_mlx_form
+
+    @property
+    def _is_in_mlx_form(self) -> bool:
+        try:
+            return is_changed_by_mlx(self.model, self._after((from_mlx,)))
+        except HubconvError:
+            return True
 
     def _reading(self, *, primary_only: bool, copies: bool, keeps_mlx_form: bool = False) -> list[Transform]:
-        steps: list[Transform] = [noting_mlx_form if keeps_mlx_form else from_mlx, tidied]
         is_gguf = any(part.weights.container is Container.GGUF for part in self.model.parts)
-        if not copies or is_gguf or self.base or self.adapters:
-            steps.append(_dequantize_primary_parts)
-        steps += [without_quantizer_files, self._look]
+        decodes = not copies or is_gguf or self.base or self.adapters
+        decoding = [_dequantize_primary_parts] if decodes else []
+        steps: list[Transform]
         if not keeps_mlx_form:
-            steps.append(checked_against_mlx)
+            steps = [from_mlx, tidied, *decoding, without_quantizer_files, self._look, checked_against_mlx]
+        elif self._is_in_mlx_form:
+            # Tidying would take MLX's prefixes for those of a training wrapper.
+            steps = [noting_mlx_form, *decoding]
+        else:
+            steps = [tidied, *decoding, without_quantizer_files, self._look]
         if primary_only or self.base:
             steps.append(_only_primary_parts)
         return steps

@@ -99,7 +99,8 @@ def _with_scales(
     scaled: Scaled, expected: Floats, elements: range, output: Reader, *, has_importance: bool
 ) -> Distance:
     """Measures where the encoder worked: after any smoothing, low-rank part and rotation."""
-    rounding = scaled.codes.scheme.tolerance
+    scheme = scaled.codes.scheme
+    rounding = (scheme.weighted_tolerance if has_importance else None) or scheme.tolerance
     if len(scaled.codes.shape) != 2 or not isinstance(rounding, Rounding):
         return Distance(is_rounding=False)
     wanted = scaled.before_rounding(output, elements, expected)
@@ -115,10 +116,7 @@ def _with_scales(
         is_nearest = bool(_is_close(codes, exact, rounding).all())
     is_rounding = in_range and is_nearest and _scales_are_used(scaled, rounding, sizes, scales, output)
     signal = _sum_of_squares(wanted)
-    most_error = rounding.most_error
-    if has_importance and rounding.most_weighted_error:
-        most_error = rounding.most_weighted_error
-    allowed = (most_error or 1) ** 2 * signal + _NEGLIGIBLE
+    allowed = (rounding.most_error or 1) ** 2 * signal + _NEGLIGIBLE
     return Distance(is_rounding, _sum_of_squares(codes * scales - wanted), signal, allowed)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from hubconv_core.globs import Globs
 from hubconv_core.models.catalogue import catalogued
 from hubconv_core.models.mlx_types import MlxType, mlx_model_types, mlx_type
 from hubconv_core.models.placement import class_in
@@ -13,13 +14,28 @@ from hubconv_core.source.model import Part
 
 def with_own_type(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Restores a `model_type` that MLX knows under another name. The class tells which it was."""
-    if TEXT_CONFIG in config:
+    if sub_config(config, TEXT_CONFIG):
         return config
     for name in mlx_model_types():
         blueprint = catalogued(name) if mlx_type(name).read_as == config["model_type"] else None
         if blueprint and class_in(config) in blueprint.classes:
             return {**config, "model_type": name}
     return config
+
+
+def without_dropped_modules(part: Part, rules: MlxType) -> Part:
+    """Turns off each optional module that MLX has no place for, such as SigLIP's pooling head."""
+    dropped = Globs(rules.dropped)
+    missing = set(filter(dropped.match, part.differences.missing))
+    if not missing or not part.placement:
+        return part
+    config = part.config
+    for placed in part.placement.sections:
+        for group in placed.section.groups:
+            is_optional = placed.blueprint.defaults.get(str(group.when)) is True
+            if is_optional and missing.issuperset(placed.prefix + name for name in group.names):
+                config = _with_setting(config, str(group.when), False)
+    return replace(part, config=config)
 
 
 def with_tied_head(part: Part, rules: MlxType) -> Part:
@@ -29,7 +45,12 @@ def with_tied_head(part: Part, rules: MlxType) -> Part:
     if is_untied_in_mlx or not part.differences.missing:
         return part
     config = {**part.config, TIE_FLAG: True}
-    if text_config := sub_config(config, TEXT_CONFIG):
-        config[TEXT_CONFIG] = {**text_config, TIE_FLAG: True}
+    if sub_config(config, TEXT_CONFIG):
+        config = _with_setting(config, f"{TEXT_CONFIG}.{TIE_FLAG}", True)
     tied = replace(part, config=config)
-    return part if tied.differences.missing else tied
+    return tied if len(tied.differences.missing) < len(part.differences.missing) else part
+
+
+def _with_setting(config: Mapping[str, Any], path: str, value: object) -> dict[str, Any]:
+    key, _, rest = path.partition(".")
+    return {**config, key: _with_setting(sub_config(config, key), rest, value) if rest else value}

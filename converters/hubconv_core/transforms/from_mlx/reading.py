@@ -22,24 +22,15 @@ def checked_against_mlx(model: Model) -> Model:
 
 def noting_mlx_form(model: Model) -> Model:
     """Warns of a model that stays as MLX saved it."""
-    if not is_in_mlx_form(model):
-        return model
-    note = (
-        "The tensors stay in MLX's form, which transformers does not load. bf16 for transformers undoes that."
-    )
-    return model.with_parts(model.parts, note)
+    return model.with_parts(model.parts, "The tensors stay in MLX's form, which transformers does not load.")
 
 
-def is_in_mlx_form(model: Model) -> bool:
-    """Tells whether only MLX computes rightly with the tensors as they are stored."""
-    try:
-        read = from_mlx(model)
-        if any(is_saved_by_mlx(part.checkpoint) for part in read.primary_parts):
-            checked_against_mlx(tidied(read))
-    except HubconvError:
-        return True
-    pairs = zip(model.parts, read.parts, strict=True)
-    return any(stored.checkpoint.tensors != part.checkpoint.tensors for stored, part in pairs)
+def is_changed_by_mlx(stored: Model, read: Model) -> bool:
+    """Tells whether `from_mlx` had anything to undo. It raises for a model of which that is not known."""
+    if any(is_saved_by_mlx(part.checkpoint) for part in read.primary_parts):
+        checked_against_mlx(tidied(read))
+    pairs = zip(stored.parts, read.parts, strict=True)
+    return any(before.checkpoint.tensors != after.checkpoint.tensors for before, after in pairs)
 
 
 def _as_original(part: Part, model: Model, notes: list[str]) -> Part:

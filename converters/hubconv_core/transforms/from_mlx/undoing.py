@@ -13,7 +13,7 @@ from hubconv_core.source.mlx_signs import CONVERT_THE_ORIGINAL, without_mark
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import by_new_name, mapped
-from hubconv_core.transforms.from_mlx.configs import with_own_type, with_tied_head
+from hubconv_core.transforms.from_mlx.configs import with_own_type, with_tied_head, without_dropped_modules
 from hubconv_core.transforms.from_mlx.layers import decoded
 from hubconv_core.transforms.from_mlx.names import with_own_prefix, with_own_words
 from hubconv_core.transforms.from_mlx.stacks import unstacked, with_cut_joined
@@ -43,7 +43,7 @@ def _undone(part: Part, notes: list[str]) -> Part:
     if rules.axes and _count_misfits(unmoved := _renamed(part, stored, rules)) < _count_misfits(result):
         _check_norms_are_told(part, rules)
         result = unmoved
-    result = with_tied_head(result, rules)
+    result = with_tied_head(without_dropped_modules(result, rules), rules)
     if result.checkpoint.tensors != stored:
         notes.append(_UNDONE_NOTE)
     if rules.towers and not any(map(Globs(rules.towers).match, stored)) and not _has_tower(result):
