@@ -87,7 +87,7 @@ TEXT_MODELS = {
     "nemotron_h": {
         **ROUTED,
         "num_hidden_layers": None,
-        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "layers_block_type": ["linear_attention", "full_attention", "moe", "mlp"],
         "moe_shared_expert_intermediate_size": 32,
         "mamba_num_heads": 8,
         "mamba_head_dim": 8,
