@@ -10,7 +10,7 @@ import hubconv
 from hubconv_core.models.mlx_types import mlx_model_types, mlx_type
 from tests.support import mlx_models as tiny
 
-# Three types have another form of GELU in MLX, which makes a difference of up to 0.0002.
+# Four types have another form of GELU in MLX, which makes a difference of up to 0.0002.
 _EXACT = 3e-4
 
 

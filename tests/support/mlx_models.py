@@ -31,6 +31,7 @@ ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_siz
 ROUTED |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 LATENT = {**ROUTED, "num_key_value_heads": 4, "kv_lora_rank": 64, "q_lora_rank": 32}
 LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 24}
+INDEXED = {"index_topk": 6, "index_head_dim": 32, "index_n_heads": 16}
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16}
 DELTA |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
@@ -56,6 +57,7 @@ TEXT_MODELS = {
         "rope_parameters": {kind: {"rope_theta": 37.0} for kind in BY_LAYER},
     },
     "ministral3": {"rope_parameters": {**YARN, "llama_4_scaling_beta": 0.1}},
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), LATENT | INDEXED),
     "smollm3": {"no_rope_layer_interval": 2},
     "mixtral": LOCAL_EXPERTS,
     "minimax_m2": {**LOCAL_EXPERTS, "partial_rotary_factor": 0.5},
@@ -73,8 +75,9 @@ TEXT_MODELS = {
     "gpt_oss": {**LOCAL_EXPERTS, **SLIDING, "rope_parameters": YARN},
     "lfm2": {**CONVOLVING, "block_multiple_of": 32},
     "lfm2_moe": {**EXPERTS, **CONVOLVING, "num_dense_layers": 1},
-    "granite": GRANITE,
-    "granitemoe": GRANITE | LOCAL_EXPERTS,
+    # mlx-lm's own quantizer fails on a Granite whose widths do not divide by 64.
+    "granite": {**GRANITE, "intermediate_size": 128},
+    "granitemoe": {**GRANITE, **LOCAL_EXPERTS, "intermediate_size": 128},
     "granitemoehybrid": {
         **GRANITE,
         **LOCAL_EXPERTS,

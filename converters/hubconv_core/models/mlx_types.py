@@ -115,7 +115,8 @@ class MlxType(Entry):
     derived: Mapping[str, str] = {}
     # The same, for a size that MLX works out itself. Another value is refused.
     computed: Mapping[str, str] = {}
-    # The values, beside null, with which MLX computes as transformers does. Any other is refused.
+    # The values, beside null, with which MLX computes as transformers does. Any other is refused,
+    # also as an item of a list.
     allowed: Mapping[str, tuple[Any, ...]] = {}
     # The least value for which it does.
     at_least: Mapping[str, int] = {}

@@ -11,11 +11,11 @@ from hubconv_core.globs import Globs
 from hubconv_core.models.mlx_types import MlxType, mlx_model_types, mlx_type_of
 from hubconv_core.models.placement import class_in
 from hubconv_core.phrases import Phrase
-from hubconv_core.source.model import Model, Part, refuse_quantized
+from hubconv_core.source.model import Model, Part
 from hubconv_core.tensor import Checkpoint
 from hubconv_core.transforms.to_mlx.config import language_settings, whole_config
 from hubconv_core.transforms.to_mlx.head import with_head_settled
-from hubconv_core.transforms.to_mlx.tensors import mlx_tensors
+from hubconv_core.transforms.to_mlx.tensors import mlx_tensors, unknown_tensors
 
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # mlx-lm would take the model for one that NVIDIA's optimizer quantized.
@@ -50,11 +50,11 @@ def rules_for(part: Part) -> MlxType:
 
 def for_mlx(model: Model) -> Model:
     part, *others = sorted(model.parts, key=lambda part: not part.primary)
-    refuse_quantized(part)
+    _check_is_decoded(part)
     rules = rules_for(part)
-    _check_is_its_type(part, rules)
     notes: list[str] = []
     settings = language_settings(part.config, rules, notes)
+    _check_is_its_type(part, rules, settings)
     tensors = mlx_tensors(part, rules, settings)
     tensors, is_tied = with_head_settled(tensors, rules, part, settings, notes)
     has_towers = any(map(Globs(rules.towers).match, tensors))
@@ -68,19 +68,31 @@ def with_twin_head(model: Model) -> Model:
     """Repeats the embedding as the head, if MLX needs that of a quantized model."""
     part, *others = model.parts
     rules = rules_for(part)
-    if rules.ties != "twice":
-        return model
     tensors = part.checkpoint.tensors
+    if rules.ties != "twice" or rules.embedding not in tensors:
+        return model
     head = replace(tensors[rules.embedding], name=rules.head)
     return model.with_parts([part.with_tensors({**tensors, head.name: head}), *others])
 
 
-def _check_is_its_type(part: Part, rules: MlxType) -> None:
+def _check_is_decoded(part: Part) -> None:
+    """Refuses a quantized source that is only copied, since its scales would not follow the renaming."""
+    if sign := part.sign_of_quantization:
+        raise HubconvError(
+            f"{part.weights.label} is quantized ({sign}), and cannot be written for MLX as it is stored.",
+            Phrase("Use --to=mlx:4bit or bf16, which decode the forms that hubconv reads."),
+        )
+
+
+def _check_is_its_type(part: Part, rules: MlxType, settings: Mapping[str, Any]) -> None:
     """Refuses a model that only the repo's own code builds, since MLX would build the usual one."""
-    if part.has_own_code and (part.differences.are_faults or (part.differences.unused and not rules.towers)):
-        found = part.differences
+    if not part.has_own_code:
+        return
+    found = part.differences
+    unknown = unknown_tensors(part, rules, settings)
+    if found.are_faults or unknown:
         raise HubconvError(
             f"The repo's own code builds another model than MLX's {part.config['model_type']}. They differ "
-            f"in {some_of([*found.missing, *found.misshapen, *found.unused])}.",
+            f"in {some_of([*found.missing, *found.misshapen, *unknown])}.",
             Phrase("Use --for=transformers, which can run that code."),
         )

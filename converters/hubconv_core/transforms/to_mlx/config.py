@@ -73,7 +73,8 @@ def _derive(settings: dict[str, Any], rules: MlxType) -> None:
 def _check_values(settings: Mapping[str, Any], rules: MlxType) -> None:
     for key, allowed in rules.allowed.items():
         value = settings.get(key)
-        if value is not None and value not in allowed:
+        items = value if isinstance(value, list) else [value]
+        if any(item is not None and item not in allowed for item in items):
             raise unsupported(key, value, "ignores that, and computes something else")
     for key, least in rules.at_least.items():
         if isinstance(settings.get(key), int) and settings[key] < least:

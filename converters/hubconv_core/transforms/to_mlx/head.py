@@ -37,6 +37,9 @@ def with_head_settled(
             return result, False
     shared = embedding or head
     if not shared or not (is_tied or (embedding and head)):
+        # A config that states no sizes implies no tensor, here as in the check of the source.
+        if "vocab_size" not in settings:
+            return result, head is None
         raise HubconvError(
             f"{part.weights.label} has nothing for {rules.head if embedding else rules.embedding}, which MLX "
             "needs to generate text.",

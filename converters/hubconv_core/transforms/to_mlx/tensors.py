@@ -50,16 +50,28 @@ def mlx_names(names: Iterable[str], rules: MlxType) -> Iterator[str]:
         yield from (_with_words(each, rules.renames) for each in pieces or [name])
 
 
+def unknown_tensors(part: Part, rules: MlxType, settings: Mapping[str, Any]) -> list[str]:
+    """Lists the tensors that transformers skips as it loads, and that the rules do not explain."""
+    dropped = Globs(rules.dropped)
+    towers = Globs(rules.towers)
+    unknown = []
+    for source_name in part.differences.unused:
+        name = _under_mlx_prefix(source_name, rules)
+        if not (dropped.match(source_name) or towers.match(name) or _is_spare(name, rules, settings)):
+            unknown.append(source_name)
+    return unknown
+
+
 def _used_tensors(part: Part, rules: MlxType, settings: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """Leaves out what transformers skips as it loads, since MLX refuses a tensor that it does not use."""
     dropped = Globs(rules.dropped)
     towers = Globs(rules.towers)
-    unused = set(part.differences.unused)
+    unknown = set(unknown_tensors(part, rules, settings))
     for source_name, tensor in part.checkpoint.tensors.items():
         name = _under_mlx_prefix(source_name, rules)
-        if dropped.match(source_name):
+        if source_name in unknown or dropped.match(source_name):
             continue
-        if towers.match(name) or not (source_name in unused or _is_spare(name, rules, settings)):
+        if towers.match(name) or not _is_spare(name, rules, settings):
             yield name, tensor
 
 

@@ -163,6 +163,15 @@ def test_tensors_that_transformers_skips_are_left_out():
     assert error_of("fp32", expected) < 1e-4
 
 
+def test_a_repo_with_code_of_its_own_converts_unless_that_needs_further_tensors():
+    expected = logits_in_transformers(saved("deepseek_v3"))
+    edit_config("source", auto_map={"AutoModelForCausalLM": "own.Model"})
+    resave(load_all("source") | {"model.layers.2.enorm.weight": torch.ones(64)})
+    assert error_of("fp32", expected) < 1e-4
+    resave(load_all("source") | {"model.layers.1.own_norm.weight": torch.ones(64)})
+    refused("own code builds another model.*layers.1.own_norm", to="mlx:4bit", output="other")
+
+
 def test_experts_in_fp8_are_a_source():
     saved("qwen3_moe")
     hubconv.convert("source", "fp8", output="fp8")
