@@ -34,7 +34,7 @@ def without_dropped_modules(part: Part, rules: MlxType) -> Part:
         for group in placed.section.groups:
             is_optional = placed.blueprint.defaults.get(str(group.when)) is True
             if is_optional and missing.issuperset(placed.prefix + name for name in group.names):
-                config = _with_setting(config, str(group.when), False)
+                config = _with_setting(config, str(group.when), value=False)
     return replace(part, config=config)
 
 
@@ -46,11 +46,11 @@ def with_tied_head(part: Part, rules: MlxType) -> Part:
         return part
     config = {**part.config, TIE_FLAG: True}
     if sub_config(config, TEXT_CONFIG):
-        config = _with_setting(config, f"{TEXT_CONFIG}.{TIE_FLAG}", True)
+        config = _with_setting(config, f"{TEXT_CONFIG}.{TIE_FLAG}", value=True)
     tied = replace(part, config=config)
     return tied if len(tied.differences.missing) < len(part.differences.missing) else part
 
 
-def _with_setting(config: Mapping[str, Any], path: str, value: object) -> dict[str, Any]:
+def _with_setting(config: Mapping[str, Any], path: str, *, value: object) -> dict[str, Any]:
     key, _, rest = path.partition(".")
-    return {**config, key: _with_setting(sub_config(config, key), rest, value) if rest else value}
+    return {**config, key: _with_setting(sub_config(config, key), rest, value=value) if rest else value}

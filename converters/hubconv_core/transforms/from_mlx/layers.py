@@ -1,8 +1,6 @@
 """Decodes an MLX source's quantized layers, also those that its config.json says nothing about."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
 
 from hubconv_core.models.blueprint import Role
 from hubconv_core.models.mlx_types import MlxType
@@ -27,7 +25,7 @@ def decoded(part: Part, rules: MlxType | None) -> Part:
         name = as_one_matrix(layer.weight.name, rules) if rules else layer.weight.name
         if form := layer.evident_form(_width_of(name, placement) if placement else None):
             settings[layer.path] = asdict(form)
-    config: Mapping[str, Any] = {
+    config = {
         **without_quantization_settings(part.config),
         "quantization_config": settings,
     }

@@ -1,9 +1,15 @@
 """Recognises a model in MLX's form, and refuses one that cannot be turned back."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.source.mlx_signs import CONVERT_THE_ORIGINAL, is_saved_by_mlx, without_mark
+from hubconv_core.source.mlx_signs import (
+    CONVERT_THE_ORIGINAL,
+    first_mlx_scales,
+    is_saved_by_mlx,
+    without_mark,
+)
 from hubconv_core.source.model import Model, Part
 from hubconv_core.transforms.tidying import tidied
 
@@ -31,6 +37,17 @@ def is_changed_by_mlx(stored: Model, read: Model) -> bool:
         checked_against_mlx(tidied(read))
     pairs = zip(stored.parts, read.parts, strict=True)
     return any(before.checkpoint.tensors != after.checkpoint.tensors for before, after in pairs)
+
+
+def parameter_count(part: Part) -> int:
+    """Counts the stored elements, or for a layer that MLX packed, the weights that they stand for."""
+    if first_mlx_scales(part.checkpoint):
+        from hubconv_core.models.mlx_types import mlx_type_of
+        from hubconv_core.transforms.from_mlx.layers import decoded
+
+        with suppress(HubconvError):
+            part = decoded(part, mlx_type_of(part.config))
+    return sum(tensor.count for tensor in part.checkpoint.tensors.values())
 
 
 def _as_original(part: Part, model: Model, notes: list[str]) -> Part:
