@@ -68,7 +68,7 @@ def _divergences(original: Path, converted: Path) -> str:
 
 
 def _turn_on_dynamic_inputs(converted: Path) -> bool:
-    """Has transformers round each layer's inputs as a server would. Tells whether the config asks for that."""
+    """Has transformers round inputs as a server would. Tells whether the config asks for that."""
     path = converted / "config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
     settings = config["quantization_config"]
