@@ -109,11 +109,6 @@ def nearest(builder: Any, value: Any) -> Any:
 
 
 @_lanewise()
-def square_root(builder: Any, value: Any) -> Any:
-    return _call(builder, "sqrt", _FLOATS, value)
-
-
-@_lanewise()
 def truncated(builder: Any, value: Any) -> Any:
     return _call(builder, "trunc", _FLOATS, value)
 

@@ -17,9 +17,9 @@ from hubconv_core.kernels.lanes import (
     if_less,
     largest,
     lesser,
+    magnitude,
     nearest,
     put,
-    square_root,
     total,
 )
 from hubconv_core.kernels.scalars import Elements, as_float, f32, f64, inlined, kernel, load
@@ -57,21 +57,21 @@ def _bounds(tile: Floats) -> Any:
 
 
 @inlined
-def _multiply(tile: Floats, factor: Any) -> None:
-    for offset in range(0, tile.size, WIDTH):
-        put(tile, offset, get(tile, offset) * factor)
+def _prepare(tile: Floats, base: Any, importance: Floats, first: int, favour: Any, weights: Floats) -> Any:
+    """Divides the tile by its bases, fills `weights`, and gives the weighted sums of squares.
 
-
-@inlined
-def _favour_large_values(tile: Floats, weights: Floats) -> None:
-    """Weights each value by the root of its own square plus its group's mean square."""
-    squares = fill(0)
-    for offset in range(0, tile.size, WIDTH):
-        squares = squares + get(tile, offset) * get(tile, offset)
-    mean_square = squares / (tile.size // WIDTH)
-    for offset in range(0, tile.size, WIDTH):
-        value = get(tile, offset)
-        put(weights, offset, get(weights, offset) * square_root(value * value + mean_square))
+    `first` is the number of the tile's first group within its row.
+    """
+    inverse = 1 / base
+    stride = importance.shape[1]
+    energy = fill(0)
+    for index in range(tile.size // WIDTH):
+        value = get(tile, index * WIDTH) * inverse
+        weight = get(importance, index * stride + first) * (magnitude(value) * favour + 1)
+        put(tile, index * WIDTH, value)
+        put(weights, index * WIDTH, weight)
+        energy = energy + value * value * weight
+    return energy
 
 
 @inlined
@@ -88,14 +88,11 @@ def _sums_of_levels(tile: Floats, weights: Floats, stretch: Any, clamps: bool) -
 
 
 @inlined
-def _searched(tile: Floats, weights: Floats, stretches: Floats) -> Any:
+def _searched(tile: Floats, weights: Floats, energy: Any, stretches: Floats) -> Any:
     """Gives each group's best scale. Like the tile's values, it is a share of the group's base.
 
     Each candidate rounds the values times its stretch, and then takes the best scale for those codes.
     """
-    energy = fill(0)
-    for offset in range(0, tile.size, WIDTH):
-        energy = energy + get(tile, offset) * get(tile, offset) * get(weights, offset)
     cost_of_shortfall = _SHRINKAGE_COST / energy
     best = fill(1)
     least = fill(np.inf)
@@ -125,9 +122,8 @@ def _as_stored(scale: Any, base: Any, precision: Any, least_scale: Any, most_sca
 @kernel
 def encode(
     values: Elements,
-    group_size: int,
     importance: Floats,
-    is_guessed: bool,
+    favour: float,
     stretches: Floats,
     scale_type: tuple[float, float, float],
     out: Bytes,
@@ -135,9 +131,12 @@ def encode(
 ) -> tuple[float, float, float]:
     """Encodes whole rows. Returns the sums of squared errors and of squared values, and the peak.
 
-    Without `stretches` there is no search. `importance` has a row's columns and then one tile more.
+    Without `stretches` there is no search. `importance` has a column for each group of a row, and 16 more.
+    A value's error counts by its importance, and `favour` times more for each step of its own size.
     `scale_type` holds the last three arguments of `_as_stored`.
     """
+    group_size = importance.shape[0]
+    groups_in_row = importance.shape[1] - WIDTH
     groups = np.zeros(WIDTH * group_size, np.float32)
     tile = np.empty(WIDTH * group_size, np.float32)
     weights = np.empty(WIDTH * group_size, np.float32)
@@ -157,11 +156,8 @@ def encode(
         base = greater(greater(high / _HIGHEST, low / _LOWEST), least_scale)
         scale = peak / _STOCK_PEAK
         if stretches.size:
-            _multiply(tile, 1 / base)
-            transpose(importance, start % (importance.size - tile.size), weights)
-            if is_guessed:
-                _favour_large_values(tile, weights)
-            scale = base * _searched(tile, weights, stretches)
+            energy = _prepare(tile, base, importance, start // group_size % groups_in_row, favour, weights)
+            scale = base * _searched(tile, weights, energy, stretches)
         put(chosen, 0, _as_stored(scale, base, precision, least_scale, most_scale))
         for lane in range(count // group_size):
             unit = chosen[lane]

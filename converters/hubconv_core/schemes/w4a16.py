@@ -28,6 +28,9 @@ _STRETCHES = np.array([0.875, 0.95, 1, 1.06, 1.13, 1.2], np.float32)
 # Measured importance is far more uneven than the guess, which repays a wider and finer search.
 _STRETCHES_FOR_IMPORTANCE = np.arange(26, 44, dtype=np.float32) / 32
 _NO_STRETCHES = np.empty(0, np.float32)
+# Where nothing was measured, a value three steps from zero counts double. That lowers KL, though not the
+# weights' own error.
+_FAVOUR_FOR_LARGE_VALUES = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,8 @@ class W4A16Encoder(Encoder):
         scales = np.empty(rows.size // self.group_size, np.float32)
         noise, signal, peak = encode(
             rows.reshape(-1),
-            self.group_size,
-            wrapped_around(importance, self.group_size),
-            self.importance is None,
+            wrapped_around(importance, self.group_size).reshape(-1, self.group_size).T.copy(),
+            0.0 if self.importance else _FAVOUR_FOR_LARGE_VALUES,
             stretches,
             # Under a larger scale, the code -8 would decode to infinity.
             (scale_type.precision, scale_type.least, scale_type.largest / 8),
