@@ -20,7 +20,7 @@ PROSE = ROOT / "tests" / "support" / "prose.txt"
 MIXED_TEXT = ROOT / "bot" / "hubconv" / "calibration" / "text_prompts.txt"
 # `fp8-block` is not among them: it needs widths that divide by 128, and SmolLM2 is 576 wide.
 _ROWS = (
-    *("int8", "w8a8", "fp8", "mxfp8"),
+    *("int8", "w8a8", "fp8", "fp8 --imatrix", "mxfp8"),
     *("nvfp4 --no-scale-search", "nvfp4", "nvfp4 --imatrix"),
     *("w4a16 --no-scale-search", "w4a16", "w4a16 --imatrix", "w4a16 --group-size 32"),
 )
