@@ -41,9 +41,12 @@ def _row(name: str, folder: Path) -> str:
     own_logits, own_bits = tiny.quantized_by_mlx(folder / "exact", 4)
     if tiny.bits_by_layer(folder / "four") != own_bits:
         faults.append("other layers or bits than mlx-lm's")
+    # mlx-lm has transformers load the tokenizer, which fails if it cannot read the config.
+    transformers.AutoConfig.from_pretrained(folder / "four")
     _leave_defaults_out(source, name)
     hubconv.convert(source, "fp32", loader="mlx", output=folder / "short")
     exact = max(errors[0], tiny.distance(tiny.logits_in_mlx(folder / "short"), expected))
+    exact = max(exact, tiny.distance(tiny.logits_in_mlx(folder / "exact", stepwise=True), expected))
     if not exact < _EXACT:
         faults.append("other logits")
     verdict = f"**Wrong**: {'; '.join(faults)}" if faults else "Right"

@@ -144,13 +144,17 @@ def logits_in_transformers(model):
     return model(torch.tensor(TOKENS), use_cache=False).logits[0].float().numpy()
 
 
-def logits_in_mlx(folder):
+def logits_in_mlx(folder, *, stepwise=False):
     """Loads strictly, so that a missing or spare tensor fails, and computes in fp32."""
     import mlx.core as mx
+    from mlx_lm.models.cache import make_prompt_cache
     from mlx_lm.utils import load_model
 
     model, _ = load_model(Path(folder), strict=True)
     model.set_dtype(mx.float32)
+    if stepwise:
+        cache = make_prompt_cache(model)
+        return np.array([np.array(model(mx.array([[token]]), cache=cache)[0, 0]) for token in TOKENS[0]])
     return np.array(model(mx.array(TOKENS))[0])
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 
 import hubconv
-from tests.support.files import cli, load_all, refused, write
+from tests.support.files import cli, contents, load_all, refused, write
 from tests.support.importance import write_imatrix
 from tests.support.mlx_models import (
     bits_by_layer,
@@ -137,6 +137,14 @@ def test_an_importance_matrix_protects_each_experts_own_columns():
     plain = error("plain")
     assert (error("weighted", imatrix="imatrix.gguf") < plain).all()
     assert (plain < error("unsearched", scale_search=False)).all()
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3"])
+def test_moved_axes_stream_from_the_hub(hub, model_type):
+    convert(model_type)
+    hub.add("lab/model", Path("source"))
+    hubconv.convert("lab/model", "mlx:4bit", output="streamed")
+    assert contents("streamed")["model.safetensors"] == contents("out")["model.safetensors"]
 
 
 def test_the_config_names_no_code_of_the_repo():
