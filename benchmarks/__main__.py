@@ -9,14 +9,17 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.census.denoiser_report import denoiser_census
+from benchmarks.census.mlx_report import mlx_census
 from benchmarks.census.report import census
 from benchmarks.gguf_targets import gguf_quality, kernels, llama
 from benchmarks.hostile_files import hostile_files
+from benchmarks.mlx_targets import mlx_quality, mlx_speed
 from benchmarks.quality import calibration, quality
 from benchmarks.real_repos import real_repos
 from benchmarks.safetensors_targets import int8_and_nvfp4, memory, merge, png, speed, startup
 from benchmarks.scale import larger_than_memory, many_tensors, slow_hub
 from benchmarks.w4a8 import w4a8
+from benchmarks.w4a16 import w4a16
 
 DOCS = Path(__file__).parents[1] / "docs"
 BENCHMARKS = {
@@ -24,6 +27,8 @@ BENCHMARKS = {
     for benchmark in (
         speed,
         int8_and_nvfp4,
+        w4a16,
+        mlx_speed,
         w4a8,
         merge,
         png,
@@ -35,10 +40,12 @@ BENCHMARKS = {
         many_tensors,
         slow_hub,
         quality,
+        mlx_quality,
         gguf_quality,
         calibration,
         real_repos,
         census,
+        mlx_census,
         denoiser_census,
         hostile_files,
     )

@@ -1,6 +1,5 @@
 """Speed and memory of the targets other than GGUF."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.measuring import HUBCONV, PEERS, Command, compare, measure, print_table
+from benchmarks.measuring import HUBCONV, LLMCOMPRESSOR_PEERS, PEERS, Command, compare, measure, print_table
 from benchmarks.models import llama_folder, ltx_shapes, write_bf16
 
 
@@ -33,8 +32,7 @@ def int8_and_nvfp4(folder: Path, rounds: int) -> None:
     for target, scheme in (("int8", "W8A16"), ("nvfp4", "NVFP4A16")):
         commands: dict[str, Command] = {
             f"llm-compressor's `model_free_ptq`, {scheme}": [
-                os.environ.get("LLMCOMPRESSOR_PYTHON", sys.executable),
-                PEERS[1],
+                *LLMCOMPRESSOR_PEERS,
                 "model_free_ptq",
                 source,
                 out,

@@ -27,13 +27,22 @@ def outputs(real_environment, tmp_path_factory):
     """Each quantized form, and an exact copy to compare them with, from one read."""
     folder = tmp_path_factory.mktemp("smollm2")
     result = cli(
-        "convert", MODEL, "--to", "fp8,int8,nvfp4,safetensors", "-o", folder, "--json", env=real_environment
+        "convert",
+        MODEL,
+        "--to",
+        "fp8,int8,nvfp4,w4a16,safetensors",
+        "-o",
+        folder,
+        "--json",
+        env=real_environment,
     )
     assert result.returncode == 0, result.stderr
     return {output["target"]: Path(output["path"]) for output in json.loads(result.stdout)["outputs"]}
 
 
-@pytest.mark.parametrize(("target", "limit"), [("fp8", 0.02), ("int8", 0.005), ("nvfp4", 0.2)])
+@pytest.mark.parametrize(
+    ("target", "limit"), [("fp8", 0.02), ("int8", 0.005), ("nvfp4", 0.2), ("w4a16", 0.3)]
+)
 def test_kl_in_transformers(outputs, target, limit):
     assert 0 < quality.divergence(outputs["safetensors"], outputs[target]) <= limit
 
