@@ -14,10 +14,12 @@ _FEED_FORWARD = r"(?:mlp|feed_forward|block_sparse_moe|ffn|mixer)"
 _SHARED = rf"(?:{_FEED_FORWARD}\.)?(?:shared?_experts?|shared_mlp)"
 # MLX stacks experts as `switch_mlp` or `switch_glu`.
 _ROUTED = rf"(?:{_FEED_FORWARD}\.)?(?:experts(?:\.switch_glu|\.\d+)?|switch_mlp)"
+_QUERY_KEY_OR_VALUE = r"(?:[qkv]_proj|w[qkv]|qkv_proj|query_key_value|c_attn|Wqkv|wqkv|W_pack)"
 _GATE_OR_UP = r"(?:(?:gate|up|gate_up)_proj|w1|w3|fc1|c_fc(?:_[01])?|dense_h_to_4h|input_linear)"
 _DOWN = r"(?:down_proj|w2|fc2|c_proj|dense_4h_to_h|output_linear)"
 _STATE_SPACE = r"(?:mamba|mixer)"
 
+_ATTENTION_INPUT = ("attn_q", "attn_qkv", "attn_k", "attn_v")
 _EXPERTS_INPUT = ("ffn_up_exps", "ffn_gate_exps", "ffn_gate_up_exps")
 _EXPERTS_HIDDEN = ("ffn_down_exps",)
 
@@ -26,12 +28,7 @@ _EXPERTS_HIDDEN = ("ffn_down_exps",)
 _LAYERS: dict[str, tuple[str, ...]] = {
     # This is the gate in Qwen 1, and the down projection in other models.
     r"mlp\.w2": (),
-    rf"{_ATTENTION}\.(?:[qkv]_proj|w[qkv]|qkv_proj|query_key_value|c_attn|Wqkv|wqkv|W_pack)": (
-        "attn_q",
-        "attn_qkv",
-        "attn_k",
-        "attn_v",
-    ),
+    rf"{_ATTENTION}\.{_QUERY_KEY_OR_VALUE}": _ATTENTION_INPUT,
     rf"{_ATTENTION}\.(?:gate_proj|g_proj)": ("attn_gate",),
     # In Mamba, `mixer.out_proj` ends a state-space layer.
     r"mixer\.out_proj": ("ssm_out", "attn_output"),

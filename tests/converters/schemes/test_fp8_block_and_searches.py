@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import hubconv
 from hubconv_core.blob import Extent, MemoryBlob
 from hubconv_core.encoder import Chunk, Deviation
 from hubconv_core.formats.imatrix import Importance
@@ -12,7 +13,7 @@ from hubconv_core.schemes.fp8_block import BlockScaledFp8
 from hubconv_core.schemes.int8 import CompressedInt8
 from hubconv_core.tensor import Reader, Tensor
 from hubconv_core.tensor_views import constant
-from tests.support.files import failing, randn, relative_error, same_bytes
+from tests.support.files import failing, llama_folder, load_all, randn, relative_error, same_bytes
 from tests.support.importance import uneven
 
 DTYPES = {
@@ -64,6 +65,17 @@ def test_each_block_is_scaled_to_its_own_peak(dtype, shape):
     peaks = torch.max_pool2d((weight.float() / scales).abs()[None], 128, ceil_mode=True)
     assert ((peaks > 448 * 0.99) & (peaks < 448.001)).all()
     assert deviation.relative == pytest.approx(relative_error(codes.float() * scales, weight), rel=1e-3)
+
+
+def test_the_engine_gives_whole_blocks_beside_a_target_that_needs_none(hub):
+    # The usual chunk would have 910 of these rows.
+    hub.add("lab/model", llama_folder("source", layers=1, width=1152))
+    _, blocks = hubconv.convert("lab/model", "fp8,fp8-block", output="out").outputs
+    name = "model.layers.0.mlp.up_proj.weight"
+    codes, scales, _ = encoded(BlockScaledFp8(), load_all("source")[name])
+    stored = load_all(blocks.path)
+    assert same_bytes(stored[name], codes)
+    assert torch.equal(stored[f"{name}_scale"].float(), scales[::128, ::128])
 
 
 @pytest.mark.parametrize(("name", "stride"), [("fp8", 8), ("fp8-block", 8), ("int8", 1)])
