@@ -1,6 +1,5 @@
 """Turns planned files into steps, and steps into chunk-sized tasks."""
 
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +23,7 @@ class _Step:
     """One read of a tensor, for all the files that want it."""
 
     tensor: Tensor
+    rows_together: int
     uses: list[tuple[PlannedFile, Item]]
     # The tensors whose largest values it needs, and no earlier step has found.
     scans: list[Tensor]
@@ -34,10 +34,12 @@ class Schedule:
 
     def __init__(self, files: Sequence[PlannedFile]) -> None:
         self.files = files
-        steps: dict[Tensor, _Step] = {}
+        steps: dict[tuple[Tensor, int], _Step] = {}
         for file in files:
             for item in file.items:
-                steps.setdefault(item.tensor, _Step(item.tensor, [], [])).uses.append((file, item))
+                # Some searches look at a whole chunk, so an encoder must get the same chunks in any company.
+                cut = item.tensor, item.encoder.rows_together
+                steps.setdefault(cut, _Step(*cut, uses=[], scans=[])).uses.append((file, item))
         self.steps = sorted(steps.values(), key=lambda step: step.tensor.position)
         reads: list[Extent] = []
         scanned: set[Tensor] = set()
@@ -121,8 +123,7 @@ class _Run:
                 for elements in tensor.chunks():
                     yield partial(self._scan, tensor, reader, elements, self._peaks[tensor])
             reader = Reader(self._source.read)
-            rows_together = math.lcm(*(item.encoder.rows_together for _, item in step.uses))
-            for elements in step.tensor.chunks(rows_together):
+            for elements in step.tensor.chunks(step.rows_together):
                 tickets = []
                 for file, _ in step.uses:
                     tickets.append(issued[file])
