@@ -1,6 +1,6 @@
 """From a model and a target to planned files: choose the loader, transform, and run its writer."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -50,8 +50,13 @@ class _Start:
 
 
 class Planner:
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: Chain, sample_of: Callable[[Part], Part] = lambda part: part) -> None:
         self._chain = chain
+        self._sample_of = sample_of
+
+    def sampling(self, sample_of: Callable[[Part], Part]) -> "Planner":
+        """Gives a planner for estimates. It checks the whole source, and plans only a sample of each part."""
+        return Planner(self._chain, sample_of)
 
     def loaders(self) -> list[str]:
         return loaders_for(self._as_loaders_see_it())
@@ -77,7 +82,8 @@ class Planner:
         self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None
     ) -> Output:
         start = self._start(target, loader, recipe, one_file=file_name is not None)
-        model = start.model.with_parts(_for_writer(part, target, recipe) for part in start.model.parts)
+        parts = map(self._sample_of, start.model.parts)
+        model = start.model.with_parts(_for_writer(part, target, recipe) for part in parts)
         writer = writer_for(model, target, start.loader, recipe, file_name)
         unspent = tuple(pattern for pattern in recipe.exclude if pattern not in start.spent_patterns)
         order = writer.order

@@ -14,6 +14,7 @@ from hubconv_core.source.components import component_sizes
 from hubconv_core.source.model import Part
 from hubconv_core.source.selection import AmbiguousSource
 from hubconv_core.tables.targets import TARGETS
+from hubconv_core.transforms.from_mlx.reading import parameter_count
 
 
 def inspect(
@@ -75,7 +76,7 @@ def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
         family=part.match.family.title,
         files=len(weights.files),
         bytes=weights.size,
-        parameters=dtypes.total(),
+        parameters=parameter_count(part),
         tensor_count=len(tensors),
         dtypes=dict(dtypes.most_common()),
         quantized=part.sign_of_quantization,

@@ -1,16 +1,23 @@
 """What each target would be for one source, and where the result would run. No weights are read."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
+from hubconv.job.expert_sample import ExpertSample
 from hubconv.job.results import TargetGroup, TargetSummary
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.choice import WrongLoader, works_with
 from hubconv_core.phrases import Phrase
+from hubconv_core.plan import Output
 from hubconv_core.planner import Planner
 from hubconv_core.tables.loaders import LOADERS, LoaderEntry, entries_of, loader_for
 from hubconv_core.tables.options import Recipe
+from hubconv_core.tables.schemes import FP8_BLOCK, W4A16, W8A8
 from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Target
+
+# Programs rely on the exact size of every other target for its default loader.
+_MAY_BE_ESTIMATED = (FP8_BLOCK, W8A8, W4A16)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,8 @@ class Survey:
         self._planner = planner
         self._asked_for = asked_for
         self._readers = {name: planner.readers(target) for name, target in TARGETS.items()}
-        self._usual = {name: self._trial(each, loader_for(asked_for, each)) for name, each in TARGETS.items()}
+        self._sample = ExpertSample()
+        self._usual = {name: self._usual_trial(target) for name, target in TARGETS.items()}
         entries = entries_of(asked_for) or LOADERS.values()
         self._by_loader = {entry.name: self._trials_for(entry) for entry in entries}
 
@@ -57,14 +65,19 @@ class Survey:
         own = self._planner.loaders()[:1]
         return sorted(groups, key=lambda group: (group.loader not in own, group.pick is None))
 
+    def _usual_trial(self, target: Target) -> _Trial:
+        loader = loader_for(self._asked_for, target)
+        if target.scheme in _MAY_BE_ESTIMATED and not loader:
+            return self._quick_trial(target, loader)
+        return self._trial(target, loader)
+
     def _trials_for(self, entry: LoaderEntry) -> dict[str, _Trial]:
         trials = {}
         for name, usual in self._usual.items():
-            # With many experts a plan takes a second, so an outcome that is known is not planned again.
             if entry.name in usual.loaders:
                 trials[name] = usual
             elif self._is_worth_trying(entry, TARGETS[name]):
-                trials[name] = self._trial(TARGETS[name], entry.name)
+                trials[name] = self._quick_trial(TARGETS[name], entry.name)
         return trials
 
     def _is_worth_trying(self, entry: LoaderEntry, target: Target) -> bool:
@@ -84,13 +97,15 @@ class Survey:
         except HubconvError as refusal:
             refusing = [loader] if loader else self._readers[target.name][:1]
             return _Trial(TargetSummary.refused(target.name, refusal.message), tuple(refusing))
-        summary = TargetSummary(
-            target=target.name,
-            loader=output.loader,
-            bytes=sum(file.size for file in output.files if file.part),
-            estimated=any(file.estimate for file in output.files),
-        )
-        return _Trial(summary, (output.loader, *output.hints.also_read_by), output.hints.is_unscaled)
+        return _planned(output)
+
+    def _quick_trial(self, target: Target, loader: str | None) -> _Trial:
+        """Estimates the size of a model with many experts. Any doubt is settled by a whole plan."""
+        with suppress(HubconvError):
+            output = self._planner.sampling(self._sample.of).plan(target, loader, Recipe())
+            if (left_out := self._sample.bytes_left_out(output)) is not None:
+                return _planned(output, left_out)
+        return self._trial(target, loader)
 
     def _with_other_loaders(self, summary: TargetSummary) -> TargetSummary:
         if summary.reason is None:
@@ -100,6 +115,16 @@ class Survey:
         return TargetSummary.refused(
             target, Phrase.joining(" ", [summary.reason, *works_with(able, summary.reason)])
         )
+
+
+def _planned(output: Output, bytes_left_out: int = 0) -> _Trial:
+    summary = TargetSummary(
+        target=output.target,
+        loader=output.loader,
+        bytes=sum(file.size for file in output.files if file.part) + bytes_left_out,
+        estimated=bytes_left_out > 0 or any(file.estimate for file in output.files),
+    )
+    return _Trial(summary, (output.loader, *output.hints.also_read_by), output.hints.is_unscaled)
 
 
 def _pick(entry: LoaderEntry, trials: Mapping[str, _Trial]) -> str | None:
