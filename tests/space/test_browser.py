@@ -79,6 +79,7 @@ def test_paste_a_url_see_the_plan_convert_and_open_the_result(hub, upstream, vis
     size = hubconv.convert("source", "fp8").outputs[0].weight_bytes
     expect(page.get_by_label(f"fp8 · {size / 1000:.1f} kB · transformers", exact=True)).to_be_checked()
     expect(page.locator("#formats")).not_to_contain_text("fp8-e5m2")
+    expect(page.get_by_role("row").filter(has_text="Python, with transformers")).to_contain_text("fp8")
     page.get_by_label("fp16 ·").check()
     page.get_by_label("Model", exact=True).press("Enter")
     page.wait_for_timeout(1500)

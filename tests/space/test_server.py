@@ -71,6 +71,14 @@ def test_two_visitors_at_once_each_publish_under_their_own_token(hub, space, ups
     assert not space.job_folders
 
 
+def test_an_endpoint_takes_guessed_names_and_a_group_size(space, upstream):
+    outcome = result(convert(space, destination="download", to="INT4", loader="hf", group_size=32))
+    assert Path(outcome["download"]).name == "model-W4A16.zip"
+    config = json.loads(zipfile.ZipFile(outcome["download"]).read("config.json"))
+    assert config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] == 32
+    assert "The nearest is" in refusal(convert(space, destination="download", to="awq"))
+
+
 def test_an_anonymous_visitor_downloads_with_no_token_at_all(hub, space, upstream):
     outcome = result(convert(space, destination="download", to="fp8,fp16"))
     zipfile.ZipFile(outcome["download"]).extractall("got")
