@@ -18,9 +18,10 @@ ROOT = Path(__file__).parents[1]
 PROSE = ROOT / "tests" / "support" / "prose.txt"
 # Short pieces of many kinds, such as arithmetic, code and dialogue.
 MIXED_TEXT = ROOT / "bot" / "hubconv" / "calibration" / "text_prompts.txt"
-# `fp8-block` is not among them: it needs widths that divide by 128, and SmolLM2 is 576 wide.
+# `fp8-block` needs widths that divide by 128, which in SmolLM2 only `down_proj` has.
+_ONLY_DOWN = "--keep '*attn*' --keep '*gate*' --keep '*up_*'"
 _ROWS = (
-    *("int8", "w8a8", "fp8", "fp8 --imatrix", "mxfp8"),
+    *("int8", "w8a8", "fp8", "fp8 --imatrix", f"fp8-block {_ONLY_DOWN}", "mxfp8"),
     *("nvfp4 --no-scale-search", "nvfp4", "nvfp4 --imatrix"),
     *("w4a16 --no-scale-search", "w4a16", "w4a16 --imatrix", "w4a16 --group-size 32"),
 )
@@ -90,6 +91,7 @@ def quality(folder: Path, _rounds: int) -> None:
         "--no-scale-search": {"scale_search": False},
         "--imatrix": {"imatrix": measured_imatrix(wide)},
         "--group-size 32": {"group_size": 32},
+        _ONLY_DOWN: {"keep": ["*attn*", "*gate*", "*up_*"]},
     }
     print("| SmolLM2-135M | MB | Weight SNR, dB | KL on prose | KL on mixed text |\n|---|---|---|---|---|")
     for row in _ROWS:

@@ -26,7 +26,7 @@ _CODES_IN_A_WORD = 8
 # among them, weights that were trained in 4 bits come back as they are.
 _STRETCHES = np.array([0.875, 0.95, 1, 1.06, 1.13, 1.2], np.float32)
 # Measured importance is far more uneven than the guess, which repays a wider and finer search.
-_STRETCHES_FOR_IMPORTANCE = np.arange(26, 44, dtype=np.float32) / 32
+_STRETCHES_FOR_IMPORTANCE = (np.arange(26, 44) / 32).astype(np.float32)
 _NO_STRETCHES = np.empty(0, np.float32)
 # Where nothing was measured, a value three steps from zero counts double. That lowers KL, though not the
 # weights' own error.

@@ -16,6 +16,7 @@ from hubconv_core.schemes.nvfp4 import Nvfp4
 from hubconv_core.schemes.w4a16 import W4A16Encoder
 from hubconv_core.tensor import Reader, Tensor
 from tests.support.files import failing, llama_folder, load_all, randn, relative_error, same_bytes, save
+from tests.support.importance import write_imatrix
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 STORED_DTYPES = DTYPES | {
@@ -237,3 +238,15 @@ def test_awkward_weights_verify_and_do_not_depend_on_the_threads(dtype, monkeypa
     stored, again = load_all("out-1"), load_all("out-3")
     assert "model.layers.0.mlp.up_proj.weight_packed" in stored
     assert all(same_bytes(stored[name], again[name]) for name in stored)
+
+
+@pytest.mark.parametrize("target", ["w4a16", "nvfp4"])
+def test_spiky_weights_under_a_spiky_imatrix_verify(target):
+    spiky = gaussian(*SHAPE) * (2 * gaussian(*SHAPE, seed=1)).exp() * torch.logspace(-9, 0, SHAPE[0])[:, None]
+    save(llama_folder("source") / "model.safetensors", {"model.layers.0.mlp.up_proj.weight": spiky.half()})
+    imatrix = write_imatrix("imatrix.gguf", {"blk.0.ffn_up": uneven_importance().pow(8).numpy()})
+    hubconv.convert("source", target, imatrix=imatrix, output="weighted")
+    hubconv.convert("source", target, output="plain")
+    assert hubconv.verify("weighted", "source").problems == []
+    name = "model.layers.0.mlp.up_proj.weight_scale"
+    assert not same_bytes(load_all("weighted")[name], load_all("plain")[name])
