@@ -156,7 +156,7 @@ def _shares_in_groups(importance: Floats, group_size: int) -> Floats:
     groups = importance.reshape(-1, group_size)
     most = groups.max(axis=1, keepdims=True)
     shares = np.divide(groups, most, out=np.ones_like(groups), where=most > 0)
-    return np.maximum(shares, _LEAST_IMPORTANCE, dtype=np.float32).reshape(-1)
+    return np.asarray(np.maximum(shares, _LEAST_IMPORTANCE), np.float32).reshape(-1)
 
 
 def _narrowed(values: Floats, dtype: str) -> Bytes:
