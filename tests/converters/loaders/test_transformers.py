@@ -156,7 +156,9 @@ def test_the_ignore_list_is_right_for_a_loader_that_expands_weights_later(model_
     first_block = next(
         name for name in load_all("source") if ".0.attention" in name or ".0.self_attn" in name
     )
-    hubconv.convert("source", "fp8", keep=first_block.partition(".0.")[0] + ".0", output="out")
+    # Such a loader would also round dynamic inputs, which the comparison would take for a fault.
+    keep = first_block.partition(".0.")[0] + ".0"
+    hubconv.convert("source", "fp8", keep=keep, weights_only=True, output="out")
     expected = reload(subject.model, "out")(**subject.inputs)[0]
     config = Path("out/config.json")
     config.write_text(config.read_text().replace('"dequantize": true', '"dequantize": false'))

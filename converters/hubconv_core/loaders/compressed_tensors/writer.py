@@ -104,11 +104,23 @@ class CompressedTensorsWriter(LinearWriter):
         notes = [*super().notes_for(part, items), *narrowing_notes(items)]
         notes += self.reader.notes(Draft(part, items, self.form))
         if self._others_refusal and self.other_reader.knows(part):
-            note = self._others_refusal.cause.worded(as_flag)
-            if self._other_takes_its_own(part):
-                note += f" For {self.other_reader.title}, convert with --for {self.other_reader.loader}."
-            notes.append(note)
+            cause = self._others_refusal.cause.worded(as_flag)
+            notes.append(" ".join([cause, *self.advice_for_other(part)]))
         return notes
+
+    def advice_for_other(self, part: Part) -> list[str]:
+        """Gives a sentence that names the other loader, if the same request would succeed for that."""
+        other = self.other_reader
+        swapped = copy(self)
+        swapped.reader = other
+        swapped.other_reader = self.reader
+        try:
+            draft = swapped._draft(part, swapped.candidates(part))
+        except HubconvError:
+            return []
+        if any(other.refusals(draft)):
+            return []
+        return [f"For {other.title}, convert with --for {other.loader}."]
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         output = super().package(assigned)
@@ -133,17 +145,6 @@ class CompressedTensorsWriter(LinearWriter):
         self.form = self.form_for(part, [weight for each in wanted for weight in weights_of(each)])
         items = super().assign(part, self._without_misfits(part, wanted))
         return Draft(part, self._sharing_scales(part, narrowed(part, items)), self.form)
-
-    def _other_takes_its_own(self, part: Part) -> bool:
-        """Tells whether the same request would succeed for the other loader."""
-        swapped = copy(self)
-        swapped.reader = self.other_reader
-        swapped.other_reader = self.reader
-        try:
-            draft = swapped._draft(part, swapped.candidates(part))
-        except HubconvError:
-            return False
-        return not any(self.other_reader.refusals(draft))
 
     def _generates_text(self, part: Part) -> bool:
         model = self.order.model

@@ -67,7 +67,9 @@ class _WithoutScales(UnscaledLinearWriter):
             "transformers cannot load most of this model with scales, so its weights have none. Small "
             "weights lose more precision that way: see the measured error."
         )
-        return [note, *narrowing_notes(items)]
+        # A lone file has no config to apply scales by.
+        advice = [] if self.order.file_name else ScaledWriter(self.order).advice_for_other(part)
+        return [" ".join([note, *advice]), *narrowing_notes(items)]
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         output = super().package(assigned)

@@ -1,6 +1,8 @@
 """transformers loads dynamic fp8, w4a16, w8a8 and fp8-block, and computes nearly what the original does."""
 
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,9 @@ import torch
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
 import hubconv
+from hubconv_core.models.catalogue import catalogued
+from hubconv_core.models.generation import generates_text
+from hubconv_core.models.placement import Placement
 from tests.support.files import contents, llama_folder, load_all, refused, relative_error, save, write
 from tests.support.transformers_models import build, output_of
 
@@ -133,6 +138,28 @@ def test_only_a_model_that_generates_text_has_its_inputs_scaled(model_type, is_d
     assert bool(group()["input_activations"]) == is_dynamic
 
 
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"model_type": "llama"}, True),
+        ({"model_type": "bert"}, False),
+        ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, False),
+        ({"model_type": "qwen3", "architectures": ["Qwen3Model"]}, False),
+        ({"model_type": "voxtral", "architectures": ["VoxtralForConditionalGeneration"]}, True),
+        ({"model_type": "idefics", "architectures": ["IdeficsForVisionText2Text"]}, True),
+        ({"model_type": "csm", "architectures": ["CsmForConditionalGeneration"]}, False),
+        (
+            {"model_type": "new", "architectures": ["Chat"], "auto_map": {"AutoModelForCausalLM": "a.Chat"}},
+            True,
+        ),
+        ({"model_type": "new", "architectures": ["Chat"], "auto_map": {"AutoModel": "a.Chat"}}, False),
+    ],
+)
+def test_the_class_tells_whether_a_model_generates_text(config, expected):
+    blueprint = catalogued(config["model_type"])
+    assert generates_text(config, blueprint and Placement(blueprint, config, [])) is expected
+
+
 def test_a_language_model_that_embeds_sentences_is_an_encoder():
     llama_folder("source")
     write("source/modules.json", [{"type": "sentence_transformers.models.Transformer", "path": ""}])
@@ -235,3 +262,19 @@ def test_a_changed_config_does_not_verify(target, options, entry, value):
     change_settings(config_groups={"group_0": {**group(), entry: changed}})
     problems = hubconv.verify("out", "source").problems
     assert any("quantization_config" in problem for problem in problems), problems
+
+
+def test_scales_by_row_do_not_verify_as_scales_by_block():
+    llama_folder("source", width=256)
+    hubconv.convert("source", "fp8", output="rows")
+    converted("fp8-block")
+    write("out/model.safetensors", contents("rows")["model.safetensors"])
+    assert any("are not stored as fp8-block" in each for each in hubconv.verify("out", "source").problems)
+
+
+def test_a_model_that_only_vllm_loads_with_scales_says_so(monkeypatch):
+    saved("llama")
+    failing = replace(catalogued("llama"), failing_targets=("fp8",))
+    monkeypatch.setattr("hubconv_core.models.recognition.catalogued", lambda _: failing)
+    assert re.search("its weights have none.*convert with --for vllm", converted("fp8").notes[0])
+    assert "transformers does not load" in converted("fp8", loader="vllm").notes[-1]
