@@ -110,7 +110,7 @@ class _AffineWriter(_FolderWriter):
         if order.recipe.group_size not in (None, *order.scheme.group_sizes):
             sizes = ", ".join(map(str, sorted(order.scheme.group_sizes)))
             raise UsageError(
-                Phrase("MLX has no {}.", Setting("group-size", order.recipe.group_size)),
+                Phrase("MLX has no {}.", Setting("group-size", str(order.recipe.group_size))),
                 f"Use one of {sizes}.",
             )
 
@@ -118,7 +118,7 @@ class _AffineWriter(_FolderWriter):
     def description(self) -> str:
         return (
             f"Linear and embedding weights in {self._bits}-bit integers, with a scale and a bias for each "
-            f"{self._group_size}"
+            f"group of {self._group_size}"
         )
 
     def candidates(self, part: Part) -> Iterable[Candidate]:
@@ -194,7 +194,7 @@ class _AffineWriter(_FolderWriter):
         return FP16 if is_fp16 and not self.part.family.overflows_in_fp16 else BF16
 
     def _with_equal_twins(self, items: list[Item]) -> list[Item]:
-        """Stores the head as the embedding is stored, if MLX mixes the codes of one with the other's scales."""
+        """Stores the head as the embedding is stored, if MLX gives one's codes the other's scales."""
         twins = [item for item in items if item.tensor.name in (self.rules.embedding, self.rules.head)]
         if self.rules.ties != "twice" or not twins:
             return items

@@ -1,8 +1,6 @@
 """The folder that mlx-lm gets: its files, its config, the options, and the card."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +20,7 @@ from tests.support.mlx_models import (
     logits_in_transformers,
 )
 
-pytest.importorskip("mlx_lm")
+mlx_lm = pytest.importorskip("mlx_lm")
 
 
 def convert(model_type="llama", to="mlx:4bit", dtype=torch.bfloat16, sizes=None, **options):
@@ -182,6 +180,5 @@ def test_mlx_lm_generates_with_smollm2(real_environment):
         "convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "--to", "mlx", "-o", "out", env=real_environment
     )
     assert result.returncode == 0, result.stderr
-    command = [sys.executable, "-m", "mlx_lm", "generate", "--model", "out", "--ignore-chat-template"]
-    command += ["--prompt", "The capital of France is", "--max-tokens", "1", "--verbose", "false"]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() == "Paris"
+    model, tokenizer = mlx_lm.load("out")
+    assert mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=1).strip() == "Paris"
