@@ -37,9 +37,7 @@ def is_rounding(groups: Groups, wanted: Floats, rounding: Rounding) -> bool:
     errors = np.abs(groups.values_of(groups.codes) - within_reach)
     are_nearest = errors <= steps * rounding.smallest + peaks * _FLOAT32_SLACK + np.finfo(np.float32).tiny
     most_step = spans / (codes[1] - codes[0]) * _MOST_HEADROOM + _LEAST_STEP
-    # Zeros are exact under any scale.
-    steps_fit = (steps <= most_step) | (peaks == 0)
     # Each end may fall short of the values by this much.
     most_cut = spans / 2 * (1 - 1 / rounding.most_clamped) + peaks * _BF16_STEP + _LEAST_STEP
     are_in_reach = np.abs(wanted - within_reach) <= most_cut
-    return bool(are_nearest.all() and steps_fit.all() and are_in_reach.all())
+    return bool(are_nearest.all() and (steps <= most_step).all() and are_in_reach.all())

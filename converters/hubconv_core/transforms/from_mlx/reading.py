@@ -28,7 +28,7 @@ def checked_against_mlx(model: Model) -> Model:
 
 def noting_mlx_form(model: Model) -> Model:
     """Warns of a model that stays as MLX saved it."""
-    return model.with_parts(model.parts, "The tensors stay in MLX's form, which transformers does not load.")
+    return model.with_parts(model.parts, "The tensors stay in MLX's form, which transformers may not load.")
 
 
 def is_changed_by_mlx(stored: Model, read: Model) -> bool:

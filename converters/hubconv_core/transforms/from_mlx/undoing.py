@@ -40,9 +40,12 @@ def _undone(part: Part, notes: list[str]) -> Part:
         return part
     stored = part.checkpoint.tensors
     result = _renamed(part, _with_own_values(stored, rules), rules)
-    if rules.axes and _count_misfits(unmoved := _renamed(part, stored, rules)) < _count_misfits(result):
-        _check_norms_are_told(part, rules)
-        result = unmoved
+    if rules.axes:
+        # Some tools write MLX's metadata or layers, and leave the rest for mlx-lm to change as it loads.
+        unmoved = _renamed(part, stored, rules)
+        if _count_misfits(unmoved) < _count_misfits(result):
+            _check_norms_are_told(part, rules)
+            result = unmoved
     result = with_tied_head(without_dropped_modules(result, rules), rules)
     if result.checkpoint.tensors != stored:
         notes.append(_UNDONE_NOTE)
