@@ -13,7 +13,8 @@ from tests.support.files import contents, write
 
 def convert(to, **options):
     (output,) = hubconv.convert("source", to, output="out", overwrite=True, **options).outputs
-    assert hubconv.verify("out", "source").problems == []
+    problems = hubconv.verify("out", "source").problems
+    assert not problems, problems
     return output.path / output.files[0].path
 
 
