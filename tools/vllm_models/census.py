@@ -20,12 +20,16 @@ TOLERANCES = {
 }
 # Tiny models are too narrow for fp8-block, whose tensors are named as those of fp8.
 _STANDS_FOR = {"fp8-block": "fp8"}
+# It matches `layers.0`, `layer.0`, `blocks.0` and `h.0`, and not `experts.0`.
+_FIRST_BLOCK = ("*[!t][srh].0.*",)
 
 
 def census_of(source: Path) -> tuple[str, ...]:
     """Lists the targets that hubconv writes for this model, and that vLLM does not load rightly."""
     expected = source_parameters(source)
     outcomes = {target: outcome_of(source, target, expected) for target in FORMS if target not in _STANDS_FOR}
+    # This changes no entry. It shows whether `ignore` reaches the first block under vLLM's names.
+    outcomes["fp8, partly kept"] = outcome_of(source, "fp8", expected, keep=_FIRST_BLOCK)
     print(source.name, outcomes)
     return tuple(target for target in FORMS if outcomes[_STANDS_FOR.get(target, target)].startswith("wrong"))
 

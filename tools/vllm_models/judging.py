@@ -1,5 +1,6 @@
 """Loads an output into vLLM's own model, and compares each parameter with what the source gives there."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 
 from tools.vllm_models.tracing import unquantized
-from tools.vllm_models.without_gpu import built, config_of, weights_in
+from tools.vllm_models.without_gpu import built, config_of, load, weights_in
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+# Each quantization method gives attention its own parameters for these, and no checkpoint of ours fills them.
+_OF_THE_CACHE = re.compile(r"\._?([qkv]|prob)_(scale|zero_point)$")
 _STACKS = ("w13_", "w2_")
 
 
@@ -29,27 +32,21 @@ class Verdict:
 
 def source_parameters(source: Path) -> dict[str, torch.Tensor]:
     with unquantized(source) as (model, _):
-        _load(model, source)
-    return {name: parameter.data.float() for name, parameter in model.named_parameters()}
+        load(model, weights_in(source))
+    parameters = model.named_parameters()
+    return {name: each.data.float() for name, each in parameters if not _OF_THE_CACHE.search(name)}
 
 
 def judge(output: Path, expected: Mapping[str, torch.Tensor]) -> Verdict:
     """Raises whatever vLLM raises if it does not take the output."""
     with built(config_of(output)) as model:
-        _load(model, output)
+        load(model, weights_in(output))
     errors = {}
     for name, wanted in expected.items():
         module, _, kind = name.rpartition(".")
         found = _decoded(model.get_submodule(module), kind, wanted)
         errors[name] = _error(found, wanted)
     return Verdict(type(model).__name__, frozenset(_schemes_of(model)), errors)
-
-
-def _load(model: Any, folder: Path) -> None:
-    # vLLM does not complain about a quantized model's parameter that no tensor fills.
-    for parameter in model.parameters():
-        parameter.data.zero_()
-    model.load_weights(weights_in(folder))
 
 
 def _error(found: torch.Tensor, wanted: torch.Tensor) -> float:

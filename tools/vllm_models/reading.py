@@ -2,13 +2,16 @@
 
 import inspect
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import ModuleType
 
 from hubconv_core.models.vllm_models import VllmModel
 
 # An entry of a list in `load_weights`: the fused layer, one of its parts, and that part's place.
 _STACKED = re.compile(r"""\(\s*"\.?([\w.]+)",\s*"\.?([\w.]+)",\s*(?:"[qkv]"|\d|\([\d, ]+\))\s*,?\s*\)""")
+_MODEL_MODULE = re.compile(r"vllm\.(model_executor\.)?models\.(?!interfaces)")
 _EXPERTS = ("experts", "w13")
 
 
@@ -24,14 +27,21 @@ def read_class(name: str) -> VllmModel:
     from vllm.model_executor.models.registry import ModelRegistry
 
     model_class = ModelRegistry.models[name].load_model_cls()
-    modules = {inspect.getmodule(base) for base in model_class.__mro__}
-    own = [module for module in modules if module and re.match(r"vllm\..*models\.", module.__name__)]
-    source = "\n".join(inspect.getsource(each) for each in own if "interfaces" not in each.__name__)
+    own = _model_modules(model_class.__mro__)
+    # Many models are put together from the classes of others.
+    borrowed = _model_modules(value for module in own for value in vars(module).values())
+    source = "\n".join(map(inspect.getsource, dict.fromkeys([*own, *borrowed])))
     parts: dict[str, dict[str, None]] = defaultdict(dict)
     for fused, part in _fusions(model_class, source):
         parts[fused.strip(".").rpartition(".")[2]][part.strip(".").rpartition(".")[2]] = None
     groups = (tuple(names) for fused, names in sorted(parts.items()) if fused not in _EXPERTS)
     return VllmModel(fused_layers=tuple(dict.fromkeys(group for group in groups if len(group) > 1)))
+
+
+def _model_modules(values: Iterable[object]) -> list[ModuleType]:
+    """Lists the modules of vLLM's models in which any classes among these values are defined."""
+    names = dict.fromkeys(value.__module__ for value in values if isinstance(value, type))
+    return [sys.modules[name] for name in names if _MODEL_MODULE.match(name)]
 
 
 def _fusions(model_class: type, source: str) -> Iterator[tuple[str, str]]:

@@ -13,9 +13,9 @@ from unittest.mock import patch
 import torch
 
 from hubconv_core.loaders.compressed_tensors.ignored_layers import ending_with, endings_in
-from hubconv_core.models.blueprint import numbers_in, pattern_of
-from hubconv_core.models.vllm_models import Cut, Layer, VllmModel
-from tools.vllm_models.without_gpu import built, config_of, weights_in
+from hubconv_core.models.blueprint import EXPERT_PIECES, numbers_in, pattern_of
+from hubconv_core.models.vllm_models import EXPERT_NAMES, Cut, Layer, VllmModel
+from tools.vllm_models.without_gpu import built, config_of, load, weights_in
 
 _NOTHING_QUANTIZED = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
@@ -80,9 +80,7 @@ def trace(folder: Path, entry: VllmModel) -> VllmModel:
     for number, name in enumerate(matrices):
         weights[name] = torch.full(weights[name].shape, _FIRST_MARK + number).short().view(torch.bfloat16)
     with unquantized(folder) as (model, questions):
-        for parameter in model.parameters():
-            parameter.zero_()
-        model.load_weights(iter(weights.items()))
+        load(model, weights.items())
     found: dict[str, list[Layer]] = defaultdict(list)
     experts: dict[str, tuple[str, ...]] = {}
     for module in model.modules():
@@ -106,8 +104,38 @@ def trace(folder: Path, entry: VllmModel) -> VllmModel:
     return replace(
         entry,
         layers=layers,
+        reads_split_experts=_reads_split_experts(folder),
         experts_ignored_as={entry.block_key_of(name): endings for name, endings in experts.items()},
     )
+
+
+def _reads_split_experts(folder: Path) -> bool:
+    """Tells whether experts that are saved in 3-D tensors load the same if they are given one by one."""
+    fused = dict(weights_in(folder))
+    split = dict(piece for name, tensor in fused.items() for piece in _pieces_of(name, tensor))
+    if split.keys() == fused.keys():
+        return False
+    try:
+        return all(map(torch.equal, _parameters(folder, fused), _parameters(folder, split)))
+    except Exception:
+        return False
+
+
+def _pieces_of(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    module, _, kind = name.rpartition(".")
+    if tensor.ndim != 3 or kind not in EXPERT_PIECES:
+        yield name, tensor
+        return
+    positions = EXPERT_PIECES[kind]
+    for number, expert in enumerate(tensor):
+        for position, piece in zip(positions, expert.chunk(len(positions)), strict=True):
+            yield f"{module}.{number}.{EXPERT_NAMES[position]}.weight", piece
+
+
+def _parameters(folder: Path, weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    with unquantized(folder) as (model, _):
+        load(model, weights.items())
+    return list(model.parameters())
 
 
 def _sources_of(module: torch.nn.Module, matrices: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ the weights stay on the CPU. So it chooses schemes and fills parameters, and not
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -124,7 +124,9 @@ def _start_one_worker() -> None:
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.model_executor.models import registry
+    from vllm.v1.worker.workspace import init_workspace_manager
 
+    init_workspace_manager(torch.device("cpu"))
     # vLLM looks at a class in a process of its own, which would have no GPU.
     registry._run_in_subprocess = lambda function: function()
     with set_current_vllm_config(VllmConfig()):
@@ -146,9 +148,16 @@ def weights_in(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         yield from load_file(path).items()
 
 
+def load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    # vLLM does not complain about a quantized model's parameter that no tensor fills.
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    model.load_weights(iter(weights))
+
+
 @contextmanager
 def built(config: Any) -> Iterator[torch.nn.Module]:
-    """Gives the model without its weights, for `load_weights` to fill."""
+    """Gives the model without its weights, for `load` to fill."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype

@@ -17,6 +17,8 @@ from hubconv_core.models.blueprint import pattern_of
 
 VLLM_VERSION = "0.36"
 VLLM_MODELS_FILE = Path(__file__).with_name("vllm_models.tsv.gz")
+# An expert's gate, up and down matrices, as most of vLLM's models and all of SGLang's call them.
+EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 # Checkpoints of one model differ in these parts of a name.
 _WRAPPERS = ("model", "language_model")
 _INNER_WRAPPER = ".vision_model."
@@ -73,6 +75,8 @@ class VllmModel:
     fused_layers: tuple[tuple[str, ...], ...] = ()
     # What `ignore` must match to keep a block's experts, under the block's key.
     experts_ignored_as: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Whether it also reads as a matrix each the experts that its checkpoints hold in 3-D tensors.
+    reads_split_experts: bool = False
     # The targets in which vLLM did not load a tiny model with the right values.
     failing_targets: tuple[str, ...] = ()
 

@@ -8,15 +8,13 @@ from weakref import WeakKeyDictionary
 
 from hubconv_core.loaders.compressed_tensors.ignored_layers import endings_in
 from hubconv_core.models.blueprint import numbers_in, pattern_of, with_numbers
-from hubconv_core.models.vllm_models import Layer, VllmModel, vllm_model
+from hubconv_core.models.vllm_models import EXPERT_NAMES, Layer, VllmModel, vllm_model
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Spec
 
 _EXPERTS = re.compile(r"(.*\.experts)\.")
-# vLLM asks about the first expert's matrices under its model's names for them. SGLang always uses these.
-_USUAL_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 _OTHER_EXPERT_NAMES = ("w1", "w3", "w2")
-_FUSED_IN_EXPERTS = (_USUAL_EXPERT_NAMES[:2], _OTHER_EXPERT_NAMES[:2])
+_FUSED_IN_EXPERTS = (EXPERT_NAMES[:2], _OTHER_EXPERT_NAMES[:2])
 
 
 class VllmLayers:
@@ -25,11 +23,15 @@ class VllmLayers:
         self._entry = self.model or VllmModel()
         self._family = part.family
         self._tensors = part.checkpoint.tensors
+        # A plan asks about each weight several times, and a large model has thousands of experts.
+        self._found: dict[str, Layer | None] = {}
         self._neighbours = _united([*self._entry.fused_layers, *part.family.fused_layers, *_FUSED_IN_EXPERTS])
 
     def layer(self, weight_name: str) -> Layer | None:
         """Gives what vLLM was seen to do with the weight, if a tiny model had one like it."""
-        return self._entry.layers.get(self._entry.key_of(weight_name))
+        if weight_name not in self._found:
+            self._found[weight_name] = self._entry.layers.get(self._entry.key_of(weight_name))
+        return self._found[weight_name]
 
     def joined_as(self, weight_name: str) -> str | None:
         """Names the first of the layers that vLLM joins into one matrix with this weight, if it does."""
@@ -67,8 +69,9 @@ class VllmLayers:
         endings = [with_numbers(ending, numbers_in(stack)) for ending in seen]
         if not endings:
             endings = [f"{_without_wrappers(stack)}.0.{name}" for name in _OTHER_EXPERT_NAMES]
+        # SGLang asks under the usual names, whatever the model calls them.
         first_expert = max(endings, key=len).rpartition(".")[0]
-        return [*endings, *(f"{first_expert}.{name}" for name in _USUAL_EXPERT_NAMES)]
+        return [*endings, *(f"{first_expert}.{name}" for name in EXPERT_NAMES)]
 
     @cached_property
     def _joined(self) -> dict[str | None, list[Spec]]:

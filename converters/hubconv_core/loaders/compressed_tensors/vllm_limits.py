@@ -82,7 +82,8 @@ def expert_refusals(form: Form, experts: Sequence[Item]) -> Iterator[HubconvErro
     if form.inputs is Inputs.UNTOUCHED and form.scheme in (FP8, FP8_BLOCK):
         yield HubconvError(
             f"vLLM cannot load {form.scheme.name} experts unless their inputs are quantized too.",
-            Phrase("Leave --weights-only out, or use --to=int8 or w4a16, or {}.", _KEEP_EXPERTS),
+            Phrase("In a model that generates text they are, without --weights-only."),
+            Phrase("Otherwise use --to=w4a16, or {}.", _KEEP_EXPERTS),
         )
     if form.inputs is Inputs.UNTOUCHED and form.scheme is INT8:
         width = _width_of(experts)

@@ -139,14 +139,14 @@ def _kept_endings(layers: VllmLayers, items: Sequence[Item]) -> list[str]:
 
 def _clashing_endings(layers: VllmLayers, items: Sequence[Item]) -> list[str]:
     """Lists the entries that `ignore` needs and that would also match a quantized layer."""
-    needed = _kept_endings(layers, items)
-    taken: set[str] = set()
+    needed = set(_kept_endings(layers, items))
+    clashing: set[str] = set()
     for item in items if needed else ():
         if not item.kept:
             name = item.tensor.name
             for module in (name.removesuffix(".weight"), *layers.endings_for(name)):
-                taken.update(endings_in(module))
-    return [ending for ending in needed if ending in taken]
+                clashing |= needed.intersection(endings_in(module))
+    return sorted(clashing)
 
 
 VLLM_READER = _Vllm()

@@ -14,7 +14,7 @@ _SAVES_MEMORY = (
     "The weights stay small on NVIDIA GPUs from Turing on (compute capability 7.5: T4, A100, RTX 4090, H100, "
     "B200), and are multiplied in 16 bits. That saves memory, and time in small batches."
 )
-_OLDER_GPUS = "Older ones, back to Turing (T4, A100), multiply in 16 bits and only save memory."
+_OLDER_GPUS = "Older ones, such as the A100, multiply in 16 bits and only save memory."
 _IN_INT8 = (
     "NVIDIA GPUs from Turing to Hopper (compute capability 7.5 to 9.0: T4, A100, RTX 4090, H100) multiply in "
     "INT8, which saves time and memory. On Blackwell, prefer fp8."

@@ -1,24 +1,61 @@
 """Writes compressed-tensors for vLLM, and says where SGLang, which the same option stands for, differs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.compressed_tensors.forms import Inputs
 from hubconv_core.loaders.compressed_tensors.reader import Draft
 from hubconv_core.loaders.compressed_tensors.transformers_reader import TRANSFORMERS_READER
 from hubconv_core.loaders.compressed_tensors.vllm_layers import layers_of
 from hubconv_core.loaders.compressed_tensors.vllm_reader import VLLM_READER
 from hubconv_core.loaders.compressed_tensors.writer import CompressedTensorsWriter
-from hubconv_core.plan import Item
+from hubconv_core.models.layer_choice import FUSED_EXPERTS
+from hubconv_core.models.vllm_models import EXPERT_NAMES
+from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import FP8_BLOCK, MXFP8, W8A8
+from hubconv_core.transforms.experts import split_experts
+from hubconv_core.writers.base import Candidate
 
 
 class VllmWriter(CompressedTensorsWriter):
     reader = VLLM_READER
     other_reader = TRANSFORMERS_READER
+    # Whether it has split experts that transformers reads only in 3-D tensors, which take no scales.
+    _has_split_for_vllm = False
+
+    def candidates(self, part: Part) -> Iterable[Candidate]:
+        model = layers_of(part).model
+        for each in super().candidates(part):
+            may_split = each.obstacle == FUSED_EXPERTS and model and model.reads_split_experts
+            if may_split and (pieces := split_experts(each.tensor, EXPERT_NAMES)):
+                self._has_split_for_vllm = True
+                yield Candidate(each.tensor, pieces=pieces)
+            else:
+                yield each
+
+    def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
+        items = super().assign(part, candidates)
+        if self._has_split_for_vllm and _has_quantized_experts(part, items):
+            self._others_refusal = HubconvError("transformers reads no scales for this model's experts.")
+        return items
+
+    def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
+        output = super().package(assigned)
+        if self._has_split_for_vllm:
+            return replace(output, hints=replace(output.hints, expert_names=EXPERT_NAMES))
+        return output
 
     def notes_for(self, part: Part, items: Sequence[Item]) -> list[str]:
         return [*super().notes_for(part, items), *_sglang_notes(Draft(part, items, self.form))]
+
+    def _other_takes_its_own(self, part: Part) -> bool:
+        return not self._has_split_for_vllm and super()._other_takes_its_own(part)
+
+
+def _has_quantized_experts(part: Part, items: Sequence[Item]) -> bool:
+    return any(layers_of(part).stack_of(item.tensor.name) for item in items if not item.kept)
 
 
 def _sglang_notes(draft: Draft) -> Iterator[str]:
@@ -28,6 +65,5 @@ def _sglang_notes(draft: Draft) -> Iterator[str]:
         yield "SGLang does not load this, since it needs MXFP8's inputs quantized too. Use fp8 there."
     if form.scheme is FP8_BLOCK and form.inputs is Inputs.UNTOUCHED:
         yield "SGLang does not load this, since it needs fp8-block's inputs quantized too."
-    stack_of = layers_of(draft.part).stack_of
-    if form.scheme is W8A8 and any(stack_of(item.tensor.name) for item in draft.items if not item.kept):
+    if form.scheme is W8A8 and _has_quantized_experts(draft.part, draft.items):
         yield "SGLang does not load w8a8 experts on NVIDIA's or AMD's GPUs. Use fp8 there."
