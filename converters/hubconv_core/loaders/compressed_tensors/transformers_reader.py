@@ -88,7 +88,7 @@ class _Transformers(Reader):
                 "precision."
             ]
         if draft.form.inputs is Inputs.DYNAMIC and draft.form.format == PACKED_INTEGERS:
-            return ["The weights are packed four to an int32, since transformers loads experts only so."]
+            return ["The weights are packed four to an int32, as transformers needs for experts."]
         return []
 
 
