@@ -7,7 +7,7 @@ from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.llama_cpp.architectures import ARCHITECTURES
 from hubconv_core.markdown import table
 from hubconv_core.models.family import built_in
-from hubconv_core.tables.loaders import APPS, LOADERS, App, LoaderEntry
+from hubconv_core.tables.loaders import LOADERS, PROGRAMS
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import CONVERT_GROUPS
 from hubconv_core.tables.schemes import GGUF_SCHEMES
@@ -68,8 +68,7 @@ def _readers(target: Target) -> str:
 
 def _loaders() -> Iterator[str]:
     yield "## Loaders"
-    programs: list[LoaderEntry | App] = [*LOADERS.values(), *APPS.values()]
-    rows = [(_code(each.name), each.summary, _codes(each.aliases)) for each in programs]
+    rows = [(_code(each.name), each.summary, _codes(each.aliases)) for each in PROGRAMS]
     yield table(("`--for`", "Gets", "Also"), rows)
 
 

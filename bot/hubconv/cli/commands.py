@@ -10,7 +10,7 @@ import hubconv
 from hubconv.cli.parameters import Json, Verbose, taking
 from hubconv.cli.terminal import emit, say, session
 from hubconv_core.errors import missing_extra
-from hubconv_core.tables.loaders import APPS, LOADERS, USUAL_LOADERS
+from hubconv_core.tables.loaders import PROGRAMS, USUAL_LOADERS
 from hubconv_core.tables.option import options_of
 from hubconv_core.tables.options import CONVERT_GROUPS, PublishingOptions, SourceOptions
 from hubconv_core.tables.targets import TARGETS
@@ -29,7 +29,7 @@ def _listing(heading: str, summaries: Mapping[str, str]) -> str:
     return "\n".join([f"\b\n{heading}:", *(f"  {name:<14}{summary}" for name, summary in summaries.items())])
 
 
-_LOADER_LIST = _listing("Loaders", {each.name: each.summary for each in (*LOADERS.values(), *APPS.values())})
+_LOADER_LIST = _listing("Loaders", {each.name: each.summary for each in PROGRAMS})
 _USUAL_LIST = _listing(
     "The usual targets", {entry.picks[0]: f"{entry.place} (--for {entry.name})" for entry in USUAL_LOADERS}
 )

@@ -59,6 +59,9 @@ def other_result(old: OutputRecord, new: OutputRecord) -> Phrase | None:
         return Phrase("{} for {}", described, old.loader)
     old_recipe = _recipe(old)
     new_recipe = _recipe(new)
+    if not (old.hints.has_dynamic_inputs or new.hints.has_dynamic_inputs):
+        # Earlier versions wrote weights only without being asked, so the option renews their outputs.
+        del new_recipe[Setting("weights-only")]
     differences = [option for option in new_recipe if old_recipe[option] != new_recipe[option]]
     # An input on the Hub is known by its name. Local ones often share theirs, as `checkpoint-500`.
     inputs = zip(old.sources[1:], old.contents[1:], new.contents[1:], strict=False)

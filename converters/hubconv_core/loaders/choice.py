@@ -110,7 +110,7 @@ def _nearest_target(model: Model, wanted: Target, loader: str) -> str | None:
 
 def _working_pairs(model: Model, wanted: Target) -> Phrase:
     """Names one target for each loader that takes the model, the model's own loader first."""
-    pairs = []
+    pairs: list[Phrase] = []
     for name in dict.fromkeys([*loaders_for(model)[:1], *LOADERS]):
         entry = LOADERS[name]
         # A loader that takes any tensors tells little, so it is named only if it is the model's own.

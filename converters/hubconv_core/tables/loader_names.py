@@ -4,12 +4,11 @@ import re
 
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
-from hubconv_core.tables.loaders import APPS, LOADERS, App, LoaderEntry
+from hubconv_core.tables.loaders import PROGRAMS
 from hubconv_core.tables.spelling import closest, quoted, squeezed
 from hubconv_core.tables.target_spellings import GUESSES
 
-_PROGRAMS: list[LoaderEntry | App] = [*LOADERS.values(), *APPS.values()]
-LOADER_SPELLINGS = {squeezed(name): each.name for each in _PROGRAMS for name in (each.name, *each.aliases)}
+LOADER_SPELLINGS = {squeezed(name): each.name for each in PROGRAMS for name in (each.name, *each.aliases)}
 
 # Programs that hubconv does not write for, by a pattern for the squeezed name, with the nearest loader.
 _NEAREST = {

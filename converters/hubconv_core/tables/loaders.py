@@ -153,6 +153,8 @@ _LM_STUDIO = App(
     aliases=("lms",),
 )
 APPS = {_LM_STUDIO.name: _LM_STUDIO}
+# All that `--for` can name.
+PROGRAMS: list[LoaderEntry | App] = [*LOADERS.values(), *APPS.values()]
 # The loaders that a message offers when it knows nothing of the model: for servers, any computer and Macs.
 USUAL_LOADERS = tuple(LOADERS[name] for name in ("vllm", "llama.cpp", "mlx"))
 

@@ -65,7 +65,7 @@ def _guesses_within(format: str) -> dict[str, Target]:
 
 def _guesses() -> dict[str, Target]:
     """Gives the spellings that mean one target whatever else the command says."""
-    guesses = {}
+    guesses: dict[str, Target] = {}
     for format, within in GUESSES_WITHIN.items():
         guesses |= {key: target for key, target in TYPES[format].items() if key not in WIDTHS}
         for key, target in within.items():

@@ -111,6 +111,8 @@ def test_a_released_fp8_on_the_hub_is_updated(hub, small):
     config = json.loads(hub.repos["alice/small-FP8"].files["config.json"])
     (group,) = config["quantization_config"]["config_groups"].values()
     assert group["input_activations"]["dynamic"]
+    with failing("made with another --weights-only"):
+        hubconv.convert(small, "fp8", weights_only=True, push=True, token=ALICE)
 
 
 def test_a_jobs_file_takes_guesses_and_two_widths_do_not_wait_for_each_other():

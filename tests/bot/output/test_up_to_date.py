@@ -153,9 +153,9 @@ def test_a_new_built_in_rule_republishes(hub, upstream, monkeypatch):
 def test_a_released_receipt_stops_matching_when_its_encoder_is_revised(hub, monkeypatch):
     sources.add_to_hub(hub, "small")
     hub.add("alice/small-FP8", sources.FROZEN / "published/alice/small-FP8")
-    assert push("lab/small").outcome == "up to date"
+    assert push("lab/small", weights_only=True).outcome == "up to date"
     monkeypatch.setattr(RowScaledFp8, "revision", 2)
-    assert push("lab/small").outcome == "updated"
+    assert push("lab/small", weights_only=True).outcome == "updated"
 
 
 @pytest.mark.parametrize(
