@@ -22,7 +22,7 @@ from hubconv_core.kernels.lanes import (
     put,
     total,
 )
-from hubconv_core.kernels.scalars import Elements, as_float, f32, f64, inlined, kernel, load
+from hubconv_core.kernels.scalars import Elements, f64, inlined, kernel
 from hubconv_core.kernels.tiles import pack_nibbles, transpose, widen
 
 _LOWEST = -8
@@ -38,8 +38,6 @@ _LEAST_STRETCH_THAT_CLAMPS = 8.5 / 8
 # Least squares shrinks every row a little, and that adds up over the layers where other errors cancel. So
 # the part of a group's error that lies along its own values counts this many times more.
 _SHRINKAGE_COST = 2.0
-# In guessing importance, no column counts as larger than this many times the mean, so none is given up.
-_LARGEST_COLUMN = 1.5
 
 
 @inlined
@@ -173,30 +171,3 @@ def encode(
             signal += f64(total(squares)) * unit * unit
         pack_nibbles(codes, False, out[start // 2 : (start + count) // 2])
     return noise, signal, f64(largest(peaks))
-
-
-@kernel
-def importance_by_size(rows: Elements, group_size: int) -> Floats:
-    """Guesses each column's importance from the size of its weights, against the others in its group.
-
-    Training gives small weights to the columns whose inputs are large, and those are the ones that matter.
-    """
-    height, width = rows.shape
-    sizes = np.zeros(width, np.float32)
-    share = f32(1 / height)
-    for row in range(height):
-        for column in range(width):
-            sizes[column] += abs(as_float(load(rows[row, column]))) * share
-    # This much of the group's mean is added to each size. A few rows tell little, so it is more for them.
-    doubt = 0.1 + 4 / height
-    importance = np.ones(width, np.float32)
-    for start in range(0, width, group_size):
-        mean = 0.0
-        for column in range(start, start + group_size):
-            mean += f64(sizes[column]) / group_size
-        if not 0 < mean < np.inf:
-            continue
-        for column in range(start, start + group_size):
-            size = min(sizes[column] / mean, _LARGEST_COLUMN) + doubt
-            importance[column] = 1 / (size * size)
-    return importance

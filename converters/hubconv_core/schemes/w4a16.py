@@ -118,7 +118,7 @@ class W4A16Encoder(Encoder):
 
     def _search_for(self, rows: NDArray[Any]) -> tuple[Floats, Floats]:
         """Gives each column's importance, and the stretches to try."""
-        from hubconv_core.kernels.w4a16 import importance_by_size
+        from hubconv_core.kernels.guessed_importance import importance_by_size
 
         columns = rows.shape[1]
         if not self.searches:
