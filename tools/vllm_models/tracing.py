@@ -48,6 +48,7 @@ class Question:
 def unquantized(folder: Path) -> Iterator[tuple[torch.nn.Module, dict[torch.nn.Module, list[Question]]]]:
     """Builds the model for a quantized checkpoint that keeps every layer, and lists what each one asked."""
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+    from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 
     config_class = compressed_tensors.CompressedTensorsConfig
     apply_mapper = config_class.apply_vllm_mapper
@@ -62,9 +63,15 @@ def unquantized(folder: Path) -> Iterator[tuple[torch.nn.Module, dict[torch.nn.M
         fused = copy.deepcopy(config.packed_modules_mapping)
         questions[layer].append(Question(layer_name or "", tuple(mappers), fused))
 
+    def forget_questions(layer: torch.nn.Module) -> bool:
+        # vLLM expands such a layer's FP8 weights as it loads them, and drops the scales of any other format.
+        questions.pop(layer, None)
+        return False
+
     config = config_of(folder, quantization_config=dict(_NOTHING_QUANTIZED))
     with (
         patch.multiple(config_class, apply_vllm_mapper=note_mapper, get_scheme_dict=note_question),
+        patch.object(DequantLinearMethod, "wrap", forget_questions),
         built(config) as model,
     ):
         yield model, questions

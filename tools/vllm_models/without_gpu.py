@@ -118,6 +118,7 @@ def _pretend_gpu(capability: int) -> None:
     for name in ("Stream", "Event", "current_stream"):
         setattr(torch.cuda, name, MagicMock)
     torch.accelerator.current_device_index = lambda: "cpu"  # type: ignore[assignment, return-value]
+    torch.accelerator.empty_cache = lambda: None
 
 
 def _start_one_worker() -> None:

@@ -97,7 +97,7 @@ class VllmModel:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "VllmModel":
-        values = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+        values = {**stored, "failing_targets": tuple(stored.get("failing_targets", ()))}
         values["layers"] = {key: _layer(each) for key, each in stored.get("layers", {}).items()}
         experts = stored.get("experts_ignored_as", {})
         values["experts_ignored_as"] = {key: tuple(endings) for key, endings in experts.items()}

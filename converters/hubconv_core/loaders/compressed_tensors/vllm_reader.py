@@ -21,6 +21,7 @@ from hubconv_core.models.vllm_models import VLLM_VERSION
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
+from hubconv_core.tables.schemes import FP8
 from hubconv_core.tensor import Spec
 from hubconv_core.writers.linear import kept_as, remedies_for_unknown_layers, with_model_type, with_shapes
 
@@ -89,7 +90,7 @@ def _model_refusals(draft: Draft) -> Iterator[HubconvError]:
     elif target in model.failing_targets:
         yield HubconvError(
             f"vLLM does not load {with_model_type(part)} rightly in {target}.",
-            Phrase("Use --to=bf16." if "fp8" in model.failing_targets else "Use --to=fp8 or bf16."),
+            Phrase("Use --to=bf16." if FP8.name in model.failing_targets else "Use --to=fp8 or bf16."),
         )
     if part.match.guessed and (unknown := kept_as(draft.items, NOT_UNDERSTOOD)):
         yield HubconvError(

@@ -50,8 +50,8 @@ class VllmWriter(CompressedTensorsWriter):
     def notes_for(self, part: Part, items: Sequence[Item]) -> list[str]:
         return [*super().notes_for(part, items), *_sglang_notes(Draft(part, items, self.form))]
 
-    def _other_takes_its_own(self, part: Part) -> bool:
-        return not self._has_split_for_vllm and super()._other_takes_its_own(part)
+    def advice_for_other(self, part: Part) -> list[str]:
+        return [] if self._has_split_for_vllm else super().advice_for_other(part)
 
 
 def _has_quantized_experts(part: Part, items: Sequence[Item]) -> bool:

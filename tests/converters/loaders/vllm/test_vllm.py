@@ -97,6 +97,17 @@ def test_experts_are_stored_as_vllms_methods_name_them(target):
     assert not is_ignored("model.layers.1.mlp.experts.0.gate_proj")
 
 
+def test_experts_that_only_vllm_reads_with_scales_are_split_for_it():
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+    source = saved("gemma4_text", **experts)
+    convert("fp8")
+    stored = load_all("out")
+    name = "model.layers.1.experts.3.up_proj.weight"
+    expected = source["model.layers.1.experts.gate_up_proj"][3, 64:].float()
+    assert relative_error(stored[name].float() * stored[f"{name}_scale"], expected) < 0.04
+    assert names_vllm() and "from_pretrained" not in Path("out/README.md").read_text()
+
+
 def test_experts_that_vllm_has_no_method_for_are_refused():
     saved("qwen3_moe")
     refused("unless their inputs are quantized too.*--weights-only", loader="vllm", weights_only=True)
@@ -183,5 +194,6 @@ def test_the_data_holds_what_vllm_was_seen_to_do():
     assert sum(entry.was_loaded for entry in entries().values()) > 150
     router = vllm_class("MixtralForCausalLM").layers["layers.#.block_sparse_moe.gate"]
     assert not router.takes_scales
-    assert ("wk", "weights_proj") in vllm_class("DeepseekV32ForCausalLM").fused_layers
+    assert not vllm_class("DeepseekV32ForCausalLM").layers["layers.#.self_attn.indexer.wk"].takes_scales
+    assert "w4a16" in vllm_class("BloomForCausalLM").failing_targets
     assert vllm_class("RobertaForCausalLM") is None
