@@ -15,7 +15,7 @@ from tests.hub import ALICE
 from tests.released import golden, sources, surface
 from tests.released.sources import FROZEN
 from tests.support.denoisers import all_cases
-from tests.support.files import contents, load_all, relative_error
+from tests.support.files import contents, failing, load_all, relative_error
 from tests.support.space import running_space
 from tests.support.transformers_models import output_of
 
@@ -76,15 +76,32 @@ def test_a_gguf_that_kept_the_sources_names_still_verifies(family):
 def test_the_jobs_file_finds_all_its_work_done(hub, released):
     before = contents("outputs")
     for request in read_jobs("jobs.yaml"):
-        result = hubconv.convert(**vars(request), skip_done=True, token=ALICE)
+        # The release's fp8 of a text generator was what this option now gives.
+        weights_only = "fp8" in request.to and "dit" not in request.source and not request.calibration
+        options = vars(request) | {"weights_only": weights_only}
+        result = hubconv.convert(**options, skip_done=True, token=ALICE)
         assert {output.status for output in result.outputs} == {"up to date"}, request.as_command()
     assert contents("outputs") == before
     assert not hub.matching("/commit/")
     assert max(call.sent for call in hub.matching("GET /cdn/")) < 2000, "Only headers are read."
 
 
+def test_fp8_without_input_scaling_is_renewed_with_the_same_weights(hub, released):
+    folder = Path("outputs/transformers/fp8")
+    before = contents(folder)
+    with failing("without input scaling, which now takes `weights_only`.*`overwrite`"):
+        hubconv.convert("lab/small", "fp8", output=folder, skip_done=True)
+    assert contents(folder) == before
+    weights = (folder / "model.safetensors").read_bytes()
+    hubconv.convert("lab/small", "fp8", output=folder, overwrite=True)
+    assert (folder / "model.safetensors").read_bytes() == weights
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    assert settings["config_groups"]["group_0"]["input_activations"]["dynamic"] is True
+    assert hubconv.convert("lab/small", "fp8", push=True, token=ALICE).outputs[0].updated
+
+
 def test_a_receipt_that_names_a_built_in_family_still_matches(released):
-    options = {"family": "llm", "output": "out"}
+    options = {"family": "llm", "output": "out", "weights_only": True}
     shutil.copytree("outputs/transformers/fp8", "out")
     shutil.copy("receipts/fp8-with-the-llm-family.json", "out/hubconv.json")
     (output,) = hubconv.convert("lab/small", "fp8", skip_done=True, **options).outputs

@@ -153,6 +153,8 @@ def _described(old: OutputRecord, new: OutputRecord) -> str | Phrase:
     described = f"{old.target} weights of {old.source.name}"
     if will_be_the_same(old, new):
         return f"the same {described}"
+    if new.hints.has_dynamic_inputs and not old.hints.has_dynamic_inputs:
+        return Phrase("{} without input scaling, which now takes --weights-only", described)
     return f"{described}, perhaps from another version of it or of hubconv"
 
 

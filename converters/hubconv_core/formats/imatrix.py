@@ -9,7 +9,7 @@ import numpy as np
 from hubconv_core.blob import Blob, Extent
 from hubconv_core.dtypes import Floats
 from hubconv_core.errors import HubconvError, InvalidFile
-from hubconv_core.formats import gguf, lfs
+from hubconv_core.formats import lfs
 from hubconv_core.tensor import Reader, Spec, Tensor
 
 
@@ -55,6 +55,9 @@ class ImportanceMatrix:
 
 
 def read_imatrix(blob: Blob) -> ImportanceMatrix:
+    # Most conversions to safetensors have no matrix, and need not pay for importing gguf.
+    from hubconv_core.formats import gguf
+
     start = blob.read(0, min(blob.size, lfs.MAX_POINTER_BYTES))
     lfs.refuse_pointer(blob.name, start)
     if start.startswith(b"GGUF"):
@@ -65,7 +68,7 @@ def read_imatrix(blob: Blob) -> ImportanceMatrix:
             if name.endswith(".in_sum2") and sums.dtype == "F32"
         }
     else:
-        entries = _dat_entries(blob)
+        entries = _dat_entries(blob, gguf.MAX_ENTRIES)
     if not entries:
         raise InvalidFile(
             f"{blob.name} is not a whole importance matrix.", "Give the file that llama-imatrix wrote."
@@ -73,7 +76,7 @@ def read_imatrix(blob: Blob) -> ImportanceMatrix:
     return ImportanceMatrix(blob.name, entries)
 
 
-def _dat_entries(blob: Blob) -> dict[str, Tensor]:
+def _dat_entries(blob: Blob, most_entries: int) -> dict[str, Tensor]:
     """Reads the older form, or gives nothing if it is damaged.
 
     It holds a count, and then each tensor's name, number of calls and values.
@@ -96,7 +99,7 @@ def _dat_entries(blob: Blob) -> dict[str, Tensor]:
         return int(value)
 
     try:
-        for _ in range(number(gguf.MAX_ENTRIES)):
+        for _ in range(number(most_entries)):
             label = take(number(1000))
             name = blob.read(label.offset, label.size).decode()
             take(4)

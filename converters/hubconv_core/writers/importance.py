@@ -43,8 +43,8 @@ class Importances:
             return
         if order.recipe.scale_search is False:
             raise UsageError(
-                Phrase("--imatrix guides the search for scales, which --no-scale-search turns off."),
-                "Leave one of them out.",
+                Phrase("--imatrix guides the search for scales, and --scale-search is turned off."),
+                Phrase("Leave --imatrix out, or leave the search on."),
             )
         self._lookup = _Lookup(read_imatrix(order.recipe.imatrix), part)
 

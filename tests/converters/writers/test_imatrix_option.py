@@ -63,7 +63,7 @@ def test_the_fingerprint_covers_the_importance(upstream, hub):
 @pytest.mark.parametrize(
     ("to", "options", "message"),
     [
-        ("nvfp4", {"scale_search": False}, "--imatrix guides the search .* --no-scale-search turns off"),
+        ("nvfp4", {"scale_search": False}, "--imatrix guides the search .* --scale-search is turned off"),
         ("fp8", {"loader": "native"}, "fp8 for native does not use an importance matrix"),
         ("fp8,int8", {"source": "denoiser.safetensors"}, "fp8 for comfyui does not use an importance matrix"),
     ],
