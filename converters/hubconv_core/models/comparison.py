@@ -18,8 +18,6 @@ MAX_MISSING = 10_000
 _FOR_TRAINING = Globs(["*masked_spec_embed", "*mask_token"])
 # Only a task head uses it.
 _POOLER = Globs(["*pooler"])
-# The last `num_kv_shared_layers` blocks take their keys and values from earlier ones, and may lack these.
-_KEYS_AND_VALUES = Globs(["*self_attn.k_proj", "*self_attn.v_proj", "*self_attn.k_norm"])
 # Constants that older versions saved, and layers that only a server's speculative decoding runs.
 _HARMLESS = Globs(
     [
@@ -158,8 +156,6 @@ class _SectionCheck:
             needed = [(0,) * len(group.counts)]
         for name in group.names:
             lacking = [numbers for numbers in needed if numbers not in self._present[name]]
-            if lacking and _KEYS_AND_VALUES.match(name):
-                lacking = [numbers for numbers in lacking if not self._shares_keys(group, numbers)]
             if lacking and not self._may_lack(name):
                 self._found.missing += [self._saved_name(name, numbers) for numbers in lacking]
         self._note_further_blocks(group)
@@ -192,12 +188,6 @@ class _SectionCheck:
             self._found.unused += [
                 saved for numbers, saved in self._present[name].items() if numbers[0] >= count
             ]
-
-    def _shares_keys(self, group: Group, numbers: Numbers) -> bool:
-        path = self._placed.section.config
-        shared = self._settings.size(f"{path}.num_kv_shared_layers".removeprefix("."))
-        count = self._settings.size(group.counts[0]) if group.counts else None
-        return bool(shared and count and numbers[0] >= count - shared)
 
     def _may_lack(self, pattern: str) -> bool:
         if _FOR_TRAINING.match(pattern):
