@@ -30,7 +30,8 @@ def with_head_settled(
         could_tie = is_tied or rules.ties in _ALWAYS_TIED
         if not could_tie or not _look_equal(embedding, head):
             _check_may_differ(part, rules)
-            if is_tied:
+            # transformers goes by the wrapper's flag.
+            if outer.get(TIE_FLAG, is_tied):
                 notes.append(
                     "config.json ties the head to the embedding, but they differ, so both were kept."
                 )
