@@ -89,7 +89,7 @@ def test_the_jobs_file_finds_all_its_work_done(hub, released):
 def test_fp8_without_input_scaling_is_renewed_with_the_same_weights(hub, released):
     folder = Path("outputs/transformers/fp8")
     before = contents(folder)
-    with failing("without input scaling, which now takes `weights_only`.*`overwrite`"):
+    with failing("without input scaling, which now takes --weights-only.*--overwrite"):
         hubconv.convert("lab/small", "fp8", output=folder, skip_done=True)
     assert contents(folder) == before
     weights = (folder / "model.safetensors").read_bytes()

@@ -150,6 +150,9 @@ def test_markup_in_a_tensor_name_or_a_card_stays_text(hub, visit):
     hub.add("lab/refused", save("other/model.safetensors", {markup: randn(8, 8, 8)}).parent)
     page = visit()
     choose(page, "lab/markup")
+    # Only a quantized output's card lists the tensors that were kept.
+    page.get_by_label("bf16 ·").first.uncheck()
+    page.get_by_label("fp8 ·").check()
     page.get_by_label("A download").check()
     expect(convert(page).locator(".card")).to_contain_text(markup)
     page.get_by_label("Model", exact=True).fill("lab/refused")

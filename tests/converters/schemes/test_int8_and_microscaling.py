@@ -243,6 +243,6 @@ def test_markers_in_the_header_and_unknown_formats():
 
 def test_pairs_and_options_that_do_not_fit():
     refused("works with --for transformers and --to fp8", llama_folder("source"), "int8-convrot")
-    refused("for NVFP4", to="int8", scale_search=True, kind=hubconv.UsageError)
+    refused("for W4A16, NVFP4", to="int8", scale_search=True, kind=hubconv.UsageError)
     write("source/config.json", {"_class_name": "Unknown"})
     refused("diffusers has no such format", to="nvfp4")

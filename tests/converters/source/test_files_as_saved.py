@@ -60,7 +60,8 @@ class TestLatin1Paths:
         paths = [Path(output["path"]) for output in json.loads(result.stdout)["outputs"]]
         for path in paths:
             assert cli("verify", path, "--against", *inputs).returncode == 0
-        hubconv.convert("clean", "fp8", lora=llama_lora("lora"), output="out")
+        imatrix = shutil.copy(f"{self.NAME}.dat", "clean.dat")
+        hubconv.convert("clean", "fp8", lora=llama_lora("lora"), imatrix=imatrix, output="out")
         assert contents(paths[0])["model.safetensors"] == contents("out")["model.safetensors"]
         assert "mod\ufffdle" in contents(paths[0])["README.md"].decode()
 
