@@ -133,6 +133,21 @@ def test_a_head_that_differs_from_its_embedding_is_kept_although_the_config_ties
     assert error_of() < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [("llama", "set tie_word_embeddings to false"), ("gemma2", "a head of its own")],
+)
+def test_a_head_that_differs_in_one_row_is_never_dropped(model_type, message, hub):
+    tensors = saved(model_type, tie_word_embeddings=True).state_dict()
+    resave(tensors)
+    hub.add("lab/equal", Path("source"))
+    hubconv.convert("lab/equal", "mlx:4bit", output="equal")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].clone()
+    tensors["lm_head.weight"][7] += 1
+    resave(tensors)
+    refused(message, to="mlx:4bit")
+
+
 def test_a_config_without_the_tie_flag_keeps_its_head():
     saved("llama")
     edit_config("source", without=["tie_word_embeddings"])
