@@ -15,6 +15,7 @@ import torch
 from hubconv_core.loaders.compressed_tensors.ignored_layers import ending_with, endings_in
 from hubconv_core.models.blueprint import EXPERT_PIECES, numbers_in, pattern_of
 from hubconv_core.models.vllm_models import EXPERT_NAMES, Cut, Layer, VllmModel
+from hubconv_core.transforms.experts import are_transposed
 from tools.vllm_models.without_gpu import built, config_of, load, weights_in
 
 _NOTHING_QUANTIZED = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
@@ -119,7 +120,9 @@ def trace(folder: Path, entry: VllmModel) -> VllmModel:
 def _reads_split_experts(folder: Path) -> bool:
     """Tells whether experts that are saved in 3-D tensors load the same if they are given one by one."""
     fused = dict(weights_in(folder))
-    split = dict(piece for name, tensor in fused.items() for piece in _pieces_of(name, tensor))
+    split: dict[str, torch.Tensor] = {}
+    for name, tensor in fused.items():
+        split.update(_pieces_of(name, tensor, is_transposed=are_transposed(name, fused)))
     if split.keys() == fused.keys():
         return False
     try:
@@ -128,13 +131,13 @@ def _reads_split_experts(folder: Path) -> bool:
         return False
 
 
-def _pieces_of(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def _pieces_of(name: str, tensor: torch.Tensor, *, is_transposed: bool) -> Iterator[tuple[str, torch.Tensor]]:
     module, _, kind = name.rpartition(".")
     if tensor.ndim != 3 or kind not in EXPERT_PIECES:
         yield name, tensor
         return
     positions = EXPERT_PIECES[kind]
-    for number, expert in enumerate(tensor):
+    for number, expert in enumerate(tensor.mT if is_transposed else tensor):
         for position, piece in zip(positions, expert.chunk(len(positions)), strict=True):
             yield f"{module}.{number}.{EXPERT_NAMES[position]}.weight", piece
 

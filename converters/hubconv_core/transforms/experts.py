@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from hubconv_core.models.blueprint import EXPERT_PIECES
-from hubconv_core.tensor import MAX_EXPERTS, Tensor
+from hubconv_core.tensor import MAX_EXPERTS, Spec, Tensor
 from hubconv_core.tensor_views import joined, transposed
 
 
@@ -36,6 +36,17 @@ def split_experts(fused: Tensor, gate_up_down: Sequence[str], *, is_transposed: 
             run = range(start + number * count, start + (number + 1) * count)
             pieces.append(joined(f"{module}.{expert}.{name}.weight", shape, [(whole, run)]))
     return pieces
+
+
+def are_transposed(fused_name: str, tensors: Mapping[str, Spec]) -> bool:
+    """Tells by their shapes whether fused experts are [experts, in, out]. Both forms are published."""
+    module = fused_name.rpartition(".")[0]
+    gate_up = tensors.get(f"{module}.gate_up_proj")
+    down = tensors.get(f"{module}.down_proj")
+    if gate_up is None or down is None or len(down.shape) != 3:
+        return False
+    count, rows, columns = down.shape
+    return gate_up.shape == (count, columns, 2 * rows)
 
 
 def with_transposed_stacks(tensors: Mapping[str, Tensor], gate_up_down: Sequence[str]) -> dict[str, Tensor]:

@@ -24,7 +24,7 @@ from hubconv_core.tables.containers import Container
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.transforms.exclusion import excluded_names
-from hubconv_core.transforms.experts import split_experts
+from hubconv_core.transforms.experts import are_transposed, split_experts
 from hubconv_core.verifier import configs, quantized_sources
 from hubconv_core.verifier.tolerances import SELF_CONTAINED, Distance, chunks_of, distance
 
@@ -191,7 +191,7 @@ class Verifier:
             if name in stored:
                 expected[name] = tensor
             elif name not in excluded:
-                is_transposed = part.has_transposed_experts
+                is_transposed = part.has_transposed_experts or are_transposed(name, part.checkpoint.tensors)
                 experts = (
                     split_experts(tensor, expert_names, is_transposed=is_transposed) if expert_names else []
                 )

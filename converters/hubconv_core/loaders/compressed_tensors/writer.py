@@ -67,13 +67,16 @@ class CompressedTensorsWriter(LinearWriter):
         draft = self._draft(part, candidates)
         other = self.other_reader
         refusal = next(self.reader.refusals(draft), None)
-        self._others_refusal = next(other.refusals(draft), None)
+        self._others_refusal = self.refusal_of_other(draft)
         if refusal is None:
             return list(draft.items)
         if self._others_refusal:
             raise refusal
         remedy = Phrase("For {}, use --for={}.", other.title, other.loader)
         raise HubconvError(refusal.cause, *refusal.remedies, remedy)
+
+    def refusal_of_other(self, draft: Draft) -> HubconvError | None:
+        return next(self.other_reader.refusals(draft), None)
 
     def form_for(self, part: Part, weights: Sequence[Tensor]) -> Form:
         """Makes the choices that hold for the whole model, in which these weights are to be quantized."""

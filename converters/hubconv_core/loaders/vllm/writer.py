@@ -15,7 +15,8 @@ from hubconv_core.models.vllm_models import EXPERT_NAMES
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.tables.schemes import FP8_BLOCK, MXFP8, W8A8
-from hubconv_core.transforms.experts import split_experts
+from hubconv_core.tensor import Tensor
+from hubconv_core.transforms.experts import are_transposed, split_experts
 from hubconv_core.writers.base import Candidate
 
 
@@ -29,17 +30,16 @@ class VllmWriter(CompressedTensorsWriter):
         model = layers_of(part).model
         for each in super().candidates(part):
             may_split = each.obstacle == FUSED_EXPERTS and model and model.reads_split_experts
-            if may_split and (pieces := split_experts(each.tensor, EXPERT_NAMES)):
+            if may_split and (pieces := _split(part, each.tensor)):
                 self._has_split_for_vllm = True
                 yield Candidate(each.tensor, pieces=pieces)
             else:
                 yield each
 
-    def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
-        items = super().assign(part, candidates)
-        if self._has_split_for_vllm and _has_quantized_experts(part, items):
-            self._others_refusal = HubconvError("transformers reads no scales for this model's experts.")
-        return items
+    def refusal_of_other(self, draft: Draft) -> HubconvError | None:
+        if self._has_split_for_vllm and _has_quantized_experts(draft.part, draft.items):
+            return HubconvError("transformers reads no scales for this model's experts.")
+        return super().refusal_of_other(draft)
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         output = super().package(assigned)
@@ -52,6 +52,11 @@ class VllmWriter(CompressedTensorsWriter):
 
     def advice_for_other(self, part: Part) -> list[str]:
         return [] if self._has_split_for_vllm else super().advice_for_other(part)
+
+
+def _split(part: Part, fused: Tensor) -> list[Tensor]:
+    is_transposed = are_transposed(fused.name, part.checkpoint.tensors)
+    return split_experts(fused, EXPERT_NAMES, is_transposed=is_transposed)
 
 
 def _has_quantized_experts(part: Part, items: Sequence[Item]) -> bool:

@@ -9,6 +9,7 @@ from hubconv_core.models.blueprint import EXPERT_PIECES
 from hubconv_core.models.mlx_types import Experts
 from hubconv_core.tensor import MAX_EXPERTS, Tensor
 from hubconv_core.tensor_views import joined
+from hubconv_core.transforms.experts import are_transposed
 from hubconv_core.transforms.to_mlx.axes import columns_as_rows, one_of_stack
 
 _BIAS = "_bias"
@@ -46,7 +47,8 @@ def with_stacked_experts(tensors: Mapping[str, Tensor], experts: Experts) -> Ite
             (stack,) = names.stacks_of(name)
             singles[stack][int(found[2])] = tensor
         elif found := names.fused.fullmatch(name):
-            is_transposed = _is_transposed(tensors, found[1] + experts.module)
+            _check_fit_each_other(tensors, found[1] + experts.module)
+            is_transposed = are_transposed(name, tensors)
             stacks = names.stacks_of(name)
             alternates = experts.saved == "interleaved"
             yield from _unfused(tensor, stacks, is_transposed=is_transposed, alternates=alternates)
@@ -56,21 +58,17 @@ def with_stacked_experts(tensors: Mapping[str, Tensor], experts: Experts) -> Ite
         yield _stack(stack, _in_order(stack, matrices))
 
 
-def _is_transposed(tensors: Mapping[str, Tensor], module: str) -> bool:
-    """Tells by their shapes whether fused experts are [experts, in, out]. Both forms are published."""
+def _check_fit_each_other(tensors: Mapping[str, Tensor], module: str) -> None:
     gate_up = tensors.get(f"{module}.gate_up_proj")
     down = tensors.get(f"{module}.down_proj")
     if not gate_up or not down or len(down.shape) != 3:
-        return False
+        return
     count, rows, columns = down.shape
-    if gate_up.shape == (count, 2 * columns, rows):
-        return False
-    if gate_up.shape == (count, columns, 2 * rows):
-        return True
-    raise HubconvError(
-        f"{gate_up.name} is {list(gate_up.shape)}, which does not fit its down_proj {list(down.shape)}.",
-        _SAVE_AGAIN,
-    )
+    if gate_up.shape != (count, 2 * columns, rows) and not are_transposed(down.name, tensors):
+        raise HubconvError(
+            f"{gate_up.name} is {list(gate_up.shape)}, which does not fit its down_proj {list(down.shape)}.",
+            _SAVE_AGAIN,
+        )
 
 
 def _unfused(

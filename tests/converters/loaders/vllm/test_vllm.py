@@ -10,7 +10,8 @@ from compressed_tensors.utils import match_name
 
 import hubconv
 from hubconv_core.models.vllm_models import entries, vllm_class
-from tests.support.files import llama_folder, load_all, refused, relative_error, write
+from tests.support import mlx_vision_models
+from tests.support.files import llama_folder, load_all, refused, relative_error, save, write
 from tests.support.transformers_models import build
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
@@ -106,6 +107,22 @@ def test_experts_that_only_vllm_reads_with_scales_are_split_for_it():
     expected = source["model.layers.1.experts.gate_up_proj"][3, 64:].float()
     assert relative_error(stored[name].float() * stored[f"{name}_scale"], expected) < 0.04
     assert names_vllm() and "from_pretrained" not in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_qwen3_vl_experts_are_split_whichever_way_round_they_are_stored(is_transposed):
+    mlx_vision_models.build("qwen3_vl_moe").to(torch.bfloat16).save_pretrained("source")
+    source = load_all("source")
+    fused = source["model.language_model.layers.1.mlp.experts.gate_up_proj"]
+    assert fused.shape == (4, 64, 64)
+    if is_transposed:
+        turned = {name: each.mT.contiguous() for name, each in source.items() if ".experts." in name}
+        save("source/model.safetensors", source | turned)
+    convert("fp8")
+    stored = load_all("out")
+    name = "model.language_model.layers.1.mlp.experts.3.up_proj.weight"
+    assert relative_error(stored[name].float() * stored[f"{name}_scale"], fused[3, 32:].float()) < 0.04
+    refused("this one's is 64. Use --to fp8 or w4a16.$", to="int8", loader="vllm", overwrite=True)
 
 
 def test_experts_that_vllm_has_no_method_for_are_refused():
