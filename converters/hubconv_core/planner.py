@@ -17,7 +17,7 @@ from hubconv_core.source.checking import check_source
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.surroundings import advice_on_layout
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.loaders import LOADER_OF_ANY_TENSORS, LOADERS
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.schemes import FP8_PLAIN
 from hubconv_core.tables.targets import PLAIN_COPY, Target
@@ -133,7 +133,7 @@ class Planner:
     def _checked(self, target: Target, loader: str | None, recipe: Recipe[Blob], *, one_file: bool) -> _Start:
         if loader is None and target is PLAIN_COPY and self._chain.is_only_for_mlx:
             # Any other loader would get it decoded and renamed, which is no copy.
-            loader = next(name for name, entry in LOADERS.items() if entry.takes_any_tensors)
+            loader = LOADER_OF_ANY_TENSORS
         takes_any_tensors = loader is not None and LOADERS[loader].takes_any_tensors
         findings = [] if takes_any_tensors else self._check_source(target)
         loader = choose_loader(self._as_loaders_see_it(), target, loader, recipe)

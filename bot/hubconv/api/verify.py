@@ -12,13 +12,17 @@ from hubconv.job.results import OnProgress, Verification, reporter
 from hubconv.job.sources import Access, open_source
 from hubconv.output.opening import open_output
 from hubconv_core.errors import HubconvError
+from hubconv_core.formats.headers import read_header
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.models.family import built_in, from_rules
 from hubconv_core.receipt.first_release import kept_the_sources_names
 from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.source.mlx_signs import is_saved_by_mlx
 from hubconv_core.source.model import Model
+from hubconv_core.source.tree import Tree
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.targets import TARGETS
+from hubconv_core.tables.loaders import LOADER_OF_ANY_TENSORS, LOADERS
+from hubconv_core.tables.targets import PLAIN_COPY, TARGETS
 from hubconv_core.transforms.lora.adapter import Usage
 from hubconv_core.verifier.checker import Verifier
 
@@ -57,6 +61,7 @@ def verify(
     watch = reporter("verifying", progress, cancel)
     with explaining_os_errors():
         tree, records = open_output(os.fspath(output), access)
+        records = [_with_true_loader(record, tree) for record in records]
         given = _Given(against, onto, lora, family)
         gaps = [_what_is_missing(record, given) for record in records]
         sources = [
@@ -79,6 +84,18 @@ def verify(
         compared=all(sources),
         not_compared=list(dict.fromkeys(filter(None, [*gaps, *verifier.not_compared]))),
     )
+
+
+def _with_true_loader(record: OutputRecord, tree: Tree) -> OutputRecord:
+    """Corrects hubconv 0.1.0, whose receipts name transformers for a copy of an MLX repo."""
+    if TARGETS[record.target] is not PLAIN_COPY or LOADERS[record.loader].own_format:
+        return record
+    blobs = [tree.files[file.path] for file in record.weight_files if file.path in tree.files]
+    # A damaged file is reported by the checks.
+    with suppress(HubconvError):
+        if blobs and is_saved_by_mlx(read_header(blobs[0], Container.SAFETENSORS, neighbours={})):
+            return record.model_copy(update={"loader": LOADER_OF_ANY_TENSORS})
+    return record
 
 
 def _knows_family(record: OutputRecord, given: _Given) -> bool:

@@ -144,6 +144,7 @@ _ENTRIES = (
     ),
 )
 LOADERS = {entry.name: entry for entry in _ENTRIES}
+LOADER_OF_ANY_TENSORS = next(entry.name for entry in _ENTRIES if entry.takes_any_tensors)
 
 _LM_STUDIO = App(
     name="lmstudio",

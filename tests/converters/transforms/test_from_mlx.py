@@ -153,6 +153,9 @@ def test_other_targets_a_copy_and_damage():
     hubconv.convert("source", "fp8", output="small")
     for folder in ("narrower", "copy", "small"):
         assert hubconv.verify(folder, "source").problems == []
+    # The first release wrote the same copy, and named this loader.
+    edit_json("copy/hubconv.json", lambda receipt: receipt["outputs"][0].update(loader="transformers"))
+    assert hubconv.verify("copy", "source").problems == []
 
     rewrite(lambda tensors: {name: each for name, each in tensors.items() if "dt_bias" not in name})
     refused("lacks .*dt_bias.* saved by MLX")
