@@ -62,8 +62,8 @@ def _scale_type_of(weight: Spec) -> _ScaleType:
 
 
 def describe_w4a16(*, group_size: int, searches: bool) -> str:
-    choice = "searched by error" if searches else "set by their largest"
-    return f"4-bit integers, with the scale of each {group_size} {choice}"
+    choice = "found by a search" if searches else "set by its largest value"
+    return f"4-bit integers, with a scale for each group of {group_size}, {choice}"
 
 
 @dataclass(frozen=True, kw_only=True)
