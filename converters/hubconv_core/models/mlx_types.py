@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hubconv_core.models.entry import Entry
-from hubconv_core.models.settings import sub_config
+from hubconv_core.models.settings import setting_at
 
 _FOLDER = Path(__file__).with_name("mlx")
 _TYPE_HEADING = re.compile(r"^\[([a-z][\w-]*)\]", re.MULTILINE)
@@ -165,8 +165,7 @@ def mlx_type_of(config: Mapping[str, Any]) -> MlxType | None:
         return None
     rules = mlx_type(name)
     for variant in rules.variants:
-        path, _, key = variant.key.rpartition(".")
-        if sub_config(config, path).get(key) == variant.value:
+        if setting_at(config, variant.key) == variant.value:
             return mlx_type(variant.use)
     return rules
 

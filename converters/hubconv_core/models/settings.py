@@ -36,6 +36,21 @@ def sub_config(config: Mapping[str, Any], path: str) -> Mapping[str, Any]:
     return found if isinstance(found, Mapping) else {}
 
 
+def setting_at(config: Mapping[str, Any], path: str) -> Any:
+    parent, _, key = path.rpartition(".")
+    return sub_config(config, parent).get(key)
+
+
+def with_setting(config: Mapping[str, Any], path: str, value: object) -> dict[str, Any]:
+    """Sets a dotted key, unless the part of the config that would hold it is absent."""
+    key, _, rest = path.partition(".")
+    if not rest:
+        return {**config, key: value}
+    if not isinstance(config.get(key), Mapping):
+        return dict(config)
+    return {**config, key: with_setting(config[key], rest, value)}
+
+
 class Settings:
     """A size that config.json leaves out counts as unknown: older configs state many under other keys."""
 

@@ -15,6 +15,7 @@ from hubconv_core.encoder import Cast, Chunk, Deviation, Encoded, Encoder, besid
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.imatrix import Importance
 from hubconv_core.phrases import Phrase
+from hubconv_core.schemes.scaling import shares_in_groups, stored_exactly
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
 # By bits, how many steps a group's two extremes lie beyond each grid that the search tries. They were chosen
@@ -138,9 +139,10 @@ class MlxAffine(Encoder):
         codes = np.empty(rows.size * self.bits // 16, np.uint16)
         scales = np.empty(rows.size // self.group_size, np.float32)
         biases = np.empty_like(scales)
+        shares = np.maximum(shares_in_groups(importance, self.group_size), _LEAST_IMPORTANCE)
         sums = encode(
             rows.reshape(-1).view(np.uint32),
-            wrapped_around(_shares_in_groups(importance, self.group_size), self.group_size),
+            wrapped_around(shares, self.group_size),
             self.bits,
             np.array(_STRETCHES[self.bits] if self.searches else [], np.float32).reshape(-1, 2),
             Precision(*_PRECISIONS[dtype]),
@@ -148,23 +150,8 @@ class MlxAffine(Encoder):
             scales,
             biases,
         )
-        return _Piece((codes.view(np.uint8), _narrowed(scales, dtype), _narrowed(biases, dtype)), *sums)
-
-
-def _shares_in_groups(importance: Floats, group_size: int) -> Floats:
-    """Gives each column's importance as a share of the most in its group."""
-    groups = importance.reshape(-1, group_size)
-    most = groups.max(axis=1, keepdims=True)
-    shares = np.divide(groups, most, out=np.ones_like(groups), where=most > 0)
-    return np.asarray(np.maximum(shares, _LEAST_IMPORTANCE), np.float32).reshape(-1)
-
-
-def _narrowed(values: Floats, dtype: str) -> Bytes:
-    """Gives the bytes of values that the type holds exactly."""
-    if dtype == "BF16":
-        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    with np.errstate(over="ignore"):
-        return values.astype(np.float16 if dtype == "F16" else np.float32).view(np.uint8)
+        stored = codes.view(np.uint8), stored_exactly(scales, dtype), stored_exactly(biases, dtype)
+        return _Piece(stored, *sums)
 
 
 def _scale_dtype(weight: Spec) -> str:

@@ -36,15 +36,29 @@ def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Byte
     return bits.view(np.float32), stored.view(np.uint8)
 
 
-def importance_within_groups(importance: Importance, columns: int, group_size: int) -> Floats:
+def stored_exactly(scales: Floats, dtype: str) -> Bytes:
+    """Gives the bytes of scales that BF16, F16 or F32 holds without rounding."""
+    if dtype == "BF16":
+        return (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    # An encoder reports an overflow itself, and names the tensor.
+    with np.errstate(over="ignore"):
+        return scales.astype(np.float16 if dtype == "F16" else np.float32).view(np.uint8)
+
+
+def shares_in_groups(importance: Floats, group_size: int) -> Floats:
     """Gives each column's importance as a share of the largest in its group.
 
     Only those shares decide a group's scale. In a group that saw no input, all columns count the same.
     """
-    groups = importance.of_matrix(0, columns).reshape(-1, group_size)
+    groups = importance.reshape(-1, group_size)
     largest = groups.max(axis=1, keepdims=True)
     shares = np.divide(groups, largest, out=np.ones_like(groups), where=largest > 0)
-    return np.asarray(shares + _LEAST_IMPORTANCE).ravel()
+    return np.asarray(shares).ravel()
+
+
+def importance_within_groups(importance: Importance, columns: int, group_size: int) -> Floats:
+    """Gives a matrix's `shares_in_groups`, none of which is zero."""
+    return shares_in_groups(importance.of_matrix(0, columns), group_size) + _LEAST_IMPORTANCE
 
 
 def measured(chunk: Chunk, noise: float, signal: float, clamped: int = 0) -> Deviation:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.dtypes import Floats
 from hubconv_core.encoder import Chunk, Encoded, Encoder, beside
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.imatrix import Importance, importance_settings
 from hubconv_core.phrases import Phrase
-from hubconv_core.schemes.scaling import importance_within_groups, measured
+from hubconv_core.schemes.scaling import importance_within_groups, measured, stored_exactly
 from hubconv_core.tables.schemes import W4A16
 from hubconv_core.tensor import Spec
 
@@ -43,12 +43,6 @@ class _ScaleType:
     # The least scale, whose inverse is still a float32.
     least: float
     largest: float
-
-    def stored(self, scales: Floats) -> Bytes:
-        """Gives the bytes of scales that this type holds exactly."""
-        if self.name == "BF16":
-            return (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-        return scales.astype(np.float16 if self.name == "F16" else np.float32).view(np.uint8)
 
 
 _BF16 = _ScaleType("BF16", precision=2.0**-7, least=2.0**-125, largest=(2 - 2.0**-7) * 2.0**127)
@@ -114,7 +108,7 @@ class W4A16Encoder(Encoder):
                 Phrase("Convert it with --to=bf16 first, and quantize that."),
             )
         shape = chunk.once(np.array(chunk.tensor.shape, np.int64))
-        return (codes, scale_type.stored(scales), shape), deviation
+        return (codes, stored_exactly(scales, scale_type.name), shape), deviation
 
     def _search_for(self, rows: NDArray[Any]) -> tuple[Floats, Floats]:
         """Gives each column's importance, and the stretches to try."""

@@ -8,7 +8,7 @@ from hubconv_core.globs import Globs
 from hubconv_core.models.catalogue import catalogued
 from hubconv_core.models.mlx_types import MlxType, mlx_model_types, mlx_type
 from hubconv_core.models.placement import class_in
-from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, sub_config
+from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, sub_config, with_setting
 from hubconv_core.source.model import Part
 
 
@@ -34,7 +34,7 @@ def without_dropped_modules(part: Part, rules: MlxType) -> Part:
         for group in placed.section.groups:
             is_optional = placed.blueprint.defaults.get(str(group.when)) is True
             if is_optional and missing.issuperset(placed.prefix + name for name in group.names):
-                config = _with_setting(config, str(group.when), value=False)
+                config = with_setting(config, str(group.when), value=False)
     return replace(part, config=config)
 
 
@@ -46,11 +46,6 @@ def with_tied_head(part: Part, rules: MlxType) -> Part:
         return part
     config = {**part.config, TIE_FLAG: True}
     if sub_config(config, TEXT_CONFIG):
-        config = _with_setting(config, f"{TEXT_CONFIG}.{TIE_FLAG}", value=True)
+        config = with_setting(config, f"{TEXT_CONFIG}.{TIE_FLAG}", value=True)
     tied = replace(part, config=config)
     return tied if len(tied.differences.missing) < len(part.differences.missing) else part
-
-
-def _with_setting(config: Mapping[str, Any], path: str, *, value: object) -> dict[str, Any]:
-    key, _, rest = path.partition(".")
-    return {**config, key: _with_setting(sub_config(config, key), rest, value=value) if rest else value}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hubconv_core.models.mlx_types import MlxType
-from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, evaluate, sub_config
+from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, evaluate, setting_at, sub_config
 from hubconv_core.transforms.to_mlx.layer_types import with_layer_types
 from hubconv_core.transforms.to_mlx.refusal import unsupported
 from hubconv_core.transforms.to_mlx.rope import with_rope
@@ -80,6 +80,5 @@ def _check_values(settings: Mapping[str, Any], rules: MlxType) -> None:
         if isinstance(settings.get(key), int) and settings[key] < least:
             raise unsupported(key, settings[key], f"computes as transformers does only from {least} on")
     for path in rules.never_null:
-        parent, _, key = path.rpartition(".")
-        if sub_config(settings, parent).get(key) is None:
+        if setting_at(settings, path) is None:
             raise unsupported(path, None, "needs a value")

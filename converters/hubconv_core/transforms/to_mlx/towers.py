@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hubconv_core.models.mlx_types import MlxType
-from hubconv_core.models.settings import TEXT_CONFIG, sub_config
+from hubconv_core.models.settings import TEXT_CONFIG, setting_at, sub_config, with_setting
 from hubconv_core.source.model import Model
 from hubconv_core.transforms.to_mlx import rules_for
 from hubconv_core.transforms.to_mlx.refusal import unsupported
@@ -25,15 +25,15 @@ def for_mlx_vlm(model: Model) -> Model:
     if rules.mrope_section:
         config = _with_mrope_section(config, rules)
     for path, source in rules.other_sources.items():
-        if (value := _value_at(config, source)) is not None:
-            config = _with_value(config, path, value)
+        if (value := setting_at(config, source)) is not None:
+            config = with_setting(config, path, value)
     for path, value in rules.other_fallbacks.items():
-        if _value_at(config, path) is None:
-            config = _with_value(config, path, value)
+        if setting_at(config, path) is None:
+            config = with_setting(config, path, value)
     for path, value in rules.other_values.items():
-        config = _with_value(config, path, value)
+        config = with_setting(config, path, value)
     for path, allowed in rules.other_allowed.items():
-        if (value := _value_at(config, path)) not in (None, *allowed):
+        if (value := setting_at(config, path)) not in (None, *allowed):
             raise unsupported(path, value, "ignores that, and computes something else")
     return model.with_parts([replace(part, config=config), *others])
 
@@ -49,19 +49,4 @@ def _with_mrope_section(config: dict[str, Any], rules: MlxType) -> dict[str, Any
     key = "rope_parameters" if rules.rope == "parameters" else "rope_scaling"
     path = f"{TEXT_CONFIG}.{key}" if TEXT_CONFIG in config else key
     usual = {"type": "default", "rope_type": "default", _SECTION: list(rules.mrope_section)}
-    return _with_value(config, path, usual | dict(sub_config(config, path)))
-
-
-def _value_at(config: Mapping[str, Any], path: str) -> Any:
-    parent, _, key = path.rpartition(".")
-    return sub_config(config, parent).get(key)
-
-
-def _with_value(config: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
-    """Sets a dotted key, unless the part of the config that would hold it is absent."""
-    key, _, rest = path.partition(".")
-    if not rest:
-        return {**config, key: value}
-    if not isinstance(config.get(key), Mapping):
-        return dict(config)
-    return {**config, key: _with_value(config[key], rest, value)}
+    return with_setting(config, path, usual | dict(sub_config(config, path)))
