@@ -9,6 +9,7 @@ from typing import Any
 from hubconv_core.dtypes import Bytes, Floats
 from hubconv_core.kernels.lanes import WIDTH, fill, get, greater, if_less, lesser, multiply_add, nearest, put
 from hubconv_core.kernels.scalars import inlined
+from hubconv_core.kernels.tiles import extremes
 
 # A candidate must win by more than rounding, or constant blocks would lose their exact scale.
 _MARGIN = 1.000002
@@ -28,22 +29,13 @@ def _weighted(value: Any, weights: Any, offset: int) -> Any:
 
 
 @inlined
-def _bounds(tile: Floats) -> Any:
-    low = high = get(tile, 0)
-    for offset in range(WIDTH, tile.size, WIDTH):
-        low = lesser(get(tile, offset), low)
-        high = greater(get(tile, offset), high)
-    return low, high
-
-
-@inlined
 def fit_scale(tile: Floats, weights: Any, half: int, stretches: Floats) -> Any:
     """Finds the scale for which values ≈ scale * code, with codes from -half to half - 1.
 
     Each candidate maps the extreme value to `stretch` steps past the lowest code, then takes the
     least-squares scale for the codes that this gives.
     """
-    low, high = _bounds(tile)
+    low, high = extremes(tile)
     unit = ratio(fill(-1), if_less(0 - low, high, high, low))
     best_scale = best_gain = fill(0)
     for stretch in stretches:
@@ -69,7 +61,7 @@ def fit_scale_and_floor(tile: Floats, weights: Any, top: int, stretches: Floats,
     A candidate says how many steps the lowest and the highest value lie beyond the codes. Refinements then
     round again with the best fit so far.
     """
-    low, high = _bounds(tile)
+    low, high = extremes(tile)
     low = lesser(low, 0)
     count = fill(0)
     mass = fill(0)

@@ -24,7 +24,7 @@ from hubconv_core.kernels.lanes import (
     truncated,
 )
 from hubconv_core.kernels.scalars import Elements, inlined, kernel
-from hubconv_core.kernels.tiles import transpose, widen
+from hubconv_core.kernels.tiles import extremes, transpose, widen
 
 
 class Precision(NamedTuple):
@@ -56,15 +56,6 @@ def _stored_upward(value: Any, precision: Precision) -> Any:
 @inlined
 def _code(place: Any, top: int) -> Any:
     return nearest(lesser(greater(place, 0), top))
-
-
-@inlined
-def _bounds(tile: Floats) -> Any:
-    low = high = get(tile, 0)
-    for offset in range(WIDTH, tile.size, WIDTH):
-        low = lesser(get(tile, offset), low)
-        high = greater(get(tile, offset), high)
-    return low, high
 
 
 @inlined
@@ -234,7 +225,7 @@ def encode(
         # Lanes beyond the last group work on leftovers, and their results are ignored.
         widen(values[start : start + size], groups)
         transpose(groups, 0, tile)
-        low, high = _bounds(tile)
+        low, high = extremes(tile)
         sign = fill(1)
         if len(stretches):
             # The bias goes to the end nearer zero, where it is stored more finely.

@@ -1,9 +1,11 @@
 """Tiles of 16 groups of values, which a kernel searches at once: one group in each lane."""
 
+from typing import Any
+
 import numpy as np
 
 from hubconv_core.dtypes import Bytes, Floats
-from hubconv_core.kernels.lanes import WIDTH, transpose_four
+from hubconv_core.kernels.lanes import WIDTH, get, greater, lesser, transpose_four
 from hubconv_core.kernels.scalars import Elements, as_float, inlined, load
 
 
@@ -27,6 +29,16 @@ def transpose(source: Floats, start: int, tile: Floats) -> None:
     group_size = tile.size // WIDTH
     for index in range(0, group_size, 4):
         transpose_four(source, start + index, group_size, tile, index * WIDTH)
+
+
+@inlined
+def extremes(tile: Floats) -> Any:
+    """Gives each group's least and largest value."""
+    low = high = get(tile, 0)
+    for offset in range(WIDTH, tile.size, WIDTH):
+        low = lesser(get(tile, offset), low)
+        high = greater(get(tile, offset), high)
+    return low, high
 
 
 @inlined

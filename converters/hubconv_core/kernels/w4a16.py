@@ -23,7 +23,7 @@ from hubconv_core.kernels.lanes import (
     total,
 )
 from hubconv_core.kernels.scalars import Elements, f64, inlined, kernel
-from hubconv_core.kernels.tiles import pack_nibbles, transpose, widen
+from hubconv_core.kernels.tiles import extremes, pack_nibbles, transpose, widen
 
 _LOWEST = -8
 _HIGHEST = 7
@@ -43,15 +43,6 @@ _SHRINKAGE_COST = 2.0
 @inlined
 def _level(steps: Any) -> Any:
     return nearest(lesser(greater(steps, _LOWEST), _HIGHEST))
-
-
-@inlined
-def _bounds(tile: Floats) -> Any:
-    low = high = fill(0)
-    for offset in range(0, tile.size, WIDTH):
-        low = lesser(get(tile, offset), low)
-        high = greater(get(tile, offset), high)
-    return low, high
 
 
 @inlined
@@ -148,7 +139,7 @@ def encode(
         count = min(tile.size, values.size - start)
         widen(values[start : start + count], groups)
         transpose(groups, 0, tile)
-        low, high = _bounds(tile)
+        low, high = extremes(tile)
         peak = greater(high, 0 - low)
         peaks = greater(peak, peaks)
         base = greater(greater(high / _HIGHEST, low / _LOWEST), least_scale)
