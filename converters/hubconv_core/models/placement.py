@@ -88,6 +88,15 @@ class Placement:
         return self.blueprint.classes[self.class_name].task if self.knows_class else ""
 
     @property
+    def undescribed_configs(self) -> list[str]:
+        """Lists the config's sub-models that the catalogue lacks, since the type has none by default."""
+        if self.blueprint.is_exact:
+            return []
+        described = {section.config.partition(".")[0] for section in self.blueprint.sections}
+        stated = (key for key in self.config if "model_type" in sub_config(self.config, key))
+        return [key for key in stated if key not in described]
+
+    @property
     def main(self) -> Placed:
         """Gives the section with the most tensors, other than a tower."""
         return max(self.sections, key=lambda each: (not each.is_tower, sum(map(len, each.names.values()))))

@@ -1,7 +1,7 @@
 """Refuses a model whose tensors contradict its config, and notes what else makes it unusual."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.models.comparison import MAX_MISSING, Differences
@@ -66,16 +66,29 @@ def _check_denoiser(part: Part, fit: DenoiserFit, *, has_base: bool) -> list[str
             raise HubconvError(fault, *_remedies(part, fit.placement, found))
         notes.append(f"{fault} It was converted as it is, and diffusers may not load it.")
     elif found.unused:
-        notes.append(_unused_note("diffusers", found))
+        notes.append(_unused_note("diffusers", found.unused))
     if fit.blueprint.is_exact and part.match.guessed:
         name = fit.blueprint.model_type
         notes.append(f"The installed diffusers told which layers this {name} has. Test the result.")
     return notes
 
 
-def _unused_note(library: str, found: Differences) -> str:
+def _notes_on_unexplained(placement: Placement, names: Sequence[str]) -> Iterator[str]:
+    """Tells tensors that transformers skips from those that may belong to an optional tower."""
+    sub_models = placement.undescribed_configs
+    unchecked = [name for name in names if sub_models and not placement.place_of(name)]
+    if unchecked:
+        yield (
+            f"hubconv does not know this model's {some_of(sub_models)}, so it did not check "
+            f"{some_of(unchecked)}."
+        )
+    if unused := [name for name in names if not sub_models or placement.place_of(name)]:
+        yield _unused_note("transformers", unused)
+
+
+def _unused_note(library: str, names: Sequence[str]) -> str:
     return (
-        f"{library} does not use {some_of(found.unused)} with this config.json. If the model needs them, it "
+        f"{library} does not use {some_of(names)} with this config.json. If the model needs them, it "
         "computes something else without them."
     )
 
@@ -149,6 +162,6 @@ def _notes(part: Part, placement: Placement) -> Iterator[str]:
     if found.absent_towers:
         yield f"The source has no weights for {some_of(found.absent_towers)}, so only text will work."
     if found.unused and placement.knows_class:
-        yield _unused_note("transformers", found)
+        yield from _notes_on_unexplained(placement, found.unused)
     if placement.blueprint.is_exact:
         yield f"The installed transformers told which layers this {model_type} has. Test the result."

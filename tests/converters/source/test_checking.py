@@ -49,6 +49,13 @@ def assert_converts_rightly(model, where="source", **options):
     return " ".join(output.notes)
 
 
+def test_an_optional_tower_is_not_said_to_be_unused(monkeypatch):
+    monkeypatch.setattr("hubconv.job.sources.ask_transformers", lambda *_: None)
+    notes = assert_converts_rightly(source("gemma4"))
+    assert "does not know this model's vision_config, so it did not check model." in notes
+    assert "does not use" not in notes
+
+
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [
