@@ -25,6 +25,15 @@ def subjects() -> Iterator[tuple[str, str]]:
 
     The other language models follow, since vLLM's backend for transformers may take them.
     """
+    pairs = list(_all_pairs())
+    for model_type, name in pairs:
+        # Some types borrow a class and save under other names, as EXAONE 3 does with Llama's.
+        own_type = getattr(transformers, name).config_class.model_type
+        if model_type == own_type or (own_type, name) not in pairs:
+            yield model_type, name
+
+
+def _all_pairs() -> Iterator[tuple[str, str]]:
     listed = listed_classes()
     unlisted = []
     for model_type in model_types():
