@@ -23,7 +23,11 @@ def scales_for(peaks: ArrayLike, largest: float) -> Floats:
 
 
 def row_scale_spec(weight: Spec) -> Spec:
-    return beside(weight, "weight_scale", "BF16" if weight.dtype == "BF16" else "F32", (weight.shape[0], 1))
+    return beside(weight, "weight_scale", _row_scale_dtype(weight), (weight.shape[0], 1))
+
+
+def _row_scale_dtype(weight: Spec) -> str:
+    return "BF16" if weight.dtype == "BF16" else "F32"
 
 
 def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Bytes]:
@@ -32,17 +36,19 @@ def rounded_for_transformers(scales: Floats, weight: Spec) -> tuple[Floats, Byte
     transformers casts scales to the model's dtype, and that cast is exact for bf16 values.
     """
     bits = (scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
-    stored = (bits >> 16).astype(np.uint16) if weight.dtype == "BF16" else bits
-    return bits.view(np.float32), stored.view(np.uint8)
+    rounded = bits.view(np.float32)
+    return rounded, stored_exactly(rounded, _row_scale_dtype(weight))
 
 
 def stored_exactly(scales: Floats, dtype: str) -> Bytes:
     """Gives the bytes of scales that BF16, F16 or F32 holds without rounding."""
     if dtype == "BF16":
         return (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    # An encoder reports an overflow itself, and names the tensor.
-    with np.errstate(over="ignore"):
-        return scales.astype(np.float16 if dtype == "F16" else np.float32).view(np.uint8)
+    if dtype == "F16":
+        # An encoder reports an overflow itself, and names the tensor.
+        with np.errstate(over="ignore"):
+            return scales.astype(np.float16).view(np.uint8)
+    return scales.view(np.uint8)
 
 
 def shares_in_groups(importance: Floats, group_size: int) -> Floats:
@@ -57,7 +63,7 @@ def shares_in_groups(importance: Floats, group_size: int) -> Floats:
 
 
 def importance_within_groups(importance: Importance, columns: int, group_size: int) -> Floats:
-    """Gives a matrix's `shares_in_groups`, none of which is zero."""
+    """Gives those shares for a dense matrix, raised a little so that no column is ignored."""
     return shares_in_groups(importance.of_matrix(0, columns), group_size) + _LEAST_IMPORTANCE
 
 

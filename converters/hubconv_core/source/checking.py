@@ -76,13 +76,15 @@ def _check_denoiser(part: Part, fit: DenoiserFit, *, has_base: bool) -> list[str
 def _notes_on_unexplained(placement: Placement, names: Sequence[str]) -> Iterator[str]:
     """Tells tensors that transformers skips from those that may belong to an optional tower."""
     sub_models = placement.undescribed_configs
-    unchecked = [name for name in names if sub_models and not placement.place_of(name)]
-    if unchecked:
+    if not sub_models:
+        yield _unused_note("transformers", names)
+        return
+    if unchecked := [name for name in names if not placement.place_of(name)]:
         yield (
             f"hubconv does not know this model's {some_of(sub_models)}, so it did not check "
             f"{some_of(unchecked)}."
         )
-    if unused := [name for name in names if not sub_models or placement.place_of(name)]:
+    if unused := [name for name in names if placement.place_of(name)]:
         yield _unused_note("transformers", unused)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hubconv_core.models.mlx_types import MlxType
-from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, evaluate, setting_at, sub_config
+from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, evaluate, setting_at, sub_config, with_setting
 from hubconv_core.transforms.to_mlx.layer_types import with_layer_types
 from hubconv_core.transforms.to_mlx.refusal import unsupported
 from hubconv_core.transforms.to_mlx.rope import with_rope
@@ -51,12 +51,11 @@ def whole_config(
 
 
 def _with_defaults(config: Mapping[str, Any], path: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    if not path:
-        return {**config, **{key: value for key, value in defaults.items() if key not in config}}
-    key, _, rest = path.partition(".")
-    if not isinstance(config.get(key), Mapping):
-        return dict(config)
-    return {**config, key: _with_defaults(config[key], rest, defaults)}
+    result = dict(config)
+    for key, value in defaults.items():
+        if key not in sub_config(config, path):
+            result = with_setting(result, f"{path}.{key}" if path else key, value)
+    return result
 
 
 def _derive(settings: dict[str, Any], rules: MlxType) -> None:
