@@ -2,38 +2,24 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES
 
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats.gguf import Value
+from hubconv_core.loaders.llama_cpp.companion import Companion
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import TokenizerRules
-from hubconv_core.source.model import Model, Part
-from hubconv_core.tensor import MAX_ROW_ELEMENTS, Checkpoint, Tensor
+from hubconv_core.source.model import Part
+from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
 
 # Under the templates of `gguf.Keys`, in which `{arch}` stands for the architecture's name.
 ModelKeys = dict[str, Value]
 # Multimodal models and trainers wrap a language model in these.
 _WRAPPERS = "model|language_model|text_model"
 _NOT_THE_DECODER = re.compile(r"(mtp|vis(ion|ual)\w*)\.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Companion:
-    """A further GGUF from the same source, which llama.cpp loads beside the language model."""
-
-    # It starts the file's name, and `--component` chooses the file by it.
-    name: str
-    # Makes its tensors and keys from the source's main part and the model around it.
-    build: Callable[[Part, Model], Checkpoint]
-    # Whether llama.cpp's usual loader reads it. It then gets the mix's finer types, and may be split.
-    is_language_model: bool = False
-    # Whether its loader takes every matrix quantized, whatever the name.
-    quantizes_every_matrix: bool = False
 
 
 class Architecture(ABC):
@@ -60,6 +46,7 @@ class Architecture(ABC):
     def __init__(self, settings: ModelConfig) -> None:
         self.settings = settings.over(self.defaults)
         self.notes: list[str] = []
+        self.left_out: list[str] = []
         for key, value in {"is_causal": True, **self.assumes}.items():
             self.settings.require(key, value)
 
@@ -116,9 +103,7 @@ class Architecture(ABC):
                 "predict tokens.",
                 "Convert the model that was saved for text generation.",
             )
-        if others:
-            left_out = dict.fromkeys(name.removeprefix("model.").partition(".")[0] for name in others)
-            self.notes.append(f"Only the language model was converted, without {some_of(left_out, 6)}.")
+        self.left_out = others
         return inside
 
     def _sorted_out(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.hints import Hints
-from hubconv_core.loaders.llama_cpp.architecture import Companion
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for
+from hubconv_core.loaders.llama_cpp.companion import Companion
 from hubconv_core.loaders.llama_cpp.conversion import BACKBONE
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.phrases import Phrase

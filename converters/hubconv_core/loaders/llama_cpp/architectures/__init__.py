@@ -6,7 +6,15 @@ from hubconv_core.loaders.llama_cpp.architectures.gemma import Gemma3, Gemma4
 from hubconv_core.loaders.llama_cpp.architectures.lfm2 import Lfm2
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio import Lfm2Audio
 from hubconv_core.loaders.llama_cpp.architectures.llama import Llama, Ministral3, Mistral, Mixtral
-from hubconv_core.loaders.llama_cpp.architectures.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
+from hubconv_core.loaders.llama_cpp.architectures.qwen import (
+    Qwen2,
+    Qwen2Vl,
+    Qwen3,
+    Qwen3Moe,
+    Qwen3Vl,
+    Qwen35,
+    Qwen35Moe,
+)
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.phrases import Phrase
 
@@ -17,7 +25,10 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "ministral3": Ministral3,
     "mixtral": Mixtral,
     "qwen2": Qwen2,
+    "qwen2_vl": Qwen2Vl,
+    "qwen2_5_vl": Qwen2Vl,
     "qwen3": Qwen3,
+    "qwen3_vl": Qwen3Vl,
     "qwen3_moe": Qwen3Moe,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35Moe,

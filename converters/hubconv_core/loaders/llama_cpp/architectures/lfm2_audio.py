@@ -6,11 +6,12 @@ from typing import Self
 from gguf import Keys
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.llama_cpp.architecture import Companion, ModelKeys
+from hubconv_core.loaders.llama_cpp.architecture import ModelKeys
 from hubconv_core.loaders.llama_cpp.architectures.lfm2 import Lfm2
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio_encoder import encoder_checkpoint
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio_vocoder import vocoder_checkpoint
 from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint, model_fields
+from hubconv_core.loaders.llama_cpp.companion import Companion
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part

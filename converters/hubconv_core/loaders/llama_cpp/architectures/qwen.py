@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from gguf import MODEL_ARCH, Keys
 
-from hubconv_core.loaders.llama_cpp.architecture import ModelKeys, check_length, role_of
+from hubconv_core.loaders.llama_cpp.architecture import ModelKeys, check_length, role_of, text_config_of
 from hubconv_core.loaders.llama_cpp.architectures.llama_like import LlamaLike
-from hubconv_core.loaders.llama_cpp.model_config import invalid, unsupported
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, invalid, unsupported
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import Permutation, mapped, reordered
 
@@ -37,6 +37,31 @@ class Qwen3(Qwen2):
     defaults = {**Qwen2.defaults, "head_dim": 128}
     assumes = LlamaLike.assumes
     has_free_head_size = True
+
+
+class Qwen2Vl(Qwen2):
+    kind = MODEL_ARCH.QWEN2VL
+    defaults = {**Qwen2.defaults, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    rope_types = (*Qwen2.rope_types, "mrope")
+
+    def keys(self) -> ModelKeys:
+        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: [*self.rope.values["mrope_section"], 0]}
+
+
+class Qwen3Vl(Qwen3):
+    kind = MODEL_ARCH.QWEN3VL
+    defaults = {**Qwen3.defaults, "rope_theta": 5e5}
+
+    @classmethod
+    def from_config(cls, config: ModelConfig) -> Self:
+        layers = config.section("vision_config").values.get("deepstack_visual_indexes", [])
+        return cls(text_config_of(config).over({"deepstack_layers": len(layers)}))
+
+    def keys(self) -> ModelKeys:
+        return super().keys() | {
+            Keys.Rope.DIMENSION_SECTIONS: [*self.rope.values["mrope_section"], 0],
+            Keys.LLM.NUM_DEEPSTACK_LAYERS: self.settings.count("deepstack_layers", least=0),
+        }
 
 
 class Qwen3Moe(Qwen3):

@@ -1,0 +1,19 @@
+"""A further GGUF from the same source, which llama.cpp loads beside the language model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hubconv_core.source.model import Model, Part
+from hubconv_core.tensor import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Companion:
+    # It starts the file's name, and `--component` chooses the file by it.
+    name: str
+    # Makes its tensors and keys from the source's main part and the model around it.
+    build: Callable[[Part, Model], Checkpoint]
+    # Whether llama.cpp's usual loader reads it. It then gets the mix's finer types, and may be split.
+    is_language_model: bool = False
+    # Whether its loader takes every matrix quantized, whatever the name.
+    quantizes_every_matrix: bool = False
