@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hubconv_core.blob import Blob
@@ -11,6 +11,9 @@ from hubconv_core.dtypes import Bytes
 from hubconv_core.encoder import COPY, Encoder
 from hubconv_core.hints import Hints
 from hubconv_core.tensor import Spec, Tensor
+
+# The `format` of an importance matrix that is published beside the weights.
+IMATRIX_FORMAT = "importance matrix"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,6 +99,9 @@ class Output:
     @property
     def items(self) -> Iterator[Item]:
         return (item for file in self.files for item in file.items)
+
+    def without_imatrix_file(self) -> "Output":
+        return replace(self, files=[file for file in self.files if file.format != IMATRIX_FORMAT])
 
 
 def describe_types(specs: Sequence[Spec]) -> str:

@@ -16,7 +16,7 @@ from hubconv_core.formats.headers import read_header
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.models.family import built_in, from_rules
 from hubconv_core.receipt.first_release import kept_the_sources_names
-from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.receipt.records import FileRecord, OutputRecord
 from hubconv_core.source.mlx_signs import is_saved_by_mlx
 from hubconv_core.source.model import Model
 from hubconv_core.source.tree import Tree
@@ -61,7 +61,7 @@ def verify(
     watch = reporter("verifying", progress, cancel)
     with explaining_os_errors():
         tree, records = open_output(os.fspath(output), access)
-        records = [_with_true_loader(record, tree) for record in records]
+        records = _without_repeats([_with_true_loader(record, tree) for record in records])
         given = _Given(against, onto, lora, family)
         gaps = [_what_is_missing(record, given) for record in records]
         sources = [
@@ -84,6 +84,18 @@ def verify(
         compared=all(sources),
         not_compared=list(dict.fromkeys(filter(None, [*gaps, *verifier.not_compared]))),
     )
+
+
+def _without_repeats(records: Sequence[OutputRecord]) -> list[OutputRecord]:
+    """Leaves a companion that several outputs share, such as an `mmproj`, to the first of them."""
+    seen: set[FileRecord] = set()
+    result = []
+    for record in records:
+        repeats = seen.intersection(record.weight_files).difference(record.main_files)
+        seen.update(record.weight_files)
+        files = [file for file in record.files if file not in repeats]
+        result.append(record.model_copy(update={"files": files}))
+    return result
 
 
 def _with_true_loader(record: OutputRecord, tree: Tree) -> OutputRecord:

@@ -1,15 +1,18 @@
 """The command that makes an output again."""
 
 import shlex
+from urllib.parse import quote
 
 from hubconv_core import markdown
+from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import GivenFile, OutputRecord, SourceRecord
+from hubconv_core.source.tree import join
 from hubconv_core.tables.lora_syntax import join_lora
 from hubconv_core.tables.option import options_of
 from hubconv_core.tables.options import OutputOptions, Recipe, SourceOptions
 
 
-def command_for(record: OutputRecord) -> str:
+def command_for(record: OutputRecord, place: Location) -> str:
     source = record.source
     location = f"{source.repo}@{source.commit}" if source.repo else f"path/to/{source.name}"
     file = source.file
@@ -34,8 +37,14 @@ def command_for(record: OutputRecord) -> str:
         value = values.get(option.argument, option.default)
         if isinstance(value, GivenFile):
             value = value.address or f"path/to/{value.name}"
+        if option.argument == "imatrix" and record.imatrix_file:
+            value = _published(record.imatrix_file.path, place)
         words += option.as_words(value)
     return shlex.join(map(markdown.printable, words))
+
+
+def _published(path: str, place: Location) -> str:
+    return f"hf://{place.repo}/{quote(join(place.folder, path))}" if place.repo else f"./{path}"
 
 
 def _location(source: SourceRecord) -> str:

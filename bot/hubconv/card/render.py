@@ -144,7 +144,7 @@ def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
         rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
         yield markdown.table(("Worst tensors", "Error"), rows)
     yield f"To reproduce it, with hubconv {markdown.text(record.hubconv)}:"
-    yield markdown.block("sh", command_for(record))
+    yield markdown.block("sh", command_for(record, location))
 
 
 def _evidence(record: OutputRecord) -> Iterator[str]:

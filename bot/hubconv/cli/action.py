@@ -43,7 +43,7 @@ def main() -> int:
     outputs = {
         "url": first.url or "",
         "path": first.path or "",
-        "size": sum(output.weight_bytes for output in result.outputs),
+        "size": sum(_weight_sizes(result).values()),
         "changed": json.dumps(any(output.status in ("converted", "published") for output in result.outputs)),
         "json": json.dumps(result.model_dump(mode="json")),
     }
@@ -66,6 +66,16 @@ def _request() -> Request:
         elif value:
             options[option.name] = value
     return Request.from_long_options(options)
+
+
+def _weight_sizes(result: Result) -> dict[tuple[object, ...], int]:
+    """Gives each weights file's size by its place, so that one which several outputs share counts once."""
+    return {
+        (output.path, output.url, file.path): file.bytes
+        for output in result.outputs
+        for file in output.files
+        if file.part
+    }
 
 
 def _summary(result: Result) -> Iterator[str]:

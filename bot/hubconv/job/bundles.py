@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hubconv.hub.address import is_url
 from hubconv.job.given_files import open_given_file
 from hubconv.job.request import Request
 from hubconv.job.results import OutputResult, Result, TensorGroup
@@ -80,9 +81,19 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
         )
         if not each.has_imatrix:
             recorded = replace(recorded, imatrix=None)
+        if recorded.imatrix and is_url(str(request.imatrix)) and not recorded.imatrix.address:
+            output = _withholding_imatrix(output)
         planned = PlannedOutput(output, planned_record(output, source.origin, recorded))
         groups[None if output.shares_folder else target.name].append(planned)
     return [Bundle(members) for members in groups.values()]
+
+
+def _withholding_imatrix(output: Output) -> Output:
+    withheld = output.without_imatrix_file()
+    if len(withheld.files) == len(output.files):
+        return output
+    note = "The importance matrix is in a private or gated repo, so it was not copied."
+    return replace(withheld, notes=[*output.notes, note])
 
 
 def _plan(request: Request, planner: Planner, target: Target, recipe: Recipe[Blob]) -> Output:

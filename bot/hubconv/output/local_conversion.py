@@ -1,7 +1,7 @@
 """A conversion whose outputs go to disk."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_path, 
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
+from hubconv.job.shared_files import SharedFiles
 from hubconv.job.sources import Access, Source
 from hubconv.output.local_folder import LocalFolder, check_disk
 from hubconv.output.occupancy import Changes, outdated_notes, with_changes
@@ -35,12 +36,14 @@ class LocalConversion:
         self._request = request
         self._source = source
         self._skips_done = skip_done and not request.overwrite
-        self.records = {member: member.record for bundle in bundles for member in bundle.members}
         self.folders: dict[PlannedOutput, LocalFolder] = {}
         for bundle in bundles:
             path = output_path(request, source, bundle, bundles)
             folder = LocalFolder(path, is_file=bool(request.file_name), overwrite=request.overwrite)
-            self.folders |= dict.fromkeys(bundle.members, folder)
+            shared = SharedFiles()
+            places = {file.path: file.path for file in bundle.files}
+            self.folders |= {shared.joined_by(member, places): folder for member in bundle.members}
+        self.records = {member: member.record for member in self.folders}
         self._statuses = dict.fromkeys(self.records, "planned")
         self._changes = dict.fromkeys(self.records, Changes())
         for member, old in self._earlier(will_be_the_same):
@@ -89,8 +92,7 @@ class LocalConversion:
         return pending
 
     def _schedule(self) -> Schedule:
-        members = [member for members in self._pending().values() for member in members]
-        return Schedule([file for member in members for file in member.output.files])
+        return _schedule_for(member for members in self._pending().values() for member in members)
 
     def _earlier(
         self, matches: Callable[[OutputRecord, OutputRecord], bool]
@@ -118,7 +120,7 @@ class LocalConversion:
         candidates = dict(self._earlier(may_be_the_same))
         if not candidates:
             return
-        schedule = Schedule([file for member in candidates for file in member.output.files])
+        schedule = _schedule_for(candidates)
         with scratch_folder() as scratch:
             written = self._run(schedule, _DiscardingStore(scratch), "comparing", access, progress)
         for member, old in candidates.items():
@@ -168,6 +170,10 @@ class LocalConversion:
             for member, record in self.records.items()
         ]
         return job_result(self._source, outputs, self._fetch_bytes, self._scratch_bytes)
+
+
+def _schedule_for(members: Iterable[PlannedOutput]) -> Schedule:
+    return Schedule(list(dict.fromkeys(file for member in members for file in member.output.files)))
 
 
 class StagingStore:

@@ -47,7 +47,7 @@ class LocalFolder:
             documents = [name for name in DOCUMENT_NAMES if (self.folder / name).exists()]
         elif self._overwrite and self._card_was_edited(old):
             documents = [CARD_NAME]
-        return assess(self._existing_files(records, old), old, records, documents)
+        return assess(self._existing_files(records, old), old, records, documents, self._has_hash)
 
     def check_before_work(self, records: Sequence[OutputRecord], source: Source) -> None:
         self.check(records, source)
@@ -71,6 +71,9 @@ class LocalFolder:
             return occupancy
         if occupancy.displaced:
             raise self._already_exists(Phrase(", and holds {}", _described(*occupancy.displaced[0])))
+        if occupancy.contests:
+            contest = occupancy.contests[0]
+            raise self._already_exists(f", and holds another {contest.path}, for its {contest.old.target}")
         if occupancy.foreign:
             raise self._already_exists(f", and hubconv did not write {some_of(occupancy.foreign)}")
         return occupancy
@@ -98,7 +101,10 @@ class LocalFolder:
         card = self.folder / CARD_NAME
         if self._is_file or not old or not card.is_file():
             return False
-        return sha256_of(LocalBlob(CARD_NAME, card)) != old.card_sha256
+        return not self._has_hash(CARD_NAME, old.card_sha256)
+
+    def _has_hash(self, path: str, sha256: str | None) -> bool:
+        return sha256_of(LocalBlob(path, self.folder / path)) == sha256
 
     def _already_exists(self, detail: str | Phrase) -> HubconvError:
         return HubconvError(

@@ -1,12 +1,13 @@
 """What new outputs mean for the files already in a folder or repo."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from hubconv.job.results import OutputResult
 from hubconv.output.sameness import is_of_another_version
 from hubconv_core.errors import some_of
+from hubconv_core.receipt.fingerprint import digest_of
 from hubconv_core.receipt.records import FileRecord, OutputRecord, Receipt
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.weight_sets import set_name
@@ -24,11 +25,22 @@ class Changes:
 
 
 @dataclass(frozen=True)
+class Contest:
+    """A file that an earlier output has beside its own weights, and a new one has with other contents."""
+
+    path: str
+    old: OutputRecord
+    new: OutputRecord
+
+
+@dataclass(frozen=True)
 class Occupancy:
     # Earlier outputs that stay, as the next receipt must list them.
     remaining: list[OutputRecord]
     # Earlier outputs that give way, each with the new one that takes its place.
     displaced: list[tuple[OutputRecord, OutputRecord]]
+    # The earlier outputs among these stay, without that file.
+    contests: list[Contest]
     # Files that hubconv did not write, and that a new file would overwrite or be shadowed by.
     foreign: list[str]
     # One for each new output.
@@ -45,25 +57,41 @@ def assess(
     old: Receipt | None,
     records: Sequence[OutputRecord],
     foreign_documents: Collection[str] = (),
+    has_content: Callable[[str, str], bool] = lambda _path, _sha256: False,
 ) -> Occupancy:
     """Works out what the new outputs replace. An earlier one gives way only to one that needs its file names.
 
+    Single-file outputs may have further files in common, such as an `mmproj`.
     `foreign_documents` are a card or receipt that someone else wrote or edited, and that will be replaced.
+    `has_content` tells whether an existing file has a hash.
     """
     earlier = old.outputs if old else []
     claims = {_place(file.path): record for record in records for file in record.files}
     remaining = []
     displaced = []
+    contests = []
     for output in earlier:
-        paths = [file.path for file in output.files if not is_licence(file.path.rpartition("/")[2])]
-        if not any(path in existing for path in paths):
+        files = [file for file in output.files if not is_licence(file.path.rpartition("/")[2])]
+        in_common = {file.path for other in earlier if other is not output for file in other.files}
+        own = [file for file in files if file.path not in in_common] or files
+        if not any(file.path in existing for file in own):
             continue
-        if rival := next((claims[_place(path)] for path in paths if _place(path) in claims), None):
+        rivals = {file: claims[_place(file.path)] for file in files if _place(file.path) in claims}
+        lost = {file: rival for file, rival in rivals.items() if not _can_share(file, output, rival)}
+        if rival := next((rival for file, rival in lost.items() if _is_essential(file, output, rival)), None):
             displaced.append((output, rival))
         else:
-            remaining.append(output)
+            remaining.append(_without(output, lost))
+            contests += [Contest(file.path, output, rival) for file, rival in lost.items()]
     ours = {file.path for output in earlier for file in output.files}
-    foreign = sorted(path for path in existing if path not in ours and _place(path) in claims)
+    # People keep the importance matrix beside their weights, and its copy changes nothing there.
+    given = {record.imatrix_file.path: record.options.imatrix for record in records if record.imatrix_file}
+    unchanged = {
+        path
+        for path, imatrix in given.items()
+        if imatrix and path in existing and has_content(path, imatrix.sha256)
+    }
+    foreign = sorted(path for path in set(existing) - ours - unchanged if _place(path) in claims)
     new_files = {file.path: file for record in records for file in record.files}
     staying = {file.path: file for output in remaining for file in output.files}
     changes = []
@@ -72,12 +100,44 @@ def assess(
         leaving |= {path for path in foreign if claims[_place(path)] is record}
         deleted = [path for path in leaving - new_files.keys() - staying.keys() if path in existing]
         replaced = [
-            f.path for f in record.files if f.path in existing and not _is_same(f, staying.get(f.path))
+            file.path
+            for file in record.files
+            if file.path in existing
+            and file.path not in unchanged
+            and not _is_same(file, staying.get(file.path))
         ]
         notes = outdated_notes(remaining, record)
         changes.append(Changes(sorted({*replaced, *foreign_documents}), sorted(deleted), notes))
     remaining = [_beside(output, records, new_files) for output in remaining]
-    return Occupancy(remaining, displaced, sorted({*foreign, *foreign_documents}), changes)
+    return Occupancy(remaining, displaced, contests, sorted({*foreign, *foreign_documents}), changes)
+
+
+def _can_share(file: FileRecord, old: OutputRecord, new: OutputRecord) -> bool:
+    """Tells whether both outputs can list a file. A plan has no hashes, so there it is a forecast."""
+    if not (old.shares_folder and new.shares_folder) or old.identity == new.identity:
+        return False
+    if file in old.main_files and any(each.path == file.path for each in new.main_files):
+        return False
+    twin = next((each for each in new.files if each.path == file.path), None)
+    if twin is None or twin.bytes != file.bytes:
+        return False
+    if sha256 := new.known_hash(twin):
+        return sha256 == file.sha256
+    return old.source.name.lower() == new.source.name.lower() and not is_of_another_version(old, new)
+
+
+def _is_essential(file: FileRecord, old: OutputRecord, new: OutputRecord) -> bool:
+    """Tells whether the earlier output must go if it loses that file to the new one."""
+    return file in old.main_files or not (old.shares_folder and new.shares_folder)
+
+
+def _without(output: OutputRecord, lost: Collection[FileRecord]) -> OutputRecord:
+    if not lost:
+        return output
+    files = [file for file in output.files if file not in lost]
+    # It is no longer all that its plan writes, so it must not pass for up to date.
+    key = digest_of([output.key, [file.path for file in files]])
+    return output.model_copy(update={"files": files, "key": key, "inputs": None})
 
 
 def outdated_notes(siblings: Sequence[OutputRecord], record: OutputRecord) -> list[str]:

@@ -71,6 +71,11 @@ def other_result(old: OutputRecord, new: OutputRecord) -> Phrase | None:
     return Phrase("{}, made with another {}", described, Phrase.joining(" and ", differences))
 
 
+def is_renewed_by(old: OutputRecord, new: OutputRecord) -> bool:
+    """Tells whether both have one model and recipe, so that `new` may update a file that they share."""
+    return old.model == new.model and _recipe(old) == _recipe(new)
+
+
 def _recipe(record: OutputRecord) -> dict[str | Setting, object]:
     """Gives all that makes another result, by what a message calls it."""
     recorded = record.options

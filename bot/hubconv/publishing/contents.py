@@ -7,7 +7,7 @@ from functools import cached_property
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES
 from hubconv.hub.snapshot import Snapshot
 from hubconv.output.occupancy import Occupancy, assess
-from hubconv.output.sameness import other_result
+from hubconv.output.sameness import is_renewed_by, other_result
 from hubconv_core.errors import HubconvError, InvalidFile, some_of
 from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
@@ -72,7 +72,7 @@ class Contents:
             documents = [name for name in DOCUMENT_NAMES if name in self.sizes]
         elif overwrite and self.card_was_edited():
             documents = [CARD_NAME]
-        occupancy = assess(self.sizes, self.receipt, records, documents)
+        occupancy = assess(self.sizes, self.receipt, records, documents, self._is_unchanged)
         if overwrite:
             return occupancy
         for old, new in occupancy.displaced:
@@ -81,6 +81,13 @@ class Contents:
                 raise HubconvError(
                     Phrase("{} already holds {}, as {}.", repo, other, files),
                     Phrase("Choose another --repo, or pass --overwrite to replace them."),
+                )
+        for contest in occupancy.contests:
+            if not is_renewed_by(contest.old, contest.new):
+                raise HubconvError(
+                    f"{repo} already holds another {join(self.folder, contest.path)}, for its "
+                    f"{contest.old.target}.",
+                    Phrase("Choose another --repo, or pass --overwrite to replace it."),
                 )
         touched = {file.path for record in records for file in record.files} | set(occupancy.stale)
         edited = {

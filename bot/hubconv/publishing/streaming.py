@@ -1,13 +1,13 @@
 """Converts straight to the Hub: write a shard, upload it while the next is written, delete it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 
 from hubconv.job.bundles import PlannedOutput
 from hubconv.job.results import OnProgress, reporter
+from hubconv.job.shared_files import SharedFiles
 from hubconv.job.sources import Access
 from hubconv.output.local_folder import check_disk
 from hubconv.output.staging import scratch_folder
@@ -31,13 +31,12 @@ class Stream:
         self._publications = publications
         self._members: dict[int, PlannedOutput] = {}
         self._places: dict[PlannedFile, tuple[Branch, str]] = {}
+        shared = SharedFiles()
         for publication in publications:
             for index in publication.pending:
-                paths = publication.paths(index)
-                member = members[index]
-                files = [file for file in member.output.files if file.path in paths]
-                self._members[index] = replace(member, output=replace(member.output, files=files))
-                self._places |= {file: (publication.branch, paths[file.path]) for file in files}
+                places = {own: (publication.branch, path) for own, path in publication.paths(index).items()}
+                self._members[index] = shared.joined_by(members[index], places)
+                self._places |= {file: places[file.path] for file in self._members[index].output.files}
         self.schedule = Schedule(list(self._places))
 
     @property

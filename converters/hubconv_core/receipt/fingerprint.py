@@ -27,7 +27,8 @@ def fingerprint_of(output: Output) -> Fingerprint:
     """Hashes each file's name and header, and for each tensor its origin, transforms and encoder."""
     describer = _Describer()
     total = hashlib.sha256()
-    for file in output.files:
+    # The encoders' settings cover the importance matrix, whatever its name.
+    for file in output.without_imatrix_file().files:
         total.update(repr((file.path, hashlib.sha256(file.head).hexdigest())).encode())
         for item in file.items:
             total.update(describer.item(item).encode())

@@ -55,6 +55,7 @@ def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mappi
     # That release could not be told a LoRA's component, so its output may have it in another.
     if any(lora.component for lora in record.loras):
         return None
+    output = output.without_imatrix_file()
     options = record.model_dump(include={"options"}, exclude_defaults=True)["options"]
     options.pop("family_rules", None)
     # That release always wrote weights only. Whether this plan does shows in its config.json.

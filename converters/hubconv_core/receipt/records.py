@@ -22,6 +22,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
 from hubconv_core.formats.versioned import parse_versioned
 from hubconv_core.hints import Hints
+from hubconv_core.plan import IMATRIX_FORMAT
 from hubconv_core.source.tree import is_hidden, is_safe_path
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.lora_syntax import join_lora
@@ -192,6 +193,23 @@ class OutputRecord(Record):
     @property
     def weight_files(self) -> list[FileRecord]:
         return [file for file in self.files if file.part is not None]
+
+    @property
+    def main_files(self) -> list[FileRecord]:
+        """Lists the files of its first part, as opposed to companions such as an `mmproj`."""
+        weights = self.weight_files
+        return [file for file in weights if file.part == weights[0].part]
+
+    @property
+    def imatrix_file(self) -> FileRecord | None:
+        """Gives the copy of the importance matrix that is beside the weights, if there is one."""
+        return next((file for file in self.files if file.format == IMATRIX_FORMAT), None)
+
+    def known_hash(self, file: FileRecord) -> str | None:
+        """Gives a file's SHA-256. A plan knows only that of its importance matrix."""
+        if file.format == IMATRIX_FORMAT and self.options.imatrix:
+            return self.options.imatrix.sha256
+        return file.sha256
 
     @property
     def weight_bytes(self) -> int:

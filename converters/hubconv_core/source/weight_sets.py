@@ -29,6 +29,8 @@ _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.|$)")
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
 _WEIGHTS = re.compile(r"(.+)\.safetensors", re.IGNORECASE)
 _PICKLE_EXTENSION = re.compile(r"\.(bin|pt|pth|ckpt)(?=(\.index(\.\w+)?\.json)?$)", re.IGNORECASE)
+# A GGUF's type as a word of its name, as in `model-UD-Q4_K_XL.gguf`.
+_GGUF_TYPE = re.compile(r"(?<![a-z\d])([it]?q\d|b?fp?(16|32)|mxfp4)(?![a-z\d])", re.IGNORECASE)
 _TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
@@ -209,6 +211,12 @@ def set_of(path: str) -> tuple[str, Container] | None:
     return None
 
 
+def is_imatrix_name(path: str) -> bool:
+    """Tells an importance matrix from a model that was made with one, whose name has its type too."""
+    name = posixpath.basename(path).lower()
+    return name.endswith(".gguf") and "imatrix" in name and not _GGUF_TYPE.search(name)
+
+
 def find_weight_sets(tree: Tree) -> list[WeightSet]:
     groups: dict[tuple[str, Container], list[str]] = defaultdict(list)
     for path in tree.files:
@@ -225,7 +233,7 @@ def find_weight_sets(tree: Tree) -> list[WeightSet]:
         sets += [WeightSet(tree, folder, name, (path,), None, container) for path in whole]
         if shards or (index and not whole):
             sets.append(WeightSet(tree, folder, name, shards, index, container))
-    return sets
+    return [each for each in sets if not is_imatrix_name(each.label)] or sets
 
 
 def _is_shard(path: str, container: Container) -> bool:

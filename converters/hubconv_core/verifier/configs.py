@@ -149,7 +149,7 @@ def copied_files(output: OutputRecord, source: Model) -> dict[FileRecord, Blob |
         path = file.path.removeprefix(f"{output.folder}/")
         name = posixpath.basename(path)
         is_made = name == "config.json" or name.endswith((".png", "_png.json")) or set_name(path)
-        if file.part is None and not is_made and not is_licence(path):
+        if file.part is None and not is_made and not is_licence(path) and file != output.imatrix_file:
             copies[file] = source.side_files.get(path)
     return copies
 

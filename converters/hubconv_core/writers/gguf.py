@@ -30,6 +30,7 @@ from hubconv_core.writers.common import (
     shards_of,
     side_files,
 )
+from hubconv_core.writers.gguf_imatrix import copy_of_imatrix, is_guided
 from hubconv_core.writers.gguf_types import LayerRules, TypeAssignment, candidate_for
 from hubconv_core.writers.order import Order
 
@@ -122,6 +123,8 @@ class GgufWriter(Writer):
         size = sum(item.specs[0].size for item in items)
         bits = 8 * size / max(sum(item.tensor.count for item in items), 1)
         is_from_gguf = self.parts[0].weights.container is Container.GGUF
+        if order.recipe.imatrix and is_guided(items) and not order.file_name:
+            files.append(copy_of_imatrix(order.recipe.imatrix))
         return Output(
             target=order.target.name,
             loader=order.loader,
