@@ -30,12 +30,12 @@ def ltx_shapes(width: int, blocks: int) -> Shapes:
     return {f"model.diffusion_model.{name}": shape for name, shape in shapes.items()}
 
 
-def llama_folder(folder: Path, layers: int = 16) -> Path:
-    """Llama 3.2 1B's sizes, with a tokenizer as large as its own."""
-    width = 2048
+def llama_folder(folder: Path, layers: int = 16, *, width: int = 2048, tokens: int = 128_256) -> Path:
+    """By default Llama 3.2 1B's sizes, with a tokenizer as large as its own."""
     hidden = 8192
-    tokens = 128_256
-    layer: Shapes = {f"self_attn.{name}_proj": (width if name in "qo" else 512, width) for name in "qkvo"}
+    layer: Shapes = {
+        f"self_attn.{name}_proj": (width if name in "qo" else width // 4, width) for name in "qkvo"
+    }
     layer |= {
         "mlp.gate_proj": (hidden, width),
         "mlp.up_proj": (hidden, width),

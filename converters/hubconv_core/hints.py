@@ -2,10 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields
+from enum import StrEnum, auto
 from typing import Any
 
 # A receipt has these two under other keys.
 _STORED_KEYS = {"class_name": "class", "components": "roles"}
+
+
+class Use(StrEnum):
+    """What llama.cpp does with a GGUF."""
+
+    CHAT = auto()
+    # It has no chat template.
+    COMPLETION = auto()
+    # An encoder and a decoder.
+    TEXT_TO_TEXT = auto()
+    EMBEDDING = auto()
+    # An encoder that states no pooling.
+    TOKEN_EMBEDDING = auto()
+    RERANKING = auto()
+    # An `mmproj` without its language model.
+    PROJECTOR = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +62,19 @@ class Hints:
     evidence_picture: str = ""
     # The diffusers variant that its weights were published as.
     variant: str = ""
+    # The rest are for llama.cpp, and receipts of hubconv 0.1.0 lack them. This is one of `Use`.
+    use: str = ""
+    # What its `mmproj` reads: `pictures`, `audio` or both.
+    takes: tuple[str, ...] = ()
+    context_length: int = 0
+    # The size of its KV cache, and the number of tokens that it is for. That is 0 if the size is not known.
+    cache_bytes: int = 0
+    cache_context: int = 0
+    # The name of a well-known format, or else the template itself.
+    prompt_format: str = ""
+    chat_template: str = ""
+    # Each is a name and a number, such as `top_k 20`.
+    sampling: tuple[str, ...] = ()
 
     def as_stored(self) -> dict[str, str]:
         """Gives the receipt's form: text alone, with commas in lists, and nothing that is not set."""
@@ -55,7 +85,7 @@ class Hints:
                 continue
             if isinstance(value, tuple):
                 value = ",".join(value)
-            stored[_key_of(field)] = "yes" if value is True else value
+            stored[_key_of(field)] = "yes" if value is True else str(value)
         return stored
 
     @classmethod
@@ -68,6 +98,8 @@ class Hints:
                 values[field.name] = tuple(text.split(","))
             elif isinstance(field.default, bool):
                 values[field.name] = True
+            elif isinstance(field.default, int):
+                values[field.name] = int(text) if text.isdecimal() and len(text) < 19 else 0
             else:
                 values[field.name] = text
         return cls(**values)

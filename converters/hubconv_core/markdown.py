@@ -24,5 +24,9 @@ def block(language: str, source: str) -> str:
     return f"{fence}{language}\n{source}\n{fence}"
 
 
+def folded(summary: str, sections: Iterable[str]) -> str:
+    return "\n\n".join([f"<details><summary>{text(summary)}</summary>", *sections, "</details>"])
+
+
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows))

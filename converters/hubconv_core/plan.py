@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Protocol
 
 from hubconv_core.blob import Blob
-from hubconv_core.dtypes import Bytes
+from hubconv_core.dtypes import Bytes, is_in_blocks
 from hubconv_core.encoder import COPY, Encoder
 from hubconv_core.hints import Hints
 from hubconv_core.tensor import Spec, Tensor
@@ -52,12 +53,20 @@ class Assembler(ABC):
         return {}
 
 
+class Head(Protocol):
+    """The start of a file. A large one is put together only when it is needed."""
+
+    def __bytes__(self) -> bytes: ...
+
+    def __len__(self) -> int: ...
+
+
 @dataclass(frozen=True, eq=False)
 class PlannedFile:
     """A file of the output: `head`, and then the bytes of each of `specs`, which `items` produce."""
 
     path: str
-    head: bytes = b""
+    head: Head = b""
     items: Sequence[Item] = ()
     specs: Sequence[Spec] = ()
     # For a weights file: the label of the source's weights that it comes from, and its types in words.
@@ -68,6 +77,8 @@ class PlannedFile:
     estimate: int | None = None
     # Its content is known only once that other file is written.
     by_product: "tuple[PlannedFile, str] | None" = None
+    # Its head without the metadata that says where the model and its importance matrix come from.
+    bare_head: Head | None = None
 
     @classmethod
     def copy_of(cls, blob: Blob, path: str, part: str | None = None, format: str = "") -> "PlannedFile":
@@ -100,6 +111,14 @@ class Output:
     def items(self) -> Iterator[Item]:
         return (item for file in self.files for item in file.items)
 
+    def bare(self) -> "Output":
+        """Gives the output without what only describes it, which never makes it out of date."""
+        files = [
+            replace(file, head=file.bare_head, bare_head=None) if file.bare_head is not None else file
+            for file in self.without_imatrix_file().files
+        ]
+        return replace(self, files=files)
+
     def without_imatrix_file(self) -> "Output":
         return replace(self, files=[file for file in self.files if file.format != IMATRIX_FORMAT])
 
@@ -111,3 +130,9 @@ def describe_types(specs: Sequence[Spec]) -> str:
         sizes[spec.dtype] += spec.size
     ranked = sizes.most_common()
     return " + ".join(dtype for dtype, size in ranked if size * 1000 >= ranked[0][1])
+
+
+def typical_parts(files: Sequence[PlannedFile]) -> set[str | None]:
+    """Names the parts that an output's figures are about. A 16-bit `mmproj` says nothing of a GGUF's type."""
+    in_blocks = {file.part for file in files if any(is_in_blocks(spec.dtype) for spec in file.specs)}
+    return in_blocks or {file.part for file in files}

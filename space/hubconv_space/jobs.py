@@ -121,7 +121,7 @@ class JobQueue:
             job.result = Result.model_validate(last["result"])
             job.cards = last["cards"]
             if not job.request.publishes:
-                labels = "-".join(dict.fromkeys(map(label_of, job.request.to)))
+                labels = "-".join(dict.fromkeys(label_of(target.name) for target in job.request.targets))
                 suffix = lora_suffix(job.result.source, (lora.source for lora in job.result.loras))
                 name = default_name(job.result.source.name, labels, suffix)
                 job.download = self.downloads.keep(folder / worker.ARCHIVE_NAME, f"{name}.zip")

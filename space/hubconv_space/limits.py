@@ -47,7 +47,11 @@ class Limits:
         )
 
     def check(self, request: Request, plan: Result) -> None:
-        files = [file for output in plan.outputs if output.status == "planned" for file in output.files]
+        planned = [output for output in plan.outputs if output.status == "planned"]
+        # By place, since outputs may share a file.
+        files = {
+            (output.path, output.url, file.path): file for output in planned for file in output.files
+        }.values()
         if pickles := [file.path for file in files if is_pickle(file.path)]:
             reason = (
                 f"The result would include pickles ({some_of(pickles)}), which this server does not handle."

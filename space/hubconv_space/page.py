@@ -9,6 +9,7 @@ import gradio as gr
 import hubconv
 from hubconv import HubconvError
 from hubconv.hub.address import is_url
+from hubconv_core.tables.ladder import LADDER
 from hubconv_core.tables.loaders import APPS, LOADERS
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.units import format_size
@@ -68,7 +69,9 @@ class Page:
         self.summary = gr.HTML(_WAITING, elem_id="summary")
         self.candidate = gr.Radio(label="Which model?", visible=False, elem_id="candidates")
         self.loader = gr.Dropdown(_loader_choices(), value="", label=LABELS["for"])
-        self.to = gr.CheckboxGroup(list(TARGETS), label=LABELS["to"], visible=False, elem_id="formats")
+        self.to = gr.CheckboxGroup(
+            [*TARGETS, LADDER.name], label=LABELS["to"], visible=False, elem_id="formats"
+        )
         with gr.Accordion("Advanced options", open=False):
             self.onto = gr.Textbox(label=LABELS["onto"], placeholder="org/base, or a file's URL", max_lines=1)
             self.lora = gr.Textbox(

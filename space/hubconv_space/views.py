@@ -9,10 +9,11 @@ from urllib.parse import quote
 from markdown_it import MarkdownIt
 
 from hubconv import Cancelled, HubconvError, Inspection, OutputResult, Progress
-from hubconv.card.render import percent
+from hubconv.card.tables import percent
 from hubconv.job.failures import remarks_on
 from hubconv.job.results import TargetSummary
 from hubconv_core.markdown import printable
+from hubconv_core.tables.ladder import LADDER, RUNGS
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.units import format_size
@@ -95,7 +96,19 @@ def target_choices(inspection: Inspection) -> list[tuple[str, str]]:
     picks = {(group.loader, group.pick) for group in inspection.groups}
     fitting = [each for each in inspection.targets if each.bytes is not None]
     fitting.sort(key=lambda each: (each.loader, each.target) not in picks)
-    return [(_choice_label(each), each.target) for each in fitting]
+    return [*((_choice_label(each), each.target) for each in fitting), *_ladder_choice(inspection)]
+
+
+def _ladder_choice(inspection: Inspection) -> list[tuple[str, str]]:
+    loader = next((each.loader for each in inspection.targets if each.target == RUNGS[0].name), None)
+    return [
+        (
+            f"{LADDER.name} · {format_size(group.ladder.bytes)} · {len(group.ladder.targets)} types",
+            LADDER.name,
+        )
+        for group in inspection.groups
+        if group.ladder and group.loader == loader
+    ]
 
 
 def _choice_label(target: TargetSummary) -> str:
@@ -103,7 +116,7 @@ def _choice_label(target: TargetSummary) -> str:
 
 
 def target_guide() -> str:
-    rows = (f"<b>{target.name}</b>: {_text(target.summary)}" for target in TARGETS.values())
+    rows = (f"<b>{target.name}</b>: {_text(target.summary)}" for target in (*TARGETS.values(), LADDER))
     return f'<details class="guide"><summary>What the formats are</summary>{_list(rows)}</details>'
 
 
@@ -162,10 +175,20 @@ def _outcome(output: OutputResult, card: dict[str, str]) -> str:
         )
         parts.append(f'<p class="hint">The repo is {_text(str(output.visibility))}.</p>')
     parts += [f'<p class="hint">{_text(note)}</p>' for note in output.remarks]
-    if card["picture"]:
+    if card.get("picture"):
         # Inline: Gradio serves its cached files to anyone, and the source may be private.
-        parts.append(f'<img alt="Relative error by layer" src="data:image/png;base64,{card["picture"]}">')
-    body = card["text"].partition("\n---\n")[2]
-    rendered = _inert(_MARKDOWN.render(re.sub(r"(?m)^!\[.*$", "", body)))
-    parts.append(f'<details open><summary>Model card</summary><div class="card">{rendered}</div></details>')
+        parts.append(f'<img alt="The weights\' error" src="data:image/png;base64,{card["picture"]}">')
+    if card:
+        rendered = _inert(_MARKDOWN.render(_as_plain_markdown(card["text"])))
+        parts.append(
+            f'<details open><summary>Model card</summary><div class="card">{rendered}</div></details>'
+        )
     return _panel("".join(parts), "done")
+
+
+def _as_plain_markdown(card: str) -> str:
+    """Drops what the page does not show: metadata, pictures, comments, folds, and links to files on disk."""
+    body = card.partition("\n---\n")[2]
+    body = re.sub(r"(?m)^(!\[.*|<!--.*-->|</details>)$", "", body)
+    body = re.sub(r"(?m)^<details><summary>(.*)</summary>$", r"## \1", body)
+    return re.sub(r"\[(`[^`]+`)\]\(\./[^)]+\)", r"\1", body)

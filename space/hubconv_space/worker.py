@@ -19,6 +19,7 @@ from hubconv.card.render import CARD_NAME, PICTURE_NAME
 from hubconv.job.failures import remarks_on
 from hubconv.job.process import prepare_process
 from hubconv.job.request import Request
+from hubconv.job.results import shared_documents
 from hubconv_space.wording import error_as_json
 
 OUTPUT_FOLDER = "output"
@@ -46,16 +47,22 @@ def main() -> None:
         return
     if not request.publishes:
         _archive(Path(OUTPUT_FOLDER))
-    cards = [
-        {
-            "text": documents[CARD_NAME].decode(),
-            "picture": base64.b64encode(documents.get(PICTURE_NAME, b"")).decode(),
-        }
-        for documents in (output.documents() for output in result.outputs)
-    ]
+    cards = [_card_after(output, result.outputs) for output in result.outputs]
     # A visitor has no use for the server's paths.
     outputs = [output.model_copy(update={"path": None}) for output in result.outputs]
     _send(result=result.model_copy(update={"outputs": outputs}).model_dump(mode="json"), cards=cards)
+
+
+def _card_after(output: hubconv.OutputResult, outputs: list[hubconv.OutputResult]) -> dict[str, str]:
+    """Gives the card of the output's folder or repo, if it is the last that goes there."""
+    together = [each for each in outputs if (each.path, each.url) == (output.path, output.url)]
+    if output is not together[-1]:
+        return {}
+    documents = shared_documents(together)
+    return {
+        "text": documents[CARD_NAME].decode(),
+        "picture": base64.b64encode(documents.get(PICTURE_NAME, b"")).decode(),
+    }
 
 
 def _send(**message: object) -> None:

@@ -25,6 +25,11 @@ def info(hub, call, repo_id, revision):
     return 200, {}, {**body, "siblings": siblings}
 
 
+def refs(hub, call, repo_id):
+    main = {"name": "main", "ref": "refs/heads/main", "targetCommit": hub.find(repo_id, call).at("main").sha}
+    return 200, {}, {"branches": [main], "tags": [], "converts": []}
+
+
 def tree(hub, call, repo_id, revision, folder):
     files = hub.find(repo_id, call).at(revision).files
     prefix = f"{folder}/" if folder else ""
@@ -95,6 +100,7 @@ def _ranged(call, data, headers):
 ROUTES = [
     ("GET", "/api/whoami-v2", whoami),
     ("GET", f"{MODEL}(?:/revision/([^/]+))?", info),
+    ("GET", f"{MODEL}/refs", refs),
     ("GET", f"{MODEL}/tree/([^/]+)(?:/(.+))?", tree),
     ("GET", f"/(?!oauth|api|\\.){REPO}", page),
     ("GET", "/cdn/([0-9a-f]+)/.*", cdn),

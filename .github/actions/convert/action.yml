@@ -5,7 +5,7 @@ inputs:
   source:
     description: A repo ID, a Hub URL or a path in the workspace
   to:
-    description: Targets such as fp8, w4a16, mlx:4bit or gguf:q4_k_m, separated by commas or on lines of their own
+    description: Targets such as fp8, w4a16, mlx:4bit, gguf:q4_k_m or gguf:ladder, separated by commas or on lines of their own
   for:
     description: The loader, such as vllm, mlx or ollama. The default follows from the source.
   output:

@@ -72,6 +72,7 @@ def carry_out(
     request: Request, access: Access, progress: OnProgress | None = None, *, skip_done: bool = False
 ) -> Result:
     source = open_source(request, access)
+    request = request.for_model(source.record.name, source.suffix)
     bundles = plan_bundles(request, source, access)
     while True:
         try:

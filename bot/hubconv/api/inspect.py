@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hubconv.job.adapter_base import BaseNotFound
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.ladder import size_if_quantized
 from hubconv.job.request import Selection
 from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
 from hubconv.job.sources import Access, open_alone, open_source
@@ -53,7 +54,7 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
     except AmbiguousSource as ambiguity:
         candidates = {f"--{each.option} {each.value}": size for each, size in ambiguity.candidates.items()}
         return Inspection(source=source.record, candidates=candidates)
-    survey = Survey(source.planner, selection.loader)
+    survey = Survey(source.planner, selection.loader, size_if_quantized((source.base or source).model))
     return Inspection(
         source=source.record,
         parts=[_part_summary(part, list_tensors=tensors) for part in model.parts],

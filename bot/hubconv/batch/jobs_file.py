@@ -10,10 +10,9 @@ from typing import Any
 import yaml
 
 from hubconv.batch.overlaps import Footprint
-from hubconv.hub.address import is_url
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Request, long_option
-from hubconv.job.sources import hub_address
+from hubconv.job.sources import hub_address, local_source
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.models.family import load_family
 from hubconv_core.phrases import as_key
@@ -101,7 +100,7 @@ def _parse(path: Path) -> object:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(
             f"{path} is not valid YAML at line {line}: {error.problem}.",
-            "Indent with spaces, and quote globs.",
+            "Indent with spaces, and quote globs and values with {name}.",
         ) from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(
@@ -114,8 +113,7 @@ def _check(job: Footprint, earlier: Sequence[Footprint]) -> None:
     if request.family:
         load_family(request.family)
     for text, place in job.input_places.items():
-        is_path = not is_url(text) and Path(text).expanduser().exists()
-        if not is_path and not any(other.writes(place) for other in earlier):
+        if not local_source(text) and not any(other.writes(place) for other in earlier):
             hub_address(text)
     if any(job.could_replace(other) for other in earlier):
         raise UsageError(

@@ -1,10 +1,14 @@
 """Which jobs of a batch get in each other's way, as far as their options tell."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hubconv.hub.address import is_url, parse_address
 from hubconv.job.request import Request
+from hubconv_core.errors import UsageError
+from hubconv_core.source.weight_sets import set_of
 from hubconv_core.tables.targets import label_of
 
 
@@ -14,9 +18,13 @@ class Footprint:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.input_places = {text: _place(text) for text in request.inputs}
-        self._output = _place(request.output) if request.output else None
-        self._labels = {label_of(target) for target in request.to}
-        self._source_name = _name(request.source)
+        # Only opening the source tells its name for sure.
+        model = _likely_name(request.source)
+        loras = "".join(f"-{_likely_name(text)}" for text in request.inputs[1 + bool(request.onto) :])
+        output = request.for_model(model, loras).output
+        self._output = _place(output) if output else None
+        self._labels = {label_of(target.name) for target in request.targets}
+        self._source_name = model.lower()
         # All that default folders, repos and files are named after.
         self._names = (
             [_name(text) for text in request.inputs],
@@ -45,7 +53,7 @@ class Footprint:
 
 
 def _could_replace_namesake(request: Request, earlier: Request) -> bool:
-    if not set(request.to) & set(earlier.to) or replace(request, to=()) == replace(earlier, to=()):
+    if not set(request.targets) & set(earlier.targets) or replace(request, to=()) == replace(earlier, to=()):
         return False
     if not request.publishes:
         return request.overwrite and not (request.output or earlier.output or earlier.publishes)
@@ -58,6 +66,15 @@ def _destination(request: Request) -> tuple[object, ...]:
     # With no `repo`, each source gets a pull request of its own.
     repo = request.repo or (request.source.partition("@")[0] if request.pr else "")
     return request.push, request.pr, repo.lower(), request.file_name
+
+
+def _likely_name(source: str) -> str:
+    with suppress(UsageError):
+        if is_url(source) and (address := parse_address(source)):
+            return address.repo.rpartition("/")[2]
+    name = Path(source.partition("@")[0]).name.partition(":")[0]
+    weights = set_of(name)
+    return weights[0] if weights else name
 
 
 def _name(source: str) -> str:

@@ -1,14 +1,17 @@
-"""README.md and its picture."""
+"""README.md and its picture, and the description of a pull request."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 import yaml
 
-from hubconv.card.command import command_for
-from hubconv.card.readers import inherited_tags, other_readers
+from hubconv.card import tables
+from hubconv.card.command import commands_for
+from hubconv.card.groups import alternatives, grouped, recommended
+from hubconv.card.metadata import metadata_for
+from hubconv.card.owner_text import EarlierCard, hash_of, with_owner_text
+from hubconv.card.readers import other_readers
 from hubconv_core import markdown
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.snippets import Location
@@ -16,16 +19,22 @@ from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import LOADERS
-from hubconv_core.tables.targets import TARGETS, capitalized, format_of, label_of
+from hubconv_core.tables.targets import TARGETS, capitalized, label_of
 from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"
 PICTURE_NAME = "hubconv-error.png"
 DOCUMENT_NAMES = (CARD_NAME, PICTURE_NAME, RECEIPT_NAME)
-_MAX_FILE_ROWS = 200
+_NO_CARD = EarlierCard()
 _METHOD = (
     "Weight error is the norm of the change over the norm of the source's values, across the converted "
     "tensors. It is measured on every value, and it is not a test of the model's output."
+)
+_WITH_IMATRIX = (
+    "An importance matrix raises it a little, since it spends precision where the output needs it."
+)
+_OUTDATED = (
+    "A file that may be out of date comes from another version of the source than the newer ones here."
 )
 _BEFORE_MERGING = (
     "The commands below work once this is merged. Until then, add `--revision refs/pr/N` to a download, or "
@@ -34,117 +43,161 @@ _BEFORE_MERGING = (
 
 
 def render_documents(
-    records: Sequence[OutputRecord], location: Location | None = None, kept_card: Receipt | None = None
+    records: Sequence[OutputRecord],
+    location: Location | None = None,
+    earlier: EarlierCard = _NO_CARD,
+    *,
+    overwrite: bool = False,
 ) -> dict[str, bytes]:
     """Gives the files that describe a folder. The receipt is last, as it marks the folder finished.
 
-    `kept_card` is the older receipt of a folder whose card was edited and must stay.
+    There is no card among them if the `earlier` one must stay.
     """
     # A dry run renders nothing, and need not pay for importing Pillow.
-    from hubconv.card.picture import error_picture
+    from hubconv.card.layers_picture import layers_picture
+    from hubconv.card.sizes_picture import sizes_picture
 
-    picture = error_picture(records)
+    location = location or Location()
+    by_size = sizes_picture(records)
+    picture = by_size or layers_picture(records)
     documents = {PICTURE_NAME: picture} if picture else {}
-    if kept_card:
-        card_sha256 = kept_card.card_sha256
+    receipt = Receipt(outputs=list(records), pushed_text_sha256=earlier.pushed_text_sha256)
+    if earlier.stays(overwrite=overwrite):
+        card_sha256 = earlier.card_sha256
     else:
-        sections = _sections(records, location or Location(), has_picture=picture is not None)
-        documents[CARD_NAME] = ("\n\n".join(sections) + "\n").encode()
-        card_sha256 = hashlib.sha256(documents[CARD_NAME]).hexdigest()
-    return {**documents, RECEIPT_NAME: Receipt(card_sha256=card_sha256, outputs=list(records)).dump()}
+        opening = "\n\n".join(_opening(records))
+        sections = [
+            "## Files",
+            tables.choice_table(records, location),
+            *_below_the_table(records),
+            *([f"![Weight error against size]({PICTURE_NAME})"] if by_size else []),
+            *_running(records, location),
+            "## Details",
+            *_details(records, location, location, has_layers_picture=bool(picture and not by_size)),
+        ]
+        rest = "\n\n".join(sections)
+        documents[CARD_NAME] = with_owner_text(opening, earlier.owner_text, rest)
+        card_sha256 = hash_of(with_owner_text(opening, b"", rest))
+    return {**documents, RECEIPT_NAME: receipt.model_copy(update={"card_sha256": card_sha256}).dump()}
 
 
 def pull_request_description(records: Sequence[OutputRecord], location: Location) -> str:
     sections = [
         f"This adds weights converted from {_credits(records)} with hubconv. All new files are in "
         f"{markdown.code(location.folder + '/')}, so merging changes nothing that users load today.",
+        tables.review_table(records),
+        *_below_the_table(records),
         _BEFORE_MERGING,
-        summary_table(records),
-        file_table(records),
-        *(section for record in records for section in _output_sections(record, location)),
-        _METHOD,
+        *_running(records, location),
+        *_details(records, location, None, has_layers_picture=False),
     ]
     return "\n\n".join(sections)
 
 
-def summary_table(records: Sequence[OutputRecord]) -> str:
-    rows = [
-        (
-            markdown.code(record.target),
-            markdown.text(record.loader),
-            format_size(record.source_bytes),
-            f"{format_size(record.weight_bytes)} ({record.weight_bytes / max(record.source_bytes, 1):.0%})",
-            percent(record.error.relative) if record.error else "none",
-        )
-        for record in records
-    ]
-    heading = ("Format", "Loader", "Before", "After", "Weight error")
-    bits = [markdown.text(record.hints.bits_per_weight) for record in records]
-    if any(bits):
-        return markdown.table(
-            (*heading, "Bits per weight"), [(*row, each) for row, each in zip(rows, bits, strict=True)]
-        )
-    return markdown.table(heading, rows)
-
-
-def file_table(records: Sequence[OutputRecord]) -> str:
-    files = [file for record in records for file in record.weight_files]
-    rows = [
-        (markdown.code(f.path), format_size(f.bytes), markdown.text(f.format)) for f in files[:_MAX_FILE_ROWS]
-    ]
-    if rest := files[_MAX_FILE_ROWS:]:
-        rows.append((f"{len(rest)} more", format_size(sum(file.bytes for file in rest)), ""))
-    return markdown.table(("File", "Size", "Format"), rows)
-
-
-def percent(ratio: float) -> str:
-    return f"{ratio * 100:.3g}%"
-
-
-def _sections(records: Sequence[OutputRecord], location: Location, *, has_picture: bool) -> Iterator[str]:
+def _opening(records: Sequence[OutputRecord]) -> Iterator[str]:
     names = dict.fromkeys(map(_model_name, records))
     targets = dict.fromkeys(capitalized(label_of(record.target)) for record in records)
-    yield f"---\n{yaml.safe_dump(_metadata(records), sort_keys=False, allow_unicode=True)}---"
+    yield f"---\n{yaml.safe_dump(metadata_for(records), sort_keys=False, allow_unicode=True)}---"
     yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
-    yield f"Converted from {_credits(records)} with hubconv."
-    yield summary_table(records)
-    yield "## Files"
-    yield file_table(records)
-    yield f"`{RECEIPT_NAME}` lists every file with its SHA-256 hash, which `hubconv verify` checks."
-    for record in records:
-        yield from _output_sections(record, location)
+    yield " ".join([f"Converted from {_credits(records)} with hubconv.", *_summary(records)])
+
+
+def _summary(records: Sequence[OutputRecord]) -> Iterator[str]:
+    first = records[0]
+    if len(records) == 1:
+        share = first.weight_bytes / max(first.source_bytes, 1)
+        yield markdown.text(f"{first.description[:1].upper()}{first.description[1:]}.")
+        yield f"Its weights take {share:.0%} of the source's {format_size(first.source_bytes)}."
+    elif all(record.model == first.model for record in records):
+        yield f"The source's weights take {format_size(max(record.source_bytes for record in records))}."
+
+
+def _below_the_table(records: Sequence[OutputRecord]) -> Iterator[str]:
+    if memory := tables.memory_note(records):
+        yield memory
+    outdated = [_OUTDATED] if any(record.outdated for record in records) else []
+    for note in (*outdated, *_common_notes(records)):
+        yield f"> Note: {markdown.text(note)}"
+
+
+def _common_notes(records: Sequence[OutputRecord]) -> list[str]:
+    return [note for note in records[0].notes if all(note in record.notes for record in records)]
+
+
+def _running(records: Sequence[OutputRecord], location: Location) -> Iterator[str]:
+    """Gives one set of commands for each model and loader. Those for its other formats are folded away."""
+    groups = alternatives(records)
+    for group in groups:
+        best = recommended(group)
+        yield _heading(best) if len(groups) > 1 else "## Run it"
+        if best.sources[1:]:
+            yield "\n".join(_other_inputs(best))
+        for record in group:
+            yield from _evidence(record)
+        kinds = grouped(group, lambda record: None if _differs_only_by_name(record) else id(record))
+        for kind in sorted(kinds, key=lambda kind: best not in kind):
+            shown = best if best in kind else recommended(kind)
+            usage = list(_usage(shown, location, has_siblings=len(kind) > 1))
+            yield "\n\n".join(usage) if shown is best else markdown.folded(f"With {shown.target}", usage)
+
+
+def _differs_only_by_name(record: OutputRecord) -> bool:
+    """Tells whether another type's commands would do, with one name changed."""
+    has_one_name = record.own_bytes == sum(file.bytes for file in record.main_files)
+    return has_one_name and TARGETS[record.target].container is Container.GGUF
+
+
+def _heading(record: OutputRecord) -> str:
+    which = _model_name(record) if record.loras else record.source.component or record.source.file
+    return "## " + markdown.text(f"Run {which or _model_name(record)} with {LOADERS[record.loader].title}")
+
+
+def _usage(record: OutputRecord, location: Location, *, has_siblings: bool) -> Iterator[str]:
+    if has_siblings:
+        yield f"This takes {markdown.code(record.target)}. For another type, change the name."
+    yield loader_named(record.loader).usage(record, location)
+    for name in other_readers(record):
+        yield f"{LOADERS[name].title} reads the same files."
+        yield loader_named(name).usage(record, location)
+
+
+def _details(
+    records: Sequence[OutputRecord],
+    location: Location,
+    links_to: Location | None,
+    *,
+    has_layers_picture: bool,
+) -> Iterator[str]:
+    measured = []
+    if len(records) > 1:
+        in_order = [record for group in alternatives(records) for record in group]
+        measured.append(tables.comparison_table(in_order, _common_notes(records)))
+    elif worst := tables.worst_tensors_table(records[0]):
+        measured.append(worst)
+    if has_layers_picture:
+        measured.append(f"![Relative error by layer]({PICTURE_NAME})")
     if any(record.error for record in records):
-        yield "## How error is measured"
-        yield _METHOD
-    if has_picture:
-        yield f"![Relative error by layer]({PICTURE_NAME})"
+        is_guided = any(record.options.imatrix for record in records)
+        measured.append(f"{_METHOD} {_WITH_IMATRIX}" if is_guided else _METHOD)
+    if measured:
+        yield markdown.folded("Tensors and their error", measured)
+    files = [f"`{RECEIPT_NAME}` lists every file with its SHA-256 hash, which `hubconv verify` checks."]
+    has_shards = any(
+        len({f.part for f in record.weight_files}) < len(record.weight_files) for record in records
+    )
+    if has_shards or len(records) == 1:
+        files.insert(0, tables.file_table(records, links_to))
+    for version, commands in commands_for(records, location).items():
+        files += [
+            f"To reproduce it, with hubconv {markdown.text(version)}:",
+            markdown.block("sh", "\n".join(commands)),
+        ]
+    yield markdown.folded("Check or reproduce the files", files)
 
 
 def _model_name(record: OutputRecord) -> str:
     suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
     return record.source.name.rpartition("/")[2] + suffix
-
-
-def _output_sections(record: OutputRecord, location: Location) -> Iterator[str]:
-    which = _model_name(record) if record.loras else record.source.component or record.source.file
-    yield "## " + markdown.text(f"{record.target} for {record.loader}" + (f": {which}" if which else ""))
-    yield markdown.text(f"{record.description[:1].upper()}{record.description[1:]}.")
-    if record.sources[1:]:
-        yield "\n".join(_other_inputs(record))
-    if record.outdated:
-        yield "> Note: This may be out of date. Newer files here come from another version of the source."
-    for note in record.notes:
-        yield f"> Note: {markdown.text(note)}"
-    yield from _evidence(record)
-    yield loader_named(record.loader).usage(record, location)
-    for name in other_readers(record):
-        yield f"{LOADERS[name].title} reads the same files."
-        yield loader_named(name).usage(record, location)
-    if record.error and record.error.relative:
-        rows = [(markdown.code(name), percent(error)) for name, error in record.error.worst.items()]
-        yield markdown.table(("Worst tensors", "Error"), rows)
-    yield f"To reproduce it, with hubconv {markdown.text(record.hubconv)}:"
-    yield markdown.block("sh", command_for(record, location))
 
 
 def _evidence(record: OutputRecord) -> Iterator[str]:
@@ -174,43 +227,3 @@ def _credit(source: SourceRecord) -> str:
         return markdown.code(source.name)
     url = f"https://huggingface.co/{source.repo}/tree/{source.commit}"
     return f"[{markdown.text(source.repo)}]({url}) at commit `{str(source.commit)[:12]}`"
-
-
-def _inherited(record: OutputRecord) -> dict[str, object]:
-    # A fine-tune that states no licence is bound by its base's.
-    source = record.base if record.base and "license" not in record.source.card else record.source
-    link = str(source.card.get("license_link", "://"))
-    if (
-        source.repo
-        and "://" not in link
-        and link.removeprefix("./") not in [file.path for file in record.files]
-    ):
-        # It names a file that stayed behind.
-        return {
-            **source.card,
-            "license_link": f"https://huggingface.co/{source.repo}/blob/{source.commit}/{quote(link)}",
-        }
-    return dict(source.card)
-
-
-def _metadata(records: Sequence[OutputRecord]) -> dict[str, object]:
-    metadata: dict[str, object] = {}
-    tags: list[str] = []
-    for record in records:
-        metadata = {**_inherited(record), **metadata}
-        tags += [*inherited_tags(record), format_of(record.target)]
-        tags += loader_named(record.loader).tags(record)
-    # A merge that is put beside the plain model does not turn the repo into a merge.
-    plain = [record for record in records if not record.sources[1:]]
-    if bases := list(
-        dict.fromkeys(source.repo for record in plain or records for source in record.sources if source.repo)
-    ):
-        metadata["base_model"] = bases[0] if len(bases) == 1 else bases
-        # The Hub has no relation for a copy, and would otherwise call it a fine-tune.
-        metadata["base_model_relation"] = "quantized" if plain else "merge"
-    is_gguf = TARGETS[records[0].target].container is Container.GGUF
-    metadata["library_name"] = "gguf" if is_gguf else loader_named(records[0].loader).library_of(records[0])
-    if any(TARGETS[record.target].quantizes for record in records):
-        tags.append("quantized")
-    metadata["tags"] = list(dict.fromkeys([*tags, "hubconv"]))
-    return metadata

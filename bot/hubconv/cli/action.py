@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from hubconv.api.convert import convert
-from hubconv.card.render import percent
+from hubconv.card.tables import percent
 from hubconv.cli.progress import PlainLines
 from hubconv.cli.reports import conversion_report
 from hubconv.cli.terminal import say

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hubconv.cli.reports import columns, source_line
 from hubconv.job.results import Inspection, PartSummary, TargetGroup, TargetSummary
 from hubconv_core.errors import some_of
+from hubconv_core.tables.ladder import LADDER
 from hubconv_core.tables.loaders import USUAL_LOADERS
 from hubconv_core.units import format_size
 
@@ -62,6 +63,9 @@ def _group_lines(groups: list[TargetGroup]) -> Iterator[str]:
         others = [cell(target) for target in group.available if target is not group.picked]
         for start in range(0, len(others), in_a_row):
             yield _INDENT + _GAP.join(others[start : start + in_a_row])
+        if group.ladder:
+            size = format_size(group.ladder.bytes)
+            yield f"{_INDENT}{LADDER.name} writes {len(group.ladder.targets)} of these, {size} in all"
 
 
 def _refusals(result: Inspection) -> dict[str, str]:

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hubconv.hub.address import is_url
 from hubconv.job.given_files import open_given_file
+from hubconv.job.ladder import PlannedLadder, plan_ladder, size_if_quantized
+from hubconv.job.placeholders import safe_name
 from hubconv.job.request import Request
 from hubconv.job.results import OutputResult, Result, TensorGroup
 from hubconv.job.shared_imatrix import plan_targets
@@ -25,16 +26,32 @@ from hubconv_core.planner import Planner
 from hubconv_core.receipt.recording import planned_record
 from hubconv_core.receipt.records import GivenFile, OutputRecord, RecordedRecipe
 from hubconv_core.source.tree import as_text
+from hubconv_core.tables.ladder import LADDER
 from hubconv_core.tables.loaders import LOADERS, loader_for
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import Recipe
-from hubconv_core.tables.targets import Target, capitalized, label_of
+from hubconv_core.tables.targets import TARGETS, Target, capitalized, label_of
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedOutput:
     output: Output
     record: OutputRecord
+    # Notes on the job, which the result has and the card does not.
+    remarks: Sequence[str] = ()
+
+    def comparable_to(self, old: OutputRecord) -> "PlannedOutput":
+        """Gives the plan whose bytes an earlier output must have, to be up to date."""
+        if not old.is_of_first_release or not any(file.bare_head for file in self.output.files):
+            return self
+        output = self.output.bare()
+        sizes = {file.path: file.size for file in output.files}
+        files = [
+            file.model_copy(update={"bytes": sizes[file.path]})
+            for file in self.record.files
+            if file.path in sizes
+        ]
+        return PlannedOutput(output, self.record.model_copy(update={"files": files}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +87,17 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
             for_receipt[option] = value
     source_notes = [note for each in source.with_others for note in each.notes]
     groups: dict[str | None, list[PlannedOutput]] = defaultdict(list)
+    ladder = _ladder(request, source, Recipe(**_concerning(LADDER, for_planner)))
     recipes: list[tuple[Target, Recipe[Blob]]] = [
-        (target, Recipe(**_concerning(target, for_planner))) for target in request.targets
+        (target, Recipe(**_concerning(target, for_planner)))
+        for target in request.targets
+        if target.name in request.to or target in ladder.outputs
     ]
-    for each in plan_targets(partial(_plan, request, source.planner), recipes):
+
+    def plan(target: Target, recipe: Recipe[Blob]) -> Output:
+        return ladder.outputs.get(target) or _plan(request, source.planner, target, recipe)
+
+    for each in plan_targets(plan, recipes):
         target = each.target
         output = replace(each.output, notes=[*source_notes, *each.output.notes])
         recorded: RecordedRecipe[GivenFile] = RecordedRecipe(
@@ -83,9 +107,23 @@ def plan_bundles(request: Request, source: Source, access: Access) -> list[Bundl
             recorded = replace(recorded, imatrix=None)
         if recorded.imatrix and is_url(str(request.imatrix)) and not recorded.imatrix.address:
             output = _withholding_imatrix(output)
-        planned = PlannedOutput(output, planned_record(output, source.origin, recorded))
+        record = planned_record(output, source.origin, recorded)
+        planned = PlannedOutput(output, record, ladder.remarks.get(target.name, ()))
         groups[None if output.shares_folder else target.name].append(planned)
     return [Bundle(members) for members in groups.values()]
+
+
+def _ladder(request: Request, source: Source, recipe: Recipe[Blob]) -> PlannedLadder:
+    if LADDER.name not in request.to:
+        return PlannedLadder({}, {})
+
+    def plan(target: Target, loader: str | None) -> Output:
+        return _plan(replace(request, loader=loader or request.loader), source.planner, target, recipe)
+
+    named = [TARGETS[name] for name in request.to if name != LADDER.name]
+    beside = [target for target in named if target.container is LADDER.container]
+    ceiling = size_if_quantized((source.base or source).model)
+    return plan_ladder(plan, beside, ceiling, has_imatrix=recipe.imatrix is not None)
 
 
 def _withholding_imatrix(output: Output) -> Output:
@@ -139,9 +177,7 @@ def _chosen_family(request: Request, source: Source) -> dict[str, Any]:
 
 
 def default_name(source_name: str, label: str, suffix: str = "") -> str:
-    """Gives a name that is valid for a folder and for a repo. `suffix` names any LoRAs, and is never cut."""
-    name = re.sub(r"(?:[^A-Za-z0-9_]){2,}|[^A-Za-z0-9_.]", "-", source_name.rpartition("/")[2])
-    return f"{name[: 80 - len(suffix)].strip('.-') or 'model'}{suffix}-{capitalized(label)}"
+    return f"{safe_name(source_name, suffix)}-{capitalized(label)}"
 
 
 def output_path(request: Request, source: Source, bundle: Bundle, bundles: Sequence[Bundle]) -> Path:
@@ -167,9 +203,12 @@ def job_result(source: Source, outputs: list[OutputResult], fetch_bytes: int, sc
     )
 
 
-def output_result(output: Output, record: OutputRecord, path: Path | None, status: str) -> OutputResult:
-    converted, kept = _tensor_groups(output)
-    return OutputResult.of(record, path=path, status=status, converted=converted, kept=kept)
+def output_result(
+    member: PlannedOutput, record: OutputRecord, path: Path | None, status: str
+) -> OutputResult:
+    converted, kept = _tensor_groups(member.output)
+    notes = [*record.notes, *member.remarks]
+    return OutputResult.of(record, path=path, status=status, converted=converted, kept=kept, notes=notes)
 
 
 def _tensor_groups(output: Output) -> tuple[list[TensorGroup], list[TensorGroup]]:

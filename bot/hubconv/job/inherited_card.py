@@ -1,14 +1,14 @@
 """The fields of a source's card that carry over to a conversion."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hubconv_core.source.tree import Tree
 
 MAX_FRONT_MATTER_BYTES = 200_000
 _FIELDS = ("license", "license_name", "license_link", "pipeline_tag", "language", "tags")
-# They describe the source's files, not the model.
-_FORMAT_TAGS = frozenset(("onnx", "gguf", "openvino", "coreml", "pytorch", "tf", "jax", "transformers.js"))
+_LINEAGE = ("base_model", "datasets")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)(?:^---[ \t]*\r?$|\Z)", re.DOTALL | re.MULTILINE)
 
 
@@ -20,6 +20,8 @@ class Inherited:
     notes: list[str] = field(default_factory=list)
     # Its `library_name`, which says how people load the model.
     library: str = ""
+    # What the source itself was made from. A GGUF's keys name that, and a card names the source.
+    lineage: dict[str, str | list[str]] = field(default_factory=dict)
 
 
 def inherited_fields(tree: Tree) -> Inherited:
@@ -38,15 +40,24 @@ def inherited_fields(tree: Tree) -> Inherited:
         return Inherited(notes=[note])
     if not isinstance(data, dict):
         return Inherited()
+    return Inherited(
+        _plain_fields(data, _FIELDS),
+        asks_for_terms=any(key.startswith("extra_gated") for key in data),
+        library=library[:100].lower() if isinstance(library := data.get("library_name"), str) else "",
+        lineage=_plain_fields(data, _LINEAGE),
+    )
+
+
+def _plain_fields(data: Mapping[str, object], keys: Iterable[str]) -> dict[str, str | list[str]]:
+    """Keeps the values that are a short text or a list of them."""
     fields: dict[str, str | list[str]] = {}
-    for key in _FIELDS:
+    for key in keys:
         value = data.get(key)
-        if isinstance(value, list):
-            value = [item for item in value[:300] if _is_word(item) and item not in _FORMAT_TAGS]
-        if value and (isinstance(value, list) or _is_word(value)):
-            fields[key] = value
-    asks_for_terms = any(key.startswith("extra_gated") for key in data)
-    return Inherited(fields, asks_for_terms, library=str(data.get("library_name", ""))[:100].lower())
+        if isinstance(value, list) and (words := list(filter(_is_word, value[:300]))):
+            fields[key] = words
+        elif _is_word(value):
+            fields[key] = str(value)
+    return fields
 
 
 def _is_word(value: object) -> bool:

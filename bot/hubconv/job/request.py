@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from hubconv.hub.address import parse_address
+from hubconv.job.placeholders import check_placeholders, check_placeholders_in_path, with_name
 from hubconv.job.validation import checked_values
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase, Setting, argument_name
 from hubconv_core.source.tree import is_hidden, is_safe_path
+from hubconv_core.tables.ladder import targets_among
 from hubconv_core.tables.loaders import loader_for
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, Option, options_of
@@ -27,6 +29,8 @@ from hubconv_core.tables.target_names import find_targets
 from hubconv_core.tables.targets import TARGETS, Target
 
 _VISIBILITIES = ("private", "public", "gated")
+# It takes the place of `{name}` while a repo's ID is checked.
+_STAND_IN = "_0_name_0_"
 
 
 def long_option(key: str) -> str:
@@ -89,11 +93,13 @@ class Publishing(PublishingOptions, _Checked):
 
 
 def _repo_id(text: str) -> str:
-    address = parse_address(text)
-    is_whole_repo = address and not address.path and address.revision in (None, "main")
+    """Gives the ID in its plain form, with any `{name}` still to be filled in."""
+    check_placeholders(Setting("repo"), text)
+    address = parse_address(with_name(text, _STAND_IN))
+    is_whole_repo = address and not (address.path or address.tag) and address.revision in (None, "main")
     if not address or not is_whole_repo or re.search(r"--|\.\.|[.-](/|$)", address.repo):
         raise UsageError(Phrase("--repo is not a valid repo ID."), "Give one such as your-name/model-FP8.")
-    return address.repo
+    return address.repo.replace(_STAND_IN, "{name}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +138,12 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
 
     @property
     def targets(self) -> list[Target]:
-        return [TARGETS[name] for name in self.to]
+        """Lists the targets, with every rung of a ladder. Planning chooses among those."""
+        return targets_among(self.to)
+
+    def for_model(self, source_name: str, suffix: str) -> Self:
+        """Fills in the `{name}` of the output's path. That of a repo waits for each output's record."""
+        return replace(self, output=self.output and Path(with_name(str(self.output), source_name, suffix)))
 
     @property
     def file_name(self) -> str | None:
@@ -150,6 +161,8 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
                 Phrase("--calibration quantizes the activations, and --weights-only leaves them alone."),
                 "Leave one of them out.",
             )
+        if self.output:
+            check_placeholders_in_path(Setting("output"), self.output)
         request = super()._consistent()._with_usual_names()
         request._check_against_targets()
         return request
@@ -182,7 +195,7 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
         suffix = self.targets[0].container.value
         if not name.lower().endswith(suffix):
             raise UsageError(Phrase("For {}, --output must end in {}, or be a folder.", self.to[0], suffix))
-        if len(self.to) > 1:
+        if len(self.targets) > 1:
             raise UsageError("Several targets do not fit in one file.", Phrase("Give a folder to --output."))
         if is_hidden(name) or not is_safe_path(name):
             raise UsageError(f"{name!r} is hidden, or not a name on every platform.", "Choose another.")

@@ -1,7 +1,7 @@
 """What the API returns, and what `--json` prints."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -93,7 +93,7 @@ class OutputResult(Record):
 
     def documents(self) -> dict[str, bytes]:
         """Gives this output's model card (`README.md`), error picture and receipt, by file name."""
-        return render_documents([self._record], self._location)
+        return shared_documents([self])
 
     def _published_as(self, record: OutputRecord, location: Location) -> Self:
         result = self.model_copy()
@@ -127,6 +127,11 @@ class OutputResult(Record):
         result = cls(**facts | derived | outcome)
         result._record = record
         return result
+
+
+def shared_documents(outputs: Sequence[OutputResult]) -> dict[str, bytes]:
+    """Gives the documents of a folder or repo that holds these outputs."""
+    return render_documents([output._record for output in outputs], outputs[0]._location)
 
 
 class Result(Record):
@@ -215,6 +220,13 @@ class TargetSummary(Record):
         return f"{'~' if self.estimated else ''}{format_size(self.bytes or 0)}"
 
 
+class LadderSummary(Record):
+    """What `gguf:ladder` would write with no importance matrix."""
+
+    targets: list[str]
+    bytes: int
+
+
 class TargetGroup(Record):
     """The targets that run in one place."""
 
@@ -225,6 +237,7 @@ class TargetGroup(Record):
     pick: str | None
     # One names another loader if it was planned for that one, and this one reads the same files.
     targets: list[TargetSummary]
+    ladder: LadderSummary | None = Field(default=None, exclude_if=lambda ladder: ladder is None)
 
     @property
     def available(self) -> list[TargetSummary]:

@@ -24,7 +24,7 @@ class SharedFiles:
 
     def _file_at(self, place: Hashable, file: PlannedFile) -> PlannedFile:
         first = self._by_place.setdefault(place, file)
-        if first is not file and (first.head, first.size) != (file.head, file.size):
+        if first is not file and (bytes(first.head), first.size) != (bytes(file.head), file.size):
             raise HubconvError(
                 f"Two of the targets would write {file.path}, each with other contents.",
                 Phrase("Convert them one at a time, each with its own --output or --repo."),

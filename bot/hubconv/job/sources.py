@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hubconv.blueprints.asking import ask_diffusers, ask_transformers
-from hubconv.hub.address import Address, is_url, parse_address
+from hubconv.hub.address import TAG, Address, is_url, parse_address
 from hubconv.job.adapter_base import BaseNotFound, hub_base, is_usable_folder, stated_base
 from hubconv.job.inherited_card import Inherited, inherited_fields
 from hubconv.job.request import Selection
@@ -26,6 +26,7 @@ from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.recording import Origin
 from hubconv_core.receipt.records import LoraRecord, SourceRecord
 from hubconv_core.source.adapter_files import files_for_model
+from hubconv_core.source.gguf_tags import file_for_tag
 from hubconv_core.source.model import Model
 from hubconv_core.source.selection import AmbiguousSource, Choice, select_adapter, select_model
 from hubconv_core.source.side_files import licences_of
@@ -125,7 +126,7 @@ class Source:
             model = replace(base, name=model.name)
             base = None
         library = next((each._card.library for each in self.with_others if each._card.library != "peft"), "")
-        model = replace(model, suffix=self.suffix, card_library=library)
+        model = replace(model, suffix=self.suffix, card_library=library, card=self._model_card)
         into_pipeline = self.base is not None and self.base.choice.prefers is SourceForm.PIPELINE
         ask_library = _ask_library if self.may_ask_library else None
         return Planner(Chain(model, base, adapters, ask_library, into_pipeline=into_pipeline))
@@ -171,6 +172,12 @@ class Source:
     @cached_property
     def _card(self) -> Inherited:
         return inherited_fields(self.tree)
+
+    @property
+    def _model_card(self) -> dict[str, str | list[str]]:
+        # A fine-tune that states no licence is bound by its base's.
+        bound = self.base if self.base and "license" not in self._card.fields else self
+        return bound._card.fields | self._card.fields | self._card.lineage
 
     @cached_property
     def model(self) -> Model:
@@ -276,26 +283,46 @@ def open_alone(selection: Selection, access: Access, prefers: SourceForm | None 
         allows_pickles=not access.hub_only,
     )
     text = selection.source
-    if not access.hub_only and not is_url(text) and (path := Path(text).expanduser()).exists():
+    if not access.hub_only and (local := local_source(text)):
         if selection.revision:
             raise UsageError(
                 Phrase("{} is a local path, so --revision does not apply.", text), "Leave it out."
             )
-        return _open_local(path, choice)
+        return _with_tag(_open_local(local[0], choice), local[1])
     address = hub_address(text, hub_only=access.hub_only)
     if address.revision and selection.revision not in (None, address.revision):
         raise UsageError(
             Phrase("The source names revision {}, and --revision another.", address.revision), "Give one."
         )
-    return _open_hub(
-        Address(address.repo, address.revision or selection.revision, address.path), choice, access
-    )
+    source = _open_hub(replace(address, revision=address.revision or selection.revision), choice, access)
+    return _with_tag(source, address.tag)
+
+
+def local_source(text: str) -> tuple[Path, str] | None:
+    """Gives the path that a source names if it exists, and the tag of one such as `folder:Q8_0`."""
+    if is_url(text):
+        return None
+    if (path := Path(text).expanduser()).exists():
+        return path, ""
+    folder, _, tag = text.rpartition(":")
+    # One letter is a drive.
+    if len(folder) > 1 and TAG.fullmatch(tag) and (path := Path(folder).expanduser()).is_dir():
+        return path, tag
+    return None
+
+
+def _with_tag(source: Source, tag: str) -> Source:
+    if not tag:
+        return source
+    if source.choice.file or source.choice.component:
+        raise UsageError(Phrase("The source chooses {}, so --file and --component do not apply.", tag))
+    return source.choosing(file_for_tag(source.tree, source.name, tag), None)
 
 
 def hub_address(text: str, *, hub_only: bool = False) -> Address:
     """Reads a source that is not a local path, and refuses it if it is no Hub address either."""
     address = parse_address(text)
-    if address and (is_url(text) or not set_of(text)):
+    if address and (is_url(text) or address.tag or not set_of(text)):
         return address
     if hub_only:
         raise UsageError("That is not a Hub model.", "Give a repo ID such as org/model, or its URL.")

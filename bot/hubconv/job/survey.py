@@ -5,12 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from hubconv.job.expert_sample import ExpertSample
-from hubconv.job.results import TargetGroup, TargetSummary
+from hubconv.job.ladder import Rung, choose
+from hubconv.job.results import LadderSummary, TargetGroup, TargetSummary
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.choice import WrongLoader, works_with
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Output
 from hubconv_core.planner import Planner
+from hubconv_core.tables.ladder import NEED_IMATRIX, RUNGS
 from hubconv_core.tables.loaders import LOADERS, LoaderEntry, entries_of, loader_for
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.schemes import FP8_BLOCK, W4A16, W8A8
@@ -28,6 +30,7 @@ class _Trial:
     # The loaders that this outcome holds for: those that read the files, or the one that refused.
     loaders: tuple[str, ...] = ()
     lacks_scales: bool = False
+    rung: Rung | None = None
 
     @property
     def works(self) -> bool:
@@ -37,7 +40,9 @@ class _Trial:
 class Survey:
     """Plans every target for its default loader, or for the one that was asked for."""
 
-    def __init__(self, planner: Planner, asked_for: str | None) -> None:
+    def __init__(self, planner: Planner, asked_for: str | None, ceiling: int | None) -> None:
+        """Plans. `ceiling` is the size of a source that is quantized, above which a ladder has no rung."""
+        self._ceiling = ceiling
         self._planner = planner
         self._asked_for = asked_for
         self._readers = {name: planner.readers(target) for name, target in TARGETS.items()}
@@ -58,6 +63,7 @@ class Survey:
                 place=LOADERS[name].place,
                 pick=_pick(LOADERS[name], trials),
                 targets=[trial.summary for trial in trials.values()],
+                ladder=_ladder(trials, self._ceiling),
             )
             for name, trials in self._by_loader.items()
             if trials
@@ -124,7 +130,17 @@ def _planned(output: Output, bytes_left_out: int = 0) -> _Trial:
         bytes=sum(file.size for file in output.files if file.part) + bytes_left_out,
         estimated=bytes_left_out > 0 or any(file.estimate for file in output.files),
     )
-    return _Trial(summary, (output.loader, *output.hints.also_read_by), output.hints.is_unscaled)
+    rung = Rung.of(output) if TARGETS[output.target] in RUNGS else None
+    return _Trial(summary, (output.loader, *output.hints.also_read_by), output.hints.is_unscaled, rung)
+
+
+def _ladder(trials: Mapping[str, _Trial], ceiling: int | None) -> LadderSummary | None:
+    names = [target.name for target in RUNGS if target.name in trials and target.name not in NEED_IMATRIX]
+    rungs = {name: rung for name in names if (rung := trials[name].rung)}
+    kept = choose(rungs, ceiling).kept
+    # By path, since the types may share a file.
+    sizes = {path: size for name in kept for path, size in rungs[name].file_sizes.items()}
+    return LadderSummary(targets=kept, bytes=sum(sizes.values())) if kept else None
 
 
 def _pick(entry: LoaderEntry, trials: Mapping[str, _Trial]) -> str | None:

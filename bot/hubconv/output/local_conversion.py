@@ -1,7 +1,6 @@
 """A conversion whose outputs go to disk."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,13 +10,14 @@ from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.shared_files import SharedFiles
 from hubconv.job.sources import Access, Source
+from hubconv.output.comparing import records_with_hashes, schedule_for
 from hubconv.output.local_folder import LocalFolder, check_disk
 from hubconv.output.occupancy import Changes, outdated_notes, with_changes
 from hubconv.output.opening import check_intact, files_of
-from hubconv.output.sameness import has_the_same_bytes, licence_notes, may_be_the_same, will_be_the_same
-from hubconv.output.staging import Staging, scratch_folder
+from hubconv.output.sameness import has_the_same_bytes, may_be_the_same, metadata_notes, will_be_the_same
+from hubconv.output.staging import Staging
 from hubconv_core.engine.run import Schedule, run
-from hubconv_core.engine.sink import Store, Written
+from hubconv_core.engine.sink import Written
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import PlannedFile
 from hubconv_core.receipt.recording import finished_record
@@ -92,7 +92,7 @@ class LocalConversion:
         return pending
 
     def _schedule(self) -> Schedule:
-        return _schedule_for(member for members in self._pending().values() for member in members)
+        return schedule_for(member for members in self._pending().values() for member in members)
 
     def _earlier(
         self, matches: Callable[[OutputRecord, OutputRecord], bool]
@@ -105,12 +105,12 @@ class LocalConversion:
             for folder, members in self._pending().items()
             for old in folder.earlier_outputs()
             for member in members
-            if matches(old, member.record)
+            if matches(old, member.comparable_to(old).record)
         ]
 
     def _keep(self, member: PlannedOutput, old: OutputRecord) -> None:
         siblings = [other for other in self.folders[member].earlier_outputs() if other != old]
-        notes = [*licence_notes(old, member.record), *outdated_notes(siblings, old)]
+        notes = [*metadata_notes(old, member.record), *outdated_notes(siblings, old)]
         self.records[member] = old
         self._statuses[member] = "up to date"
         self._changes[member] = Changes(notes=notes)
@@ -118,13 +118,11 @@ class LocalConversion:
     def _compare_with_earlier(self, access: Access, progress: OnProgress | None) -> None:
         """Converts a local model again, into hashes alone, to find the outputs that are up to date."""
         candidates = dict(self._earlier(may_be_the_same))
-        if not candidates:
-            return
-        schedule = _schedule_for(candidates)
-        with scratch_folder() as scratch:
-            written = self._run(schedule, _DiscardingStore(scratch), "comparing", access, progress)
-        for member, old in candidates.items():
-            if has_the_same_bytes(old, finished_record(member.record, member.output, written)):
+        members = [member.comparable_to(old) for member, old in candidates.items()]
+        report = reporter("comparing", progress, access.cancel)
+        records = records_with_hashes(members, report, self._request.threads)
+        for (member, old), record in zip(candidates.items(), records, strict=True):
+            if has_the_same_bytes(old, record):
                 self._keep(member, old)
 
     def _convert(self, schedule: Schedule, access: Access, progress: OnProgress | None) -> None:
@@ -136,7 +134,10 @@ class LocalConversion:
             for file in member.output.files
         }
         store = StagingStore(stagings)
-        written = self._run(schedule, store, "converting", access, progress)
+        report = reporter("converting", progress, access.cancel)
+        written = run(
+            schedule, store, watch=lambda done: report(done, schedule.size), threads=self._request.threads
+        )
         finished: list[str] = []
         try:
             for folder, members in pending.items():
@@ -153,27 +154,15 @@ class LocalConversion:
             add_remarks(error, finished)
             raise
 
-    def _run(
-        self, schedule: Schedule, store: Store, stage: str, access: Access, progress: OnProgress | None
-    ) -> dict[PlannedFile, Written]:
-        report = reporter(stage, progress, access.cancel)
-        return run(
-            schedule, store, watch=lambda done: report(done, schedule.size), threads=self._request.threads
-        )
-
     def _result(self) -> Result:
         outputs = [
             with_changes(
-                output_result(member.output, record, self.folders[member].folder, self._statuses[member]),
+                output_result(member, record, self.folders[member].folder, self._statuses[member]),
                 self._changes[member],
             )
             for member, record in self.records.items()
         ]
         return job_result(self._source, outputs, self._fetch_bytes, self._scratch_bytes)
-
-
-def _schedule_for(members: Iterable[PlannedOutput]) -> Schedule:
-    return Schedule(list(dict.fromkeys(file for member in members for file in member.output.files)))
 
 
 class StagingStore:
@@ -186,22 +175,6 @@ class StagingStore:
 
     def finished(self, written: Written) -> None:
         """Does nothing, since the files move into place together at the end."""
-
-    def abort(self) -> None:
-        """Does nothing, since no call here waits."""
-
-
-class _DiscardingStore:
-    """A store for a run that is wanted only for its hashes."""
-
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
-
-    def place(self, file: PlannedFile) -> Path:
-        return Path(os.devnull)
-
-    def finished(self, written: Written) -> None:
-        """Does nothing, since there is no file to keep."""
 
     def abort(self) -> None:
         """Does nothing, since no call here waits."""

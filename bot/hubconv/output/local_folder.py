@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from hubconv.card.owner_text import EarlierCard
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES, PICTURE_NAME, render_documents
 from hubconv.job.sources import Source
 from hubconv.output.occupancy import Occupancy, assess
 from hubconv.output.opening import receipt_beside
 from hubconv.output.sameness import other_result, will_be_the_same
 from hubconv.output.staging import Staging
-from hubconv_core.blob import LocalBlob, sha256_of
+from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
@@ -42,12 +43,14 @@ class LocalFolder:
     def assess(self, records: Sequence[OutputRecord]) -> Occupancy:
         """Works out what writing these outputs would do to the files that are here now."""
         old = self._read_receipt()
+        card = self._earlier_card(old)
         documents = []
         if not self._is_file and not old:
             documents = [name for name in DOCUMENT_NAMES if (self.folder / name).exists()]
-        elif self._overwrite and self._card_was_edited(old):
+        elif card.gives_way(overwrite=self._overwrite):
             documents = [CARD_NAME]
-        return assess(self._existing_files(records, old), old, records, documents, self._has_hash)
+        occupancy = assess(self._existing_files(records, old), old, records, documents, self._has_hash)
+        return occupancy.with_notes(card.notes(overwrite=self._overwrite))
 
     def check_before_work(self, records: Sequence[OutputRecord], source: Source) -> None:
         self.check(records, source)
@@ -87,8 +90,7 @@ class LocalFolder:
             documents = {self.receipt_path.name: Receipt(outputs=records).dump()}
         else:
             old = self._read_receipt()
-            keeps_card = not self._overwrite and self._card_was_edited(old)
-            documents = render_documents(records, kept_card=old if keeps_card else None)
+            documents = render_documents(records, None, self._earlier_card(old), overwrite=self._overwrite)
             if old and PICTURE_NAME not in documents:
                 stale.append(PICTURE_NAME)
         files = dict(staged)
@@ -97,13 +99,10 @@ class LocalFolder:
             files[name].write_bytes(content)
         self.staging.commit(files, stale)
 
-    def _card_was_edited(self, old: Receipt | None) -> bool:
-        card = self.folder / CARD_NAME
-        if self._is_file or not old or not card.is_file():
-            return False
-        return not self._has_hash(CARD_NAME, old.card_sha256)
+    def _earlier_card(self, old: Receipt | None) -> EarlierCard:
+        return EarlierCard.of(None if self._is_file else card_in(self.folder), old)
 
-    def _has_hash(self, path: str, sha256: str | None) -> bool:
+    def _has_hash(self, path: str, sha256: str) -> bool:
         return sha256_of(LocalBlob(path, self.folder / path)) == sha256
 
     def _already_exists(self, detail: str | Phrase) -> HubconvError:
@@ -151,6 +150,10 @@ class LocalFolder:
             if self._overwrite:
                 return None
             raise
+
+
+def card_in(folder: Path) -> Blob | None:
+    return LocalBlob(CARD_NAME, folder / CARD_NAME) if (folder / CARD_NAME).is_file() else None
 
 
 def _described(old: OutputRecord, new: OutputRecord) -> str | Phrase:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hubconv.job.results import OutputResult
 from hubconv.output.sameness import is_of_another_version
@@ -45,6 +45,11 @@ class Occupancy:
     foreign: list[str]
     # One for each new output.
     changes: list[Changes]
+
+    def with_notes(self, notes: Sequence[str]) -> "Occupancy":
+        """Adds notes about the whole folder to its last new output."""
+        *others, last = self.changes
+        return replace(self, changes=[*others, replace(last, notes=[*last.notes, *notes])])
 
     @property
     def stale(self) -> list[str]:

@@ -96,7 +96,7 @@ def is_of_another_version(sibling: OutputRecord, new: OutputRecord) -> bool:
     """Tells whether two outputs of one model were made from different weights, settings or tokenizers."""
     if sibling.model != new.model:
         return False
-    if not (sibling.contents and new.contents):
+    if sibling.is_of_first_release or new.is_of_first_release:
         # The receipts of hubconv 0.1.0 have only commits to go by.
         return [source.commit for source in sibling.sources] != [source.commit for source in new.sources]
     if sibling.loader == new.loader and _hashes_differ(sibling.model_keys, new.model_keys):
@@ -124,9 +124,13 @@ def _hashes_differ(left: str | None, right: str | None) -> bool:
     return left is not None and right is not None and left != right
 
 
-def licence_notes(old: OutputRecord, planned: OutputRecord) -> list[str]:
-    """Reports a new licence on the source's card. That calls for no conversion, but must not go unnoticed."""
+def metadata_notes(old: OutputRecord, planned: OutputRecord) -> list[str]:
+    """Reports what calls for no conversion and must not go unnoticed, such as a new licence."""
     notes = []
+    if old.is_of_first_release and planned.hints.sampling:
+        notes.append(
+            "An earlier hubconv wrote this without the author's sampling settings. --overwrite adds them."
+        )
     for before, now in zip(old.sources, planned.sources, strict=False):
         if any(before.card.get(key) != now.card.get(key) for key in ("license", "license_name")):
             notes.append(

@@ -9,7 +9,8 @@ from hashlib import sha256
 import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from hubconv.card.render import CARD_NAME, PICTURE_NAME, pull_request_description, render_documents
+from hubconv.card.owner_text import EarlierCard
+from hubconv.card.render import PICTURE_NAME, pull_request_description, render_documents
 from hubconv.hub.client import Hub
 from hubconv.output.occupancy import Occupancy
 from hubconv.publishing.contents import Contents
@@ -55,13 +56,8 @@ class Commit:
     base: Contents
     outputs: Sequence[Placed]
     occupancy: Occupancy
-    keeps_card: bool
-
-    @property
-    def notes(self) -> list[str]:
-        if self.keeps_card:
-            return [f"{CARD_NAME} was edited, so it was left as it is. --overwrite replaces it."]
-        return []
+    earlier_card: EarlierCard
+    overwrite: bool
 
     def send(self, hub: Hub, parent: str) -> int | None:
         """Returns the number of the pull request that it opened, if it did."""
@@ -89,11 +85,11 @@ class Commit:
     ) -> list[CommitOperationAdd | CommitOperationDelete]:
         base = self.base
         listed = _in_order(base.outputs, [*self.occupancy.remaining, *records])
-        documents = render_documents(listed, location, base.receipt if self.keeps_card else None)
+        documents = render_documents(listed, location, self.earlier_card, overwrite=self.overwrite)
         stale = self.occupancy.stale
         if base.receipt and PICTURE_NAME in base.sizes and PICTURE_NAME not in documents:
             stale.append(PICTURE_NAME)
-        # Outputs that share a repo share its licence file.
+        # Outputs that share a repo may share files, such as its licence.
         uploads = {path: upload for output in self.outputs for path, upload in output.files.items()}
         return [
             *(_at(upload, join(base.folder, path)) for path, upload in uploads.items()),

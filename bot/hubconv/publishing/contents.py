@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from hubconv.card.owner_text import EarlierCard
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES
 from hubconv.hub.snapshot import Snapshot
 from hubconv.output.occupancy import Occupancy, assess
@@ -70,7 +71,7 @@ class Contents:
         documents = []
         if not self.receipt:
             documents = [name for name in DOCUMENT_NAMES if name in self.sizes]
-        elif overwrite and self.card_was_edited():
+        elif overwrite and self.card.gives_way(overwrite=True):
             documents = [CARD_NAME]
         occupancy = assess(self.sizes, self.receipt, records, documents, self._is_unchanged)
         if overwrite:
@@ -108,10 +109,10 @@ class Contents:
             )
         return occupancy
 
-    def card_was_edited(self) -> bool:
-        if not self.receipt or CARD_NAME not in self.sizes:
-            return False
-        return not self._is_unchanged(CARD_NAME, self.receipt.card_sha256)
+    @cached_property
+    def card(self) -> EarlierCard:
+        files = self.snapshot.tree.files if self.snapshot else {}
+        return EarlierCard.of(files.get(join(self.folder, CARD_NAME)), self.receipt)
 
     def _is_unchanged(self, path: str, sha256: str | None) -> bool:
         return self.snapshot is not None and self.snapshot.has_content(join(self.folder, path), sha256)

@@ -1,14 +1,17 @@
 """A conversion with `--push` or `--pr`."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 
-from hubconv.job.bundles import Bundle, job_result, output_result
+from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_result
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
-from hubconv.job.results import OnProgress, Result
+from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.sources import Access, Source
+from hubconv.output.comparing import records_with_hashes
 from hubconv.output.local_conversion import LocalConversion
+from hubconv.output.sameness import may_be_the_same
 from hubconv.publishing.delivery import delivering, prepare
 from hubconv.publishing.from_disk import publish_from_disk, with_outcome
 from hubconv.publishing.publication import Publication, plan_publications
@@ -28,8 +31,12 @@ def convert_and_publish(
     else:
         members = [member for bundle in bundles for member in bundle.members]
         publications = plan_publications(account, request, [member.record for member in members])
+        if not request.dry_run and not request.overwrite:
+            _compare_with_first_release(
+                members, publications, reporter("comparing", progress, access.cancel), request.threads
+            )
         stream = Stream(members, publications)
-        outputs = [output_result(member.output, member.record, None, "planned") for member in members]
+        outputs = [output_result(member, member.record, None, "planned") for member in members]
         result = job_result(
             source, outputs, source.bytes_fetched + stream.schedule.fetch_size, stream.scratch_bytes
         )
@@ -37,6 +44,24 @@ def convert_and_publish(
             stream.publish(access, progress, request.threads)
     outputs = [with_outcome(output, index, publications) for index, output in enumerate(result.outputs)]
     return result.model_copy(update={"outputs": outputs})
+
+
+def _compare_with_first_release(
+    members: Sequence[PlannedOutput],
+    publications: Sequence[Publication],
+    report: Callable[[int, int], None],
+    threads: int | None,
+) -> None:
+    """Finds a local model's GGUF files from hubconv 0.1.0, which lack only the newer metadata."""
+    plans = {}
+    for publication in publications:
+        for index, old in product(publication.pending, publication.earlier_outputs):
+            plan = members[index].comparable_to(old)
+            if plan is not members[index] and may_be_the_same(old, plan.record):
+                plans[index] = plan
+    records = dict(zip(plans, records_with_hashes(list(plans.values()), report, threads), strict=True))
+    for publication in publications:
+        publication.take_those_there(records)
 
 
 def _through_disk(

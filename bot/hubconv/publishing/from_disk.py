@@ -5,7 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 
+from hubconv.card.owner_text import EarlierCard
 from hubconv.job.results import OutputResult
+from hubconv.output.local_folder import card_in
 from hubconv.output.occupancy import with_changes
 from hubconv.publishing.delivery import publish_each
 from hubconv.publishing.publication import Publication
@@ -38,6 +40,8 @@ def publish_from_disk(
                 for own, path in publication.paths(index).items()
             }
         uploader.finish()
+        cards = [EarlierCard.of(card_in(root), None) for root in {roots[index]: None for index in uploads}]
+        publication.owner_text = b"\n\n".join(card.owner_text for card in cards if card.owner_text)
         publication.commit(uploads)
 
     publish_each(publications, publish)

@@ -11,9 +11,10 @@ from hubconv.card.render import CARD_NAME, render_documents
 from hubconv.hub.client import ATTEMPTS, is_passing, status_of
 from hubconv.hub.snapshot import open_snapshot
 from hubconv.job.bundles import default_name
+from hubconv.job.placeholders import with_name
 from hubconv.job.request import Publishing
 from hubconv.output.occupancy import Changes, outdated_notes
-from hubconv.output.sameness import has_the_same_bytes, licence_notes, will_be_the_same
+from hubconv.output.sameness import has_the_same_bytes, metadata_notes, will_be_the_same
 from hubconv.publishing import pull_requests
 from hubconv.publishing.commit import Commit, Placed
 from hubconv.publishing.contents import Contents
@@ -67,6 +68,8 @@ class Publication:
         # Whether this job asked for the repo to be made, and whether that request is known to have made it.
         self.asked_for_repo = False
         self.created_repo = False
+        # The owner's own text, from the card of a folder that is being pushed.
+        self.owner_text = b""
         self._hub = account.hub
         self._records = dict(planned)
         self._placements: dict[int, Placement] = {}
@@ -82,6 +85,11 @@ class Publication:
     @property
     def pending(self) -> dict[int, OutputRecord]:
         return {index: record for index, record in self._records.items() if index not in self.outcomes}
+
+    @property
+    def earlier_outputs(self) -> list[OutputRecord]:
+        places = [self._destination.main, *(pr.contents for pr in self._destination.pull_requests)]
+        return [output for contents in places for output in contents.whole_outputs]
 
     @property
     def branch(self) -> Branch:
@@ -121,6 +129,13 @@ class Publication:
         """Takes the outputs' hashes, by which those of a local model may turn out to be there already."""
         self._records |= {index: records[index] for index in self.pending}
         self._note_done()
+
+    def take_those_there(self, records: Mapping[int, OutputRecord]) -> None:
+        """Counts the outputs with these hashes as done if they are there. The others stay as planned."""
+        planned = self._records
+        self._records = planned | {index: records[index] for index in self.pending if index in records}
+        self._note_done()
+        self._records = planned
 
     def commit(self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]]) -> None:
         """Commits the pending outputs.
@@ -190,7 +205,7 @@ class Publication:
 
     def _notes_on(self, old: OutputRecord, contents: Contents, index: int) -> list[str]:
         siblings = [other for other in contents.outputs if other is not old]
-        return [*licence_notes(old, self.planned[index]), *outdated_notes(siblings, old)]
+        return [*metadata_notes(old, self.planned[index]), *outdated_notes(siblings, old)]
 
     def _add_note(self, index: int, note: str) -> None:
         self.changes[index] = replace(self.changes[index], notes=[*self.changes[index].notes, note])
@@ -253,10 +268,11 @@ class Publication:
         records = [output.record for output in outputs.values()]
         self.visibility = choose_visibility(self.repo, base.snapshot, self.options, records)
         occupancy = base.make_room(self.repo, records, overwrite=overwrite)
-        keeps_card = not overwrite and base.card_was_edited()
-        commit = Commit(self.branch, base, list(outputs.values()), occupancy, keeps_card=keeps_card)
-        for index, changes in zip(outputs, occupancy.changes, strict=True):
-            self.changes[index] = replace(changes, notes=[*changes.notes, *commit.notes])
+        card = base.card.with_text_from_disk(self.owner_text)
+        commit = Commit(self.branch, base, list(outputs.values()), occupancy, card, overwrite=overwrite)
+        self.changes |= zip(
+            outputs, occupancy.with_notes(card.notes(overwrite=overwrite)).changes, strict=True
+        )
         self._parents.add(base.snapshot.commit)
         was_in_doubt = self.may_have_landed
         self.may_have_landed = True
@@ -333,7 +349,7 @@ def plan_publications(
 ) -> list[Publication]:
     groups: dict[tuple[str, str], dict[int, OutputRecord]] = {}
     for index, record in enumerate(records):
-        repo = options.repo or _default_repo(record, pr=options.pr)
+        repo = _repo_for(record, options)
         repo = repo if "/" in repo else f"{account.name}/{repo}"
         if options.push and repo.lower() in [(each.repo or "").lower() for each in record.sources]:
             raise HubconvError(
@@ -343,9 +359,11 @@ def plan_publications(
     return [Publication(account, options, repo, folder, group) for (repo, folder), group in groups.items()]
 
 
-def _default_repo(record: OutputRecord, *, pr: bool) -> str:
-    if not pr:
-        suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
+def _repo_for(record: OutputRecord, options: Publishing) -> str:
+    suffix = lora_suffix(record.source, (lora.source for lora in record.loras))
+    if options.repo:
+        return with_name(options.repo, record.source.name, suffix)
+    if not options.pr:
         return default_name(record.source.name, label_of(record.target), suffix)
     if record.source.repo is None:
         raise HubconvError(

@@ -160,7 +160,7 @@ class Sink:
 
     def open(self) -> None:
         self._handle = self._store.place(self.file).open("wb")
-        self._append(b"" if self.file.by_product else self.file.head)
+        self._append(b"" if self.file.by_product else bytes(self.file.head))
 
     def finish(self, content: bytes = b"") -> None:
         self._append(content + self._assembler.ending())

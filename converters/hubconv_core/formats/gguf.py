@@ -73,6 +73,25 @@ def text_of(stored: bytes) -> str:
     return stored[12:].decode() if stored[:1] == bytes([_STRING]) else ""
 
 
+def value_of(stored: bytes) -> Any:
+    """Decodes a field that `read` gave. An array becomes a list."""
+    (kind,) = struct.unpack_from("<I", stored)
+    if kind == _STRING:
+        return stored[12:].decode(errors="replace")
+    if kind != _ARRAY:
+        return np.frombuffer(stored, _SCALAR_TYPES[kind], offset=4).item()
+    kind, count = struct.unpack_from("<IQ", stored, 4)
+    if kind != _STRING:
+        return np.frombuffer(stored, _SCALAR_TYPES[kind], offset=16).tolist()
+    texts = []
+    end = 16
+    for _ in range(count):
+        start = end + 8
+        end = start + _LENGTH(stored, end)[0]
+        texts.append(stored[start:end].decode(errors="replace"))
+    return texts
+
+
 def first_integer(stored: bytes) -> int:
     """Decodes a field that holds a 32-bit number, or the first of a list of them."""
     start = 16 if stored[0] == _ARRAY else 4

@@ -12,6 +12,8 @@ from hubconv_core.errors import HubconvError, InvalidFile
 from hubconv_core.formats import lfs
 from hubconv_core.tensor import Reader, Spec, Tensor
 
+_MOST_ENDING_BYTES = 5000
+
 
 @dataclass(frozen=True)
 class Importance:
@@ -41,6 +43,9 @@ def importance_settings(importance: Importance | None) -> tuple[Tensor, ...]:
 class ImportanceMatrix:
     name: str
     entries: Mapping[str, Tensor]
+    # The path of the text that it was measured on, and the number of chunks, if the file says.
+    dataset: str = ""
+    chunks: int = 0
 
     def for_tensor(self, tensor: Spec) -> Importance | None:
         if (sums := self.entries.get(tensor.name)) is None:
@@ -61,19 +66,42 @@ def read_imatrix(blob: Blob) -> ImportanceMatrix:
     start = blob.read(0, min(blob.size, lfs.MAX_POINTER_BYTES))
     lfs.refuse_pointer(blob.name, start)
     if start.startswith(b"GGUF"):
-        tensors = gguf.read(blob).tensors
+        checkpoint = gguf.read(blob)
         entries = {
             name.removesuffix(".in_sum2"): sums
-            for name, sums in tensors.items()
+            for name, sums in checkpoint.tensors.items()
             if name.endswith(".in_sum2") and sums.dtype == "F32"
         }
+        origin = _stated_origin(checkpoint.fields)
     else:
         entries = _dat_entries(blob, gguf.MAX_ENTRIES)
+        origin = _dat_origin(blob, max((sums.extent.end for sums in entries.values()), default=blob.size))
     if not entries:
         raise InvalidFile(
             f"{blob.name} is not a whole importance matrix.", "Give the file that llama-imatrix wrote."
         )
-    return ImportanceMatrix(blob.name, entries)
+    return ImportanceMatrix(blob.name, entries, *origin)
+
+
+def _stated_origin(fields: Mapping[str, bytes]) -> tuple[str, int]:
+    from gguf import Keys
+
+    from hubconv_core.formats.gguf_keys import StoredKeys
+
+    keys = StoredKeys(fields)
+    datasets = keys.value(Keys.IMatrix.DATASETS)
+    return str(datasets[0]) if isinstance(datasets, list) and datasets else "", keys.count(
+        Keys.IMatrix.CHUNK_COUNT
+    )
+
+
+def _dat_origin(blob: Blob, start: int) -> tuple[str, int]:
+    """Reads what may follow the older form's entries: the number of chunks, and the text's path."""
+    ending = blob.read(start, min(blob.size - start, _MOST_ENDING_BYTES))
+    if len(ending) < 8:
+        return "", 0
+    chunks, length = struct.unpack_from("<II", ending)
+    return ending[8 : 8 + length].decode(errors="replace"), chunks
 
 
 def _dat_entries(blob: Blob, most_entries: int) -> dict[str, Tensor]:

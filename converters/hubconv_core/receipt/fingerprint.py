@@ -26,10 +26,10 @@ class Fingerprint:
 def fingerprint_of(output: Output) -> Fingerprint:
     """Hashes each file's name and header, and for each tensor its origin, transforms and encoder."""
     describer = _Describer()
-    total = hashlib.sha256()
-    # The encoders' settings cover the importance matrix, whatever its name.
-    for file in output.without_imatrix_file().files:
-        total.update(repr((file.path, hashlib.sha256(file.head).hexdigest())).encode())
+    # A GGUF's sampling settings are among its model's keys, and not in its bare head.
+    total = hashlib.sha256((output.model_keys or "").encode())
+    for file in output.bare().files:
+        total.update(repr((file.path, hashlib.sha256(bytes(file.head)).hexdigest())).encode())
         for item in file.items:
             total.update(describer.item(item).encode())
     return Fingerprint(total.hexdigest(), is_exact=describer.is_exact, is_revised=describer.is_revised)

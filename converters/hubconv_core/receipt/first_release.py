@@ -55,7 +55,7 @@ def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mappi
     # That release could not be told a LoRA's component, so its output may have it in another.
     if any(lora.component for lora in record.loras):
         return None
-    output = output.without_imatrix_file()
+    output = output.bare()
     options = record.model_dump(include={"options"}, exclude_defaults=True)["options"]
     options.pop("family_rules", None)
     # That release always wrote weights only. Whether this plan does shows in its config.json.
@@ -79,7 +79,7 @@ def inputs_as_first_released(record: OutputRecord, output: Output, hashes: Mappi
 def config_as_first_released(output: Output) -> str | None:
     """Gives the SHA-256 of the config.json that that release wrote, if it differs and is just as good."""
     for file in output.files:
-        if (head := _head_then(file, output)) != file.head:
+        if file.path == "config.json" and (head := _head_then(file, output)) != file.head:
             return hashlib.sha256(head).hexdigest()
     return None
 
@@ -90,11 +90,12 @@ def _head_then(file: PlannedFile, output: Output) -> bytes:
     That release lacked it. Its language models generate text all the same, so they need no new conversion.
     """
     generates_text = output.hints.class_name.endswith("ForCausalLM") and not output.hints.sentence_class
-    if not generates_text or file.path != "config.json" or not file.head:
-        return file.head
-    config = json.loads(file.head)
+    head = bytes(file.head)
+    if not generates_text or file.path != "config.json" or not head:
+        return head
+    config = json.loads(head)
     if not isinstance(config.get("quantization_config"), dict):
-        return file.head
+        return head
     config["quantization_config"].pop("dequantize", None)
     if TARGETS[output.target].scheme in (NVFP4, MXFP8):
         # It always asked for bf16 with these, in the config's first key.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hubconv_core.encoder import Deviation
 from hubconv_core.engine.sink import Written
-from hubconv_core.plan import Output, PlannedFile
+from hubconv_core.plan import Output, PlannedFile, typical_parts
 from hubconv_core.receipt.fingerprint import digest_of, fingerprint_of
 from hubconv_core.receipt.first_release import config_as_first_released, inputs_as_first_released
 from hubconv_core.receipt.records import (
@@ -105,8 +105,10 @@ def _error_record(results: Sequence[Written]) -> ErrorRecord | None:
         block = _LAYER.match(name)
         layers[block[0] if block else name.partition(".")[0]] += deviation
     total = sum(tensors.values(), Deviation())
+    parts = typical_parts([result.file for result in results])
+    typical = _deviations([result for result in results if result.file.part in parts], of_kept=False)
     return ErrorRecord(
-        relative=_rounded(total),
+        relative=_rounded(sum(typical.values(), Deviation()) if typical else total),
         clamped=total.clamped,
         worst={name: _rounded(tensors[name]) for name in _worst(tensors)[:_WORST_TENSORS]},
         layers={name: _rounded(layers[name]) for name in _in_layer_order(_worst(layers)[:_MAX_LAYERS])},

@@ -187,6 +187,10 @@ class OutputRecord(Record):
         return any(file.sha256 for file in self.files)
 
     @property
+    def is_of_first_release(self) -> bool:
+        return not self.contents
+
+    @property
     def sources(self) -> list[SourceRecord]:
         return [self.source, *([self.base] if self.base else []), *(lora.source for lora in self.loras)]
 
@@ -199,6 +203,13 @@ class OutputRecord(Record):
         """Lists the files of its first part, as opposed to companions such as an `mmproj`."""
         weights = self.weight_files
         return [file for file in weights if file.part == weights[0].part]
+
+    @property
+    def projector(self) -> FileRecord | None:
+        """Gives the `mmproj` of a vision model, which all its types share."""
+        weights = self.weight_files
+        companions = (file for file in weights if file.part != weights[0].part)
+        return next(companions, None) if "pictures" in self.hints.takes else None
 
     @property
     def imatrix_file(self) -> FileRecord | None:
@@ -215,10 +226,18 @@ class OutputRecord(Record):
     def weight_bytes(self) -> int:
         return sum(file.bytes for file in self.weight_files)
 
+    @property
+    def own_bytes(self) -> int:
+        """Gives the size of its weights without a shared `mmproj`."""
+        return self.weight_bytes - (self.projector.bytes if self.projector else 0)
+
 
 class Receipt(Record):
     version: Literal[1] = 1
+    # The hash of the card as hubconv wrote it, without the owner's text.
     card_sha256: str | None = None
+    # The hash of the owner's text, if a push took it from a card on disk.
+    pushed_text_sha256: str | None = Field(default=None, exclude_if=lambda sha256: sha256 is None)
     outputs: Annotated[list[OutputRecord], FailFast()]
 
     def dump(self) -> bytes:

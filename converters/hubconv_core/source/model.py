@@ -190,6 +190,8 @@ class Model:
     chosen_gguf_component: str | None = None
     # The `library_name` on the source's card.
     card_library: str = ""
+    # The fields of that card which describe the model, such as its licence and its own base.
+    card: Mapping[str, str | list[str]] = field(default_factory=dict)
 
     @property
     def is_pipeline(self) -> bool:

@@ -15,6 +15,7 @@ from hubconv_core.formats import json_file
 from hubconv_core.formats.headers import read_header
 from hubconv_core.formats.png import manifest_path
 from hubconv_core.formats.safetensors import MLX_FORMAT
+from hubconv_core.source.gguf_names import is_imatrix_name
 from hubconv_core.source.tree import Tree, is_safe_path, join
 from hubconv_core.tables.containers import Container
 from hubconv_core.tensor import Checkpoint, Tensor
@@ -29,8 +30,6 @@ _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.|$)")
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
 _WEIGHTS = re.compile(r"(.+)\.safetensors", re.IGNORECASE)
 _PICKLE_EXTENSION = re.compile(r"\.(bin|pt|pth|ckpt)(?=(\.index(\.\w+)?\.json)?$)", re.IGNORECASE)
-# A GGUF's type as a word of its name, as in `model-UD-Q4_K_XL.gguf`.
-_GGUF_TYPE = re.compile(r"(?<![a-z\d])([it]?q\d|b?fp?(16|32)|mxfp4)(?![a-z\d])", re.IGNORECASE)
 _TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
@@ -209,12 +208,6 @@ def set_of(path: str) -> tuple[str, Container] | None:
     if name := set_name(_PICKLE_EXTENSION.sub(".safetensors", path)):
         return re.sub(r"(^|/)pytorch_model(?=\.|$)", r"\1model", name), Container.PICKLE
     return None
-
-
-def is_imatrix_name(path: str) -> bool:
-    """Tells an importance matrix from a model that was made with one, whose name has its type too."""
-    name = posixpath.basename(path).lower()
-    return name.endswith(".gguf") and "imatrix" in name and not _GGUF_TYPE.search(name)
 
 
 def find_weight_sets(tree: Tree) -> list[WeightSet]:

@@ -83,7 +83,7 @@ class OutputOptions:
     )
     output: Path | None = declare(
         Kind.LOCAL_PATH,
-        "A folder, or one weights file. Default: ./NAME-TARGET.",
+        "A folder, or one weights file. {name} is the model's name. Default: ./NAME-TARGET.",
         metavar="PATH",
         short_flag="-o",
     )
@@ -94,7 +94,9 @@ class SourceOptions:
     """Which model to take from the source, and what to add to it."""
 
     source: str = declare(
-        Kind.PLACE, "org/model, org/model@rev, a Hub URL, hf://... or a local path.", is_positional=True
+        Kind.PLACE,
+        "org/model, org/model@rev, org/model:Q8_0, a Hub URL, hf://... or a local path.",
+        is_positional=True,
     )
     loader: str | None = declare(
         Kind.TEXT,
@@ -192,7 +194,9 @@ class PublishingOptions:
 
     push: bool = declare(Kind.FLAG, "Publish to a repo of yours on the Hub.")
     pr: bool = declare(Kind.FLAG, "Open a pull request on the source, or on --repo.")
-    repo: str | None = declare(Kind.TEXT, "The repo to publish to. Default: YOU/NAME-TARGET.", metavar="ID")
+    repo: str | None = declare(
+        Kind.TEXT, "The repo to publish to, such as acme/{name}-GGUF. Default: YOU/NAME-TARGET.", metavar="ID"
+    )
     private: bool = declare(Kind.FLAG, "Make the repo private.")
     public: bool = declare(Kind.FLAG, "Make the repo public, even if the source is private or gated.")
     gated: bool = declare(Kind.FLAG, "Make the repo public, with downloads that you approve.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from hubconv_core.tables.ladder import LADDER
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.spelling import squeezed
 from hubconv_core.tables.targets import TARGETS, Target
@@ -26,11 +27,12 @@ ALIASES = {
     "comfy": ("comfyui",),
     "gguf:q8_0": ("gguf",),
 }
-# What llama-quantize means by a K type without its size.
-_SHORT_TYPES = {"q3_k": "gguf:q3_k_m", "q4_k": "gguf:q4_k_m", "q5_k": "gguf:q5_k_m"}
+# llama-quantize's other names, such as that of a K type without its size.
+_OTHER_TYPE_NAMES = {"q3_k": "gguf:q3_k_m", "q4_k": "gguf:q4_k_m", "q5_k": "gguf:q5_k_m"}
+_ALL = {**TARGETS, LADDER.name: LADDER}
 _WIDTH_FORMS = ("{}", "{}bit", "{}bits", "q{}", "int{}", "w{}")
 
-OWN_NAMES = {squeezed(name): target for name, target in TARGETS.items()}
+OWN_NAMES = {squeezed(name): target for name, target in _ALL.items()}
 # The names that give a number of bits and no format, such as `4bit` and `q4`.
 WIDTHS = {form.format(bits): bits for bits in (2, 3, 4, 5, 6, 8, 16) for form in _WIDTH_FORMS}
 
@@ -45,8 +47,8 @@ def _keyed(names: Iterable[str], target: Target) -> dict[str, Target]:
 
 def _types_of(format: str) -> dict[str, Target]:
     """Gives a format's targets by what follows the colon, as in `q8_0` or `4bit`."""
-    named = {name.partition(":")[2]: name for name in TARGETS} | _SHORT_TYPES
-    return {squeezed(key): TARGETS[name] for key, name in named.items() if TARGETS[name].format == format}
+    named = {name.partition(":")[2]: name for name in _ALL} | _OTHER_TYPE_NAMES
+    return {squeezed(key): _ALL[name] for key, name in named.items() if _ALL[name].format == format}
 
 
 def _guesses_within(format: str) -> dict[str, Target]:
@@ -58,7 +60,12 @@ def _guesses_within(format: str) -> dict[str, Target]:
     }
     for target in TYPES[format].values():
         for twin in TARGETS.values():
-            if not twin.quantizes and twin.scheme is target.scheme and twin.name == twin.format:
+            if (
+                twin.scheme
+                and not twin.quantizes
+                and twin.scheme is target.scheme
+                and twin.name == twin.format
+            ):
                 guesses |= _keyed([twin.name, *aliases_of(twin)], target)
     return guesses | TYPES[format]
 

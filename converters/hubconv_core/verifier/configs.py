@@ -124,12 +124,22 @@ def gguf_problems(stored: StoredPart, source: Model, part: Part) -> Iterator[str
 
     from hubconv_core.formats import gguf
     from hubconv_core.writers.gguf import SPLIT_KEYS, GgufWriter
+    from hubconv_core.writers.gguf_facts.authorship import is_authorship_key
+    from hubconv_core.writers.gguf_facts.imatrix import IMATRIX_PREFIX
 
     output = stored.output
     writer = writer_for(source, TARGETS[output.target], output.loader, Recipe(arch=output.options.arch))
     assert isinstance(writer, GgufWriter)
     found = stored.checkpoint.fields
-    keys = differing_keys(found, writer.header_fields(part))
+    expected = writer.header_fields(part)
+    if not output.is_of_first_release:
+        expected |= writer.sampling_fields(part)
+    # The source's card may have changed since, and its importance matrix is not this file's.
+    keys = [
+        key
+        for key in differing_keys(found, expected)
+        if not key.startswith(IMATRIX_PREFIX) and (key in expected or not is_authorship_key(key))
+    ]
     # The name is that of the source's folder, which a copy need not share.
     ignored = [Keys.General.NAME, *SPLIT_KEYS]
     if not writer.reads_architecture:

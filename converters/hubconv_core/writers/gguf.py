@@ -5,7 +5,7 @@ import posixpath
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import ClassVar
 
@@ -17,10 +17,11 @@ from hubconv_core.formats import gguf
 from hubconv_core.formats.imatrix import ImportanceMatrix, read_imatrix
 from hubconv_core.hints import Hints
 from hubconv_core.phrases import Phrase
-from hubconv_core.plan import Item, Output, PlannedFile, describe_types
+from hubconv_core.plan import Item, Output, PlannedFile, describe_types, typical_parts
 from hubconv_core.source.model import Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.tables.containers import Container
+from hubconv_core.tensor import Spec
 from hubconv_core.writers.base import Candidate, Writer
 from hubconv_core.writers.common import (
     check_fits_output,
@@ -30,17 +31,38 @@ from hubconv_core.writers.common import (
     shards_of,
     side_files,
 )
-from hubconv_core.writers.gguf_imatrix import copy_of_imatrix, is_guided
+from hubconv_core.writers.gguf_facts.authorship import authorship_fields
+from hubconv_core.writers.gguf_facts.card_hints import with_card_hints
+from hubconv_core.writers.gguf_facts.imatrix import IMATRIX_PREFIX, copy_of_imatrix, imatrix_fields, is_guided
+from hubconv_core.writers.gguf_facts.sampling import Sampling, sampling_of
 from hubconv_core.writers.gguf_types import LayerRules, TypeAssignment, candidate_for
 from hubconv_core.writers.order import Order
 
 _MAX_SHARDS = 10_000
-_TYPE_IN_NAME = re.compile(r"[-_.](i?q\d\w*|b?f16|f32|fp16|fp32)$", re.IGNORECASE)
+_TYPE_IN_NAME = re.compile(r"[-_.]((ud-)?i?q\d\w*|mxfp4(_moe)?|b?f16|f32|fp16|fp32)$", re.IGNORECASE)
 SPLIT_KEYS = (
     Keys.Split.LLM_KV_SPLIT_NO,
     Keys.Split.LLM_KV_SPLIT_COUNT,
     Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT,
 )
+
+
+@dataclass(frozen=True, eq=False)
+class _Header:
+    """A file's header in pieces. A vocabulary takes megabytes, and so all types of a model hold one copy."""
+
+    fields: Mapping[str, bytes]
+    specs: Sequence[Spec]
+
+    def __bytes__(self) -> bytes:
+        return gguf.header(self.fields, self.specs)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
+        return len(bytes(self))
 
 
 class GgufWriter(Writer):
@@ -50,6 +72,8 @@ class GgufWriter(Writer):
     max_name_bytes: ClassVar[int]
     reads_shards: ClassVar[bool]
     reads_architecture: ClassVar[bool] = True
+    # Whether the model's file gets the metadata that llama.cpp's converter writes.
+    describes_model: ClassVar[bool] = False
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
@@ -120,8 +144,13 @@ class GgufWriter(Writer):
                 f"{self._type_name} has no scale to search, so the importance matrix changed nothing."
             )
         items = [item for file in files for item in file.items]
-        size = sum(item.specs[0].size for item in items)
-        bits = 8 * size / max(sum(item.tensor.count for item in items), 1)
+        notes += self._sampling.notes
+        hints = replace(self.hints(), bits_per_weight=f"{_bits_per_weight(files):.2f}")
+        if self.describes_model:
+            first = self.parts[0]
+            companions = (part.checkpoint.fields for part in order.model.companions.values())
+            keys = [self._all_fields(first, assigned[first]), *companions]
+            hints = with_card_hints(hints, keys, first.checkpoint.tensors)
         is_from_gguf = self.parts[0].weights.container is Container.GGUF
         if order.recipe.imatrix and is_guided(items) and not order.file_name:
             files.append(copy_of_imatrix(order.recipe.imatrix))
@@ -132,9 +161,11 @@ class GgufWriter(Writer):
             files=files + side_files(order, files, licences_only=True),
             shares_folder=True,
             source_size=sum(item.tensor.extent.size if is_from_gguf else item.tensor.size for item in items),
-            hints=replace(self.hints(), bits_per_weight=f"{bits:.2f}"),
+            hints=hints,
             notes=list(dict.fromkeys(notes)),
-            model_keys=_hash_of_keys(self.parts),
+            model_keys=_hash_of_keys(
+                [*(part.checkpoint.fields for part in self.parts), self._sampling.fields]
+            ),
         )
 
     def header_fields(self, part: Part) -> dict[str, bytes]:
@@ -155,6 +186,36 @@ class GgufWriter(Writer):
         own[Keys.General.QUANTIZATION_VERSION] = GGML_QUANT_VERSION
         return fields | gguf.fields_of(own)
 
+    def sampling_fields(self, part: Part) -> dict[str, bytes]:
+        return self._sampling.fields if self._is_described(part) else {}
+
+    def _is_described(self, part: Part) -> bool:
+        """Tells whether the part gets its source's metadata. A GGUF has its own."""
+        is_model = Keys.Tokenizer.LIST in part.checkpoint.fields
+        return self.describes_model and is_model and part.weights.container is not Container.GGUF
+
+    @cached_property
+    def _sampling(self) -> Sampling:
+        return sampling_of(self.order.model.side_files) if self._is_described(self.parts[0]) else Sampling()
+
+    def _all_fields(self, part: Part, items: Sequence[Item]) -> dict[str, bytes]:
+        """Adds the keys that say where the model and its importance matrix come from."""
+        # A GGUF source's own matrix had no part in this file's rounding.
+        fields = {
+            key: value
+            for key, value in self.header_fields(part).items()
+            if not key.startswith(IMATRIX_PREFIX)
+        }
+        if self._is_described(part):
+            fields |= self.sampling_fields(part) | authorship_fields(
+                self.order.model, part.checkpoint.tensors.values()
+            )
+            # Viewers show the keys in order, and readers of a remote file stop before the vocabulary.
+            fields = dict(sorted(fields.items(), key=lambda entry: not entry[0].startswith("general.")))
+        if self.order.recipe.imatrix and self._imatrix and is_guided(items):
+            fields |= imatrix_fields(self.order.recipe.imatrix, self._imatrix)
+        return fields
+
     @cached_property
     def _imatrix(self) -> ImportanceMatrix | None:
         if not self.order.recipe.imatrix:
@@ -169,27 +230,42 @@ class GgufWriter(Writer):
 
     def _files(self, part: Part, items: Sequence[Item]) -> Iterator[PlannedFile]:
         self._check_names(part, items)
-        fields = self.header_fields(part)
         name = file_name_from([*self.name_words(part), self._type_name], "-")
         limit = self.shard_limit(part)
-        first_head = len(gguf.header(fields, [item.specs[0] for item in items])) if limit else 0
+        fields = self._all_fields(part, items)
+        bare = self.header_fields(part)
+        # By the bare header, so that a change to the source's card moves no tensor to another shard.
+        first_head = len(gguf.header(bare, [item.specs[0] for item in items])) if limit else 0
         shards = shards_of(items, limit, first_head)
         if len(shards) > _MAX_SHARDS:
             raise UsageError(f"That makes over {_MAX_SHARDS:,} files.", Phrase("Raise --max-shard-size."))
         if len(shards) == 1:
-            yield self._file(self.order.file_name or f"{name}.gguf", fields, part, items)
+            yield self._file(self.order.file_name or f"{name}.gguf", part, items, fields, bare)
             return
         for number, shard in enumerate(shards):
             counts = (np.uint16(number), np.uint16(len(shards)), np.int32(len(items)))
             split = gguf.fields_of(dict(zip(SPLIT_KEYS, counts, strict=True)))
             path = f"{name}-{number + 1:05}-of-{len(shards):05}.gguf"
-            yield self._file(path, fields | split if number == 0 else split, part, shard)
+            if number == 0:
+                yield self._file(path, part, shard, fields | split, bare | split)
+            else:
+                yield self._file(path, part, shard, split, split)
 
-    def _file(self, path: str, fields: Mapping[str, bytes], part: Part, items: Sequence[Item]) -> PlannedFile:
+    def _file(
+        self,
+        path: str,
+        part: Part,
+        items: Sequence[Item],
+        fields: Mapping[str, bytes],
+        bare: Mapping[str, bytes],
+    ) -> PlannedFile:
         stored = [item.specs[0] for item in items]
         layout = [spec for item in items for spec in item.specs]
         types = f"GGUF, {describe_types(stored)}"
-        return PlannedFile(path, gguf.header(fields, stored), items, layout, self.label_of(part), types)
+        bare_head = _Header(bare, stored) if bare != fields else None
+        return PlannedFile(
+            path, _Header(fields, stored), items, layout, self.label_of(part), types, bare_head=bare_head
+        )
 
     def _check_names(self, part: Part, items: Sequence[Item]) -> None:
         if not items:
@@ -203,9 +279,15 @@ class GgufWriter(Writer):
             )
 
 
-def _hash_of_keys(parts: Sequence[Part]) -> str:
+def _bits_per_weight(files: Sequence[PlannedFile]) -> float:
+    parts = typical_parts(files)
+    items = [item for file in files if file.part in parts for item in file.items]
+    return 8 * sum(item.specs[0].size for item in items) / max(sum(item.tensor.count for item in items), 1)
+
+
+def _hash_of_keys(groups: Iterable[Mapping[str, bytes]]) -> str:
     total = hashlib.sha256()
-    for part in parts:
-        for key, value in part.checkpoint.fields.items():
+    for fields in groups:
+        for key, value in fields.items():
             total.update(key.encode() + value)
     return total.hexdigest()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ import hubconv
 from hubconv.card.render import CARD_NAME, pull_request_description, render_documents
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
+from tests.support.cards import commands_in
 from tests.support.files import llama_folder, write
 
 FROZEN = Path(__file__).parents[2] / "released/frozen/outputs"
@@ -29,11 +29,6 @@ def converted(target="fp8", **options):
 
 def card_of(record, location=None):
     return render_documents([record], location)[CARD_NAME].decode()
-
-
-def commands_in(card):
-    lines = "\n".join(re.findall(r"```sh\n(.*?)\n```", card, re.DOTALL)).splitlines()
-    return [shlex.split(line) for line in lines if not line.startswith("hubconv")]
 
 
 @pytest.mark.parametrize("loader", ["transformers", "vllm"])

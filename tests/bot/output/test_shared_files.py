@@ -84,7 +84,7 @@ def test_it_is_uploaded_once_and_the_cards_command_uses_it(hub):
     source, *words = shlex.split(re.findall(r"^hubconv convert (.*)", files["README.md"].decode(), re.M)[0])
     options = dict(zip(words[::2], words[1::2], strict=True))
     hubconv.convert(**vars(Request.from_long_options({"source": source, "output": "again", **options})))
-    assert contents("again")["wide-Q4_0.gguf"] == files["wide-Q4_0.gguf"]
+    assert all(contents("again")[name] == files[name] for name in ("wide-Q4_0.gguf", "wide-Q5_0.gguf"))
 
 
 def test_a_matrix_from_a_private_repo_is_not_published(hub):

@@ -19,6 +19,7 @@ from hubconv_core.writers.order import Order
 class LlamaCppWriter(GgufWriter):
     max_name_bytes = 63
     reads_shards = True
+    describes_model = True
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)

@@ -1,40 +1,130 @@
-"""The card's commands for llama.cpp and Ollama."""
+"""The card's commands for llama.cpp and Ollama, and what it says about prompts."""
 
+import json
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from hubconv_core import markdown
+from hubconv_core.hints import Hints, Use
 from hubconv_core.loaders.snippets import Location, fetching, shell
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
+from hubconv_core.tables.prompt_formats import PROMPT_FORMATS
 
 _COMPANION_FLAGS = {"mmproj": "--mmproj", "vocoder": "--model-vocoder", "tokenizer": "--tts-speaker-file"}
+_SENTENCE = "The ferry was late."
+# Each program with its arguments, but for the model's.
+_COMMANDS: dict[str, list[list[str]]] = {
+    Use.CHAT: [["llama-cli"], ["llama-server"]],
+    Use.COMPLETION: [["llama-completion", "-p", "The capital of France is", "-n", "32"], ["llama-server"]],
+    Use.TEXT_TO_TEXT: [["llama-completion", "-p", f"translate English to German: {_SENTENCE}", "-n", "32"]],
+    Use.EMBEDDING: [["llama-embedding", "-p", _SENTENCE], ["llama-server", "--embeddings"]],
+    Use.TOKEN_EMBEDDING: [["llama-embedding", "--pooling", "mean", "-p", _SENTENCE]],
+    Use.RERANKING: [["llama-server", "--reranking"]],
+}
+_OLLAMA_VERBS: dict[str, str] = {Use.CHAT: "run", Use.COMPLETION: "run", Use.EMBEDDING: "pull"}
+_RERANKING_REQUEST = {"query": "Was the ferry late?", "documents": [_SENTENCE, "Pandas eat bamboo."]}
+_REMARKS: dict[str, str] = {
+    Use.COMPLETION: "It has no chat template, so it continues a text and holds no conversation.",
+    Use.TEXT_TO_TEXT: "It has an encoder and a decoder, and `llama-server` does not run such a model.",
+    Use.TOKEN_EMBEDDING: "The model states no pooling, so `--pooling` chooses one.",
+}
 
 
 def llama_cpp_usage(record: OutputRecord, location: Location) -> str:
+    hints = record.hints
+    if hints.use == Use.PROJECTOR or hints.components == ("mmproj",):
+        advice = (
+            "This is the projector alone. Give it to llama.cpp with `--mmproj`, beside the language model."
+        )
+        return "\n\n".join([*([fetching(record, location, ".")] if location.repo else []), advice])
+    if hints.components and "pictures" not in hints.takes:
+        return _audio_usage(record, location)
+    # Receipts of hubconv 0.1.0 do not say.
+    use = hints.use if hints.use in _COMMANDS else Use.CHAT
+    sections = [*_in_llama_cpp(record, location, use), *_in_ollama(record, location, use), *_prompting(hints)]
+    return "\n\n".join(sections)
+
+
+def _in_llama_cpp(record: OutputRecord, location: Location, use: str) -> Iterator[str]:
+    hints = record.hints
     # llama.cpp finds a file's further shards from the first.
+    path = join(location.folder, record.main_files[0].path)
+    model = ["--hf-repo", location.repo, "--hf-file", path] if location.repo else ["-m", path]
+    # It would otherwise set memory aside for the model's whole context.
+    if hints.cache_bytes and hints.cache_context < hints.context_length:
+        model += ["-c", str(hints.cache_context)]
+    projector = record.projector
+    # From a repo it fetches the projector by itself.
+    seeing = ["--mmproj", join(location.folder, projector.path)] if projector and not location.repo else []
+    commands = [
+        [program, *model, *(seeing if program in ("llama-cli", "llama-server") else []), *arguments]
+        for program, *arguments in _COMMANDS[use]
+    ]
+    yield shell(*commands)
+    if use == Use.RERANKING:
+        yield "Then, from another terminal:"
+        yield shell(["curl", "http://localhost:8080/v1/rerank", "-d", json.dumps(_RERANKING_REQUEST)])
+    if projector and use == Use.CHAT:
+        yield "To ask about a picture, type `/image picture.png` in `llama-cli`, or use the server's page."
+    if use in _REMARKS:
+        yield _REMARKS[use]
+
+
+def _in_ollama(record: OutputRecord, location: Location, use: str) -> Iterator[str]:
+    if use not in _OLLAMA_VERBS:
+        return
+    first, *further = record.main_files
+    if further:
+        yield "Ollama does not read a split GGUF."
+    elif location.repo and not location.folder:
+        kind = record.target.partition(":")[2].upper()
+        tag = kind if first.path.endswith(f"-{kind}.gguf") else first.path
+        yield "Or with Ollama:"
+        yield shell(["ollama", _OLLAMA_VERBS[use], f"hf.co/{location.repo}:{tag}"])
+    else:
+        name = (
+            re.sub(r"[^a-z0-9.]+", "-", posixpath.basename(record.source.name).lower()).strip("-.") or "model"
+        )
+        paths = [join(location.folder, file.path) for file in (first, record.projector) if file]
+        yield "For Ollama, save this as `Modelfile` beside it:"
+        yield markdown.block("dockerfile", "\n".join(markdown.printable(f"FROM ./{path}") for path in paths))
+        yield shell(["ollama", "create", name], *([["ollama", "run", name]] if use != Use.EMBEDDING else []))
+
+
+def _prompting(hints: Hints) -> Iterator[str]:
+    facts = []
+    if hints.context_length:
+        facts.append(f"Its context length is {hints.context_length:,} tokens.")
+    if hints.sampling and hints.use in (Use.CHAT, Use.COMPLETION, Use.TEXT_TO_TEXT):
+        settings = markdown.text(", ".join(hints.sampling))
+        facts.append(
+            f"The file holds the author's sampling settings, which llama.cpp starts with: {settings}."
+        )
+    if facts:
+        yield " ".join(facts)
+    if hints.use != Use.CHAT:
+        return
+    yield "### Prompt format"
+    applied = "The file holds the chat template, and llama.cpp applies it."
+    if known := PROMPT_FORMATS.get(hints.prompt_format):
+        yield f"{applied} It may add a system prompt, and marks the turns in the {known.name} format:"
+        yield markdown.block("text", known.example)
+        return
+    yield applied
+    if hints.chat_template:
+        lines = hints.chat_template.expandtabs(4).splitlines()
+        template = markdown.block("jinja", "\n".join(map(markdown.printable, lines)))
+        yield markdown.folded("The chat template", [template])
+
+
+def _audio_usage(record: OutputRecord, location: Location) -> str:
     firsts: dict[str | None, str] = {}
     for file in record.weight_files:
         firsts.setdefault(file.part, join(location.folder, file.path))
-    paths = list(firsts.values())
-    if record.hints.components:
-        return _audio_usage(record, location, paths)
-    model = ["--hf-repo", location.repo, "--hf-file", paths[0]] if location.repo else ["-m", paths[0]]
-    commands = [["llama-cli", *model], ["llama-server", *model]]
-    if len(record.weight_files) > 1:
-        return f"{shell(*commands)}\n\nOllama does not read a split GGUF."
-    if location.repo and not location.folder:
-        tag = record.target.partition(":")[2].upper()
-        return shell(*commands, ["ollama", "run", f"hf.co/{location.repo}:{tag}"])
-    name = re.sub(r"[^a-z0-9.]+", "-", record.source.name.rpartition("/")[2].lower()).strip("-.") or "model"
-    modelfile = markdown.block("dockerfile", markdown.printable(f"FROM ./{paths[0]}"))
-    ollama = shell(["ollama", "create", name], ["ollama", "run", name])
-    return f"{shell(*commands)}\n\nFor Ollama, save this as `Modelfile` beside it:\n\n{modelfile}\n\n{ollama}"
-
-
-def _audio_usage(record: OutputRecord, location: Location, paths: Sequence[str]) -> str:
     command = ["llama-liquid-audio-cli"]
-    for component, path in zip(record.hints.components, paths, strict=False):
+    for component, path in zip(record.hints.components, firsts.values(), strict=False):
         command += [_COMPANION_FLAGS.get(component, "-m"), path]
     sections = [fetching(record, location, ".")] if location.repo else []
     sections.append(

@@ -21,7 +21,7 @@ _WORST = "#f59e0b"
 MAX_PANELS = 12
 
 
-def error_picture(records: Sequence[OutputRecord]) -> bytes | None:
+def layers_picture(records: Sequence[OutputRecord]) -> bytes | None:
     panels = [
         (record.target, record.error.layers)
         for record in records
