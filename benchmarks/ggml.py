@@ -11,6 +11,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+# ggml aborts if these get no importance.
+DEMANDING_IMPORTANCE = ("IQ2_XS", "IQ2_XXS")
+
 
 @cache
 def _library(llama_quantize: str) -> ctypes.CDLL:
@@ -25,11 +28,17 @@ def _library(llama_quantize: str) -> ctypes.CDLL:
     return library
 
 
-def quantize(llama_quantize: str, values: NDArray[np.float32], dtype: str) -> NDArray[np.uint8]:
+def quantize(
+    llama_quantize: str,
+    values: NDArray[np.float32],
+    dtype: str,
+    importance: NDArray[np.float32] | None = None,
+) -> NDArray[np.uint8]:
     kind = gguf.GGMLQuantizationType[dtype]
     out = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    weights = None if importance is None else importance.ctypes.data
     _library(llama_quantize).ggml_quantize_chunk(
-        kind, values.ctypes.data, out.ctypes.data, 0, *values.shape, None
+        kind, values.ctypes.data, out.ctypes.data, 0, *values.shape, weights
     )
     return out
 

@@ -42,6 +42,15 @@ def gguf_block(dtype: str) -> tuple[int, int]:
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
 
 
+def gguf_levels(dtype: str) -> tuple[int, ...]:
+    """Gives what each code stands for under a scale of 1, in a 4-bit type with uneven levels."""
+    from gguf import quants
+
+    # IQ4_XS has IQ4_NL's.
+    levels: tuple[int, ...] = getattr(getattr(quants, dtype), "kvalues", quants.IQ4_NL.kvalues)
+    return levels
+
+
 def size_of(dtype: str, count: int) -> int:
     """Gives the number of bytes that `count` elements take."""
     if dtype in BITS:

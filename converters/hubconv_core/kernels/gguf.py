@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from hubconv_core.dtypes import Bytes, Floats, gguf_block, size_of
-from hubconv_core.kernels import gguf_classic, gguf_k, gguf_weighted
+from hubconv_core.kernels import gguf_classic, gguf_grids, gguf_iq4, gguf_k, gguf_mxfp4, gguf_weighted
 
 # The sums of squared errors and of squared values.
 Sums = tuple[float, float]
@@ -101,4 +101,12 @@ KERNELS: dict[str, Kernel] = {
     "Q4_K": partial(_k_with_floors, bits=4, pairs=_Q4_K),
     "Q3_K": partial(_symmetric_k, bits=3, stretches=_Q3_K),
     "Q2_K": _q2_k,
+    "IQ4_NL": gguf_iq4.iq4_nl,
+    "IQ4_XS": gguf_iq4.iq4_xs,
+    "IQ3_S": gguf_grids.IQ3_S,
+    "IQ3_XXS": gguf_grids.IQ3_XXS,
+    "IQ2_S": gguf_grids.IQ2_S,
+    "IQ2_XS": gguf_grids.IQ2_XS,
+    "IQ2_XXS": gguf_grids.IQ2_XXS,
+    "MXFP4": gguf_mxfp4.mxfp4,
 }

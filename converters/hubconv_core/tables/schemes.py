@@ -45,6 +45,21 @@ class BlockBounds:
     ends: tuple[int, int] = (0x00, 0xFF)
 
 
+@dataclass(frozen=True)
+class LevelBounds(BlockBounds):
+    """The same, for 4-bit codes whose levels are unevenly spaced. `gguf.quants` lists the levels."""
+
+
+@dataclass(frozen=True)
+class GridBounds:
+    """How far `verify` lets a GGUF block be from its source, if a code stands for several values' sizes."""
+
+    # The most that a block may be off, as a share of its norm. No size is 0, so a sparse block is far off.
+    most_error: float
+    # How many of every eight values may have the wrong sign, where the eighth sign is implied.
+    wrong_signs: int = 0
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scheme:
     name: str
@@ -53,7 +68,7 @@ class Scheme:
     # The type of its codes, under its safetensors or GGUF name.
     dtype: str
     torch_name: str = ""
-    tolerance: Rounding | BlockBounds
+    tolerance: Rounding | BlockBounds | GridBounds
     # What applies instead under an importance matrix, if its search may then go further.
     weighted_tolerance: Rounding | None = None
     quantizes: bool = True
@@ -68,6 +83,8 @@ class Scheme:
     # In a GGUF, what a tensor gets whose rows are not whole blocks.
     fallback: "Scheme | None" = None
     uses_importance: bool = False
+    # Whether it is so coarse that a layer is ruined without an importance matrix.
+    needs_importance: bool = False
     # Whether `--scale-search` applies.
     has_optional_search: bool = False
     # Its name in a calibration file, if it can take input scales.
@@ -264,7 +281,15 @@ FP16 = _float(
 FP32 = _float("fp32", "32-bit float", "F32", "float32", Rounding(relative=2.0**-24, smallest=0.0))
 
 
-def _gguf(dtype: str, block: int, bounds: BlockBounds, *, fallback: Scheme, is_fitted: bool = True) -> Scheme:
+def _gguf(
+    dtype: str,
+    block: int,
+    bounds: BlockBounds | GridBounds,
+    *,
+    fallback: Scheme,
+    is_fitted: bool = True,
+    needs_importance: bool = False,
+) -> Scheme:
     return Scheme(
         name=dtype.lower(),
         scope=Scope.GGUF_MATRICES,
@@ -273,6 +298,7 @@ def _gguf(dtype: str, block: int, bounds: BlockBounds, *, fallback: Scheme, is_f
         block=block,
         fallback=fallback,
         uses_importance=is_fitted,
+        needs_importance=needs_importance,
     )
 
 
@@ -290,6 +316,16 @@ Q5_K = _gguf("Q5_K", 256, BlockBounds(5, range(16, 176), 0.1), fallback=Q5_1)
 Q4_K = _gguf("Q4_K", 256, BlockBounds(4, range(16, 144), 0.18), fallback=Q5_0)
 Q3_K = _gguf("Q3_K", 256, BlockBounds(3, range(96), 0.45), fallback=Q4_0)
 Q2_K = _gguf("Q2_K", 256, BlockBounds(2, range(16, 80), 0.7), fallback=Q4_0)
+MXFP4 = _gguf("MXFP4", 32, LevelBounds(4, range(1, 17), 0.251), fallback=FP16)
+IQ4_NL = _gguf("IQ4_NL", 32, LevelBounds(4, range(2, 18), 0.25), fallback=FP16)
+IQ4_XS = _gguf("IQ4_XS", 256, LevelBounds(4, range(8, 136), 0.25), fallback=IQ4_NL)
+IQ3_S = _gguf("IQ3_S", 256, GridBounds(0.6), fallback=IQ4_NL)
+IQ3_XXS = _gguf("IQ3_XXS", 256, GridBounds(0.7, wrong_signs=1), fallback=IQ4_NL, needs_importance=True)
+IQ2_S = _gguf("IQ2_S", 256, GridBounds(0.85), fallback=IQ4_NL, needs_importance=True)
+IQ2_XS = _gguf("IQ2_XS", 256, GridBounds(0.85, wrong_signs=1), fallback=IQ4_NL, needs_importance=True)
+IQ2_XXS = _gguf("IQ2_XXS", 256, GridBounds(1.15, wrong_signs=1), fallback=IQ4_NL, needs_importance=True)
+# diffusers 0.43 refuses these. ComfyUI-GGUF (795e451) unpacks them with NumPy on the CPU, at every step.
+ONLY_FOR_LLAMA_CPP = frozenset((IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, MXFP4))
 
 SCHEMES = {
     scheme.name: scheme
@@ -298,6 +334,7 @@ SCHEMES = {
         *MLX_SCHEMES.values(),
         *(BF16, FP16, FP32),
         *(Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K, Q4_1, Q4_0, Q3_K, Q2_K),
+        *(IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, MXFP4),
     )
 }
 # What a GGUF's tensor can be stored as, by its type's name.

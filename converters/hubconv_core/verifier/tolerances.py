@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hubconv_core.dtypes import Bytes, Floats, gguf_block, to_float32
+from hubconv_core.dtypes import Bytes, Floats, gguf_block, gguf_levels, to_float32
 from hubconv_core.schemes.in_groups import InGroups
 from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.schemes.w4a8 import GroupedCodes
-from hubconv_core.tables.schemes import SCHEMES, BlockBounds, Rounding
+from hubconv_core.tables.schemes import SCHEMES, BlockBounds, GridBounds, LevelBounds, Rounding
 from hubconv_core.tensor import CHUNK_ELEMENTS, Reader, Tensor
 from hubconv_core.tensor_views import covering_rows
 from hubconv_core.verifier import groups
@@ -56,6 +56,8 @@ _NEGLIGIBLE = 1e-25
 _MOST_GROUP_ERROR = 0.5
 # An importance matrix gives up some columns for those that matter, but never most of a tensor.
 _MOST_WEIGHTED_ERROR = 0.75
+# On a grid, it may leave a whole tensor this many times as far off as a block could be without it.
+_WEIGHTED_GRID_ERROR = 1.5
 # The most elements of the rows that share scales, in any file that hubconv writes.
 _MOST_TOGETHER = 16 * CHUNK_ELEMENTS
 
@@ -78,8 +80,11 @@ def distance(
         if isinstance(tensor.computed, Scaled):
             return _with_scales(tensor.computed, expected, elements, output, has_importance=has_importance)
         scheme = SELF_CONTAINED[tensor.dtype]
+        is_weighted = has_importance and scheme.uses_importance
+        if isinstance(scheme.tolerance, GridBounds):
+            found = tensor.values(output, elements)
+            return _on_grid(found, expected, scheme.block, scheme.tolerance, is_weighted=is_weighted)
         if isinstance(scheme.tolerance, BlockBounds):
-            is_weighted = has_importance and scheme.uses_importance
             raw = tensor.read(output, elements)
             return _in_blocks(raw, expected, scheme.dtype, scheme.tolerance, is_weighted=is_weighted)
         found = tensor.values(output, elements)
@@ -173,8 +178,7 @@ def _in_blocks(
     found = to_float32(raw, dtype).reshape(-1, length)
     expected = expected.reshape(-1, length)
     errors = np.abs(found - expected)
-    # A scale below fp16's smallest step is lost, with all that it multiplies.
-    lost = 2.0**-24 * (4096 if length == 256 else 128)
+    lost = _lost_with_scale(length)
     peaks = np.abs(expected).max(axis=1)
     signal = _sum_of_squares(expected)
     if is_weighted:
@@ -184,10 +188,48 @@ def _in_blocks(
         most_errors = peaks * bounds.most_error + lost
         scales_fit = errors.max(axis=1) <= most_errors
         allowed = length * _sum_of_squares(most_errors)
-    is_rounding = bool(scales_fit.all()) and _codes_are_nearest(
-        raw, found.ravel(), expected.ravel(), dtype, bounds
-    )
+    are_nearest = _levels_are_nearest if isinstance(bounds, LevelBounds) else _codes_are_nearest
+    is_rounding = bool(scales_fit.all()) and are_nearest(raw, found.ravel(), expected.ravel(), dtype, bounds)
     return Distance(is_rounding, _sum_of_squares(errors), signal, allowed)
+
+
+def _on_grid(
+    found: Floats, expected: Floats, length: int, bounds: GridBounds, *, is_weighted: bool
+) -> Distance:
+    """Checks the signs and each block's error. Which point is best depends on weights that are not stored."""
+    wrong_signs = (found * expected < 0).reshape(-1, 8).sum(axis=1)
+    noises = np.square(found - expected, dtype=np.float64).reshape(-1, length).sum(axis=1)
+    signals = np.square(expected, dtype=np.float64).reshape(-1, length).sum(axis=1)
+    lost = length * _lost_with_scale(length) ** 2
+    allowed = signals * bounds.most_error**2 + lost
+    is_sound = found.reshape(-1, length).any(axis=1) | (signals <= lost)
+    if is_weighted:
+        allowed *= _WEIGHTED_GRID_ERROR**2
+    else:
+        is_sound &= noises <= allowed
+    is_rounding = bool(is_sound.all() and (wrong_signs <= bounds.wrong_signs).all())
+    return Distance(is_rounding, float(noises.sum()), float(signals.sum()), float(allowed.sum()))
+
+
+def _lost_with_scale(length: int) -> float:
+    """Gives the largest value that is lost when a block's scale is below fp16's smallest step."""
+    return 2.0**-24 * (4096 if length == 256 else 128)
+
+
+def _with_codes(raw: Bytes, dtype: str, bounds: BlockBounds, byte: int) -> Floats:
+    """Decodes the blocks with each byte of their codes replaced."""
+    blocks = raw.reshape(-1, gguf_block(dtype)[1]).copy()
+    blocks[:, bounds.codes.start : bounds.codes.stop] = byte
+    return to_float32(blocks.ravel(), dtype)
+
+
+def _levels_are_nearest(raw: Bytes, found: Floats, expected: Floats, dtype: str, bounds: BlockBounds) -> bool:
+    """Tells whether each value has the nearest level for its scale, which the code for 1 shows."""
+    listed = gguf_levels(dtype)
+    scales = _with_codes(raw, dtype, bounds, 0x11 * listed.index(1))
+    levels = np.unique(np.array(listed, np.float32))
+    nearest = levels[np.searchsorted((levels[:-1] + levels[1:]) / 2, expected / scales)] * scales
+    return bool((np.abs(found - expected) <= np.abs(nearest - expected) + np.abs(scales) * 1e-3).all())
 
 
 def _codes_are_nearest(raw: Bytes, found: Floats, expected: Floats, dtype: str, bounds: BlockBounds) -> bool:
@@ -195,11 +237,7 @@ def _codes_are_nearest(raw: Bytes, found: Floats, expected: Floats, dtype: str, 
 
     Decoding the blocks with their lowest codes, then their highest, shows what each scale can express.
     """
-    ends = []
-    for byte in bounds.ends:
-        blocks = raw.reshape(-1, gguf_block(dtype)[1]).copy()
-        blocks[:, bounds.codes.start : bounds.codes.stop] = byte
-        ends.append(to_float32(blocks.ravel(), dtype))
+    ends = [_with_codes(raw, dtype, bounds, byte) for byte in bounds.ends]
     low = np.minimum(*ends)
     high = np.maximum(*ends)
     half_step = (high - low) / (2 * (2**bounds.bits - 1))

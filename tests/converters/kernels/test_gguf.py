@@ -4,10 +4,13 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks import ggml
 from hubconv_core.kernels.gguf import quantize
-from hubconv_core.tables.schemes import GGUF_SCHEMES
+from hubconv_core.tables.schemes import GGUF_SCHEMES, BlockBounds
+from tests.support.programs import program
 
 BLOCK_TYPES = {dtype: scheme for dtype, scheme in GGUF_SCHEMES.items() if scheme.quantizes}
+IQ_TYPES = [dtype for dtype in BLOCK_TYPES if dtype.startswith("IQ")]
 
 
 def awkward_values():
@@ -60,4 +63,56 @@ def test_the_table_has_the_librarys_block_sizes(dtype):
     scheme = BLOCK_TYPES[dtype]
     elements, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
     assert scheme.block == elements
-    assert 8 * len(scheme.tolerance.codes) == elements * scheme.tolerance.bits
+    if isinstance(scheme.tolerance, BlockBounds):
+        assert 8 * len(scheme.tolerance.codes) == elements * scheme.tolerance.bits
+
+
+@pytest.mark.parametrize("dtype", IQ_TYPES)
+def test_a_block_depends_on_nothing_but_its_values_and_their_importance(dtype):
+    values = awkward_values()[-150:]
+    importance = np.random.default_rng(0).lognormal(0, 2, 768).astype(np.float32)
+    whole = quantize(values.ravel(), dtype, importance)[0]
+    pieces = [quantize(piece.ravel(), dtype, importance)[0] for piece in np.split(values, [3, 57])]
+    assert whole.tobytes() == np.concatenate(pieces).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [*IQ_TYPES, "MXFP4"])
+def test_zeros_and_denormals_are_stored_and_what_cannot_be_shows_in_the_sums(dtype):
+    values = np.random.default_rng(0).normal(size=512).astype(np.float32)
+    for factor in (0.0, 1e-42, 1e-20):
+        blocks, noise, signal = quantize(values * np.float32(factor), dtype)
+        assert np.abs(decoded(blocks, dtype)).max() <= 5 * factor
+        assert np.isfinite(noise + signal)
+    too_large = [1e12, 3e38] if dtype in IQ_TYPES else []
+    for value in (np.nan, np.inf, -np.inf, *too_large):
+        values[300] = value
+        assert not np.isfinite(sum(quantize(values, dtype)[1:])), value
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_values_that_were_mxfp4_are_stored_exactly(is_weighted):
+    generator = np.random.default_rng(0)
+    # Each exponent, with each code as the largest.
+    exponents, largest = np.divmod(np.arange(255 * 8), 8)
+    sizes = generator.integers(0, largest[:, None] + 1, (largest.size, 32))
+    codes = sizes + 8 * generator.integers(0, 2, sizes.shape)
+    blocks = np.column_stack([exponents, codes[:, :16] + 16 * codes[:, 16:]]).astype(np.uint8)
+    with np.errstate(over="ignore"):
+        values = np.nan_to_num(decoded(blocks, "MXFP4"), posinf=0, neginf=0)
+    importance = generator.lognormal(0, 8, 256).astype(np.float32) if is_weighted else None
+    again, noise, signal = quantize(values.ravel(), "MXFP4", importance)
+    assert np.array_equal(decoded(again, "MXFP4"), values)
+    assert noise == 0 < signal < np.inf
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_XXS", "MXFP4"])
+def test_the_weighted_error_is_no_more_than_ggmls(dtype):
+    """benchmarks/ has the other two, for which ggml takes seconds to build its tables."""
+    generator = np.random.default_rng(0)
+    values = generator.standard_t(5, (32, 768)).astype(np.float32)
+    importance = generator.lognormal(0, 2, 768).astype(np.float32)
+    ours = quantize(values.ravel(), dtype, importance)[0]
+    theirs = ggml.quantize(program("llama-quantize"), values, dtype, importance).ravel()
+    errors = [decoded(blocks, dtype).reshape(values.shape) - values for blocks in (ours, theirs)]
+    assert np.sum(importance * errors[0] ** 2) < np.sum(importance * errors[1] ** 2)
