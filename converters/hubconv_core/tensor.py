@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import ClassVar
 
 from hubconv_core.blob import Blob, Extent, read_directly
@@ -61,6 +62,8 @@ class Computed(Procedure):
     dtype: str
     # Small inputs, such as scales, that it takes through `Reader.whole`.
     wholes: Sequence["Tensor"] = ()
+    # The GGUF block type that holds its values exactly, if it decodes that format from other tensors.
+    decodes: ClassVar[str | None] = None
 
     @abstractmethod
     def inputs(self, elements: range) -> Iterable[tuple["Tensor", range]]:
@@ -119,6 +122,17 @@ class Tensor(Spec):
     def extent_of(self, elements: range) -> Extent:
         offset = self.extent.offset + size_of(self.dtype, elements.start)
         return Extent(self.extent.blob, offset, size_of(self.dtype, len(elements)))
+
+    def is_decoded_from(self, dtype: str) -> bool:
+        """Tells whether all that it is made from was stored in that GGUF block type, or in its equal."""
+        if not self.computed:
+            return self.dtype == dtype
+        if self.computed.decodes:
+            return self.computed.decodes == dtype
+        streamed = (tensor for tensor, _ in self.computed.inputs(range(self.count)))
+        verdicts = (tensor.is_decoded_from(dtype) for tensor in chain(self.computed.wholes, streamed))
+        # What is made from nothing was never stored.
+        return next(verdicts, False) and all(verdicts)
 
     def planned_reads(self) -> list[Extent]:
         """Lists every extent that one `Reader` asks for as it goes through the tensor."""

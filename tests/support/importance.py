@@ -31,6 +31,10 @@ def run_imatrix(model_file, path, form="gguf"):
 def write_imatrix(path, entries):
     """Takes the sums of each entry, such as `blk.0.attn_q`, with a row for each expert."""
     writer = gguf.GGUFWriter(path, "imatrix")
+    # llama-quantize reads no file without these.
+    writer.add_array("imatrix.datasets", ["made up"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
     for name, sums in entries.items():
         sums = np.array(sums, np.float32, ndmin=2)
         writer.add_tensor(f"{name}.weight.in_sum2", sums)

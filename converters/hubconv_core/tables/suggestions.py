@@ -15,8 +15,8 @@ from hubconv_core.tables.unwritten import Unwritten, find_unwritten
 _SEE_INSPECT = "`hubconv inspect` lists all that a model can become."
 # As in `W4A16-G128`.
 _WITH_GROUP_SIZE = re.compile(r"(?P<target>.+?)(?:g|gs|group|groupsize)(?P<size>\d{2,3})")
-# As in `Q4_K_XL`, and Unsloth's `UD-Q4_K_XL`.
-_BARE_GGUF_TYPE = re.compile(r"^(?:ud)?(q\d)")
+# As in `Q4_K_XL`, `IQ4_K` and Unsloth's `UD-Q4_K_XL`.
+_BARE_GGUF_TYPE = re.compile(r"^(?:ud)?(i?q\d|mxfp4)")
 
 
 def nearest_for(entry: LoaderEntry, bits: int | None) -> str:

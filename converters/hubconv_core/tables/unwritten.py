@@ -47,15 +47,21 @@ UNWRITTEN = (
         "a text generator's inputs are scaled as it runs",
         advice=Phrase("For stored scales, run `hubconv calibrate` and give its file to --calibration."),
     ),
-    Unwritten("mxfp4", "MXFP4", "nvfp4", "it has the same 4-bit floats, with finer scales"),
+    Unwritten(
+        "^(?!gguf).*mxfp4(?!moe)",
+        "MXFP4 outside GGUF",
+        "nvfp4",
+        "it has the same 4-bit floats, with finer scales",
+    ),
     Unwritten("w[23]a16", "W2A16 or W3A16", "w4a16", "it is the narrowest"),
     Unwritten("w[56]a16", "W5A16 or W6A16", "int8", "it is the next wider"),
     Unwritten("w4a16asym", "W4A16 with zero points", "w4a16", "it is the symmetric form"),
-    Unwritten("iq4nl", "IQ4_NL", "gguf:q4_0", "it has the same size and blocks", advice=_WITH_IMATRIX),
-    Unwritten("iq4", "IQ4_XS", "gguf:q4_k_s", "it is a little larger", advice=_WITH_IMATRIX),
-    Unwritten("iq3", "the IQ3 types", "gguf:q3_k_s", "it is about as large", advice=_WITH_IMATRIX),
     Unwritten(
-        "[it]q[12]", "the IQ1, IQ2 or TQ types", "gguf:q2_k", "it is the smallest", advice=_WITH_IMATRIX
+        "iq1|tq[12]",
+        "the IQ1 or TQ types",
+        "gguf:iq2_xxs",
+        "it is the smallest",
+        advice=Phrase("It needs --imatrix."),
     ),
     Unwritten("^ggml$", "GGML", "gguf:q4_k_m", "GGUF has replaced it"),
     Unwritten(

@@ -8,11 +8,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hubconv_core.errors import HubconvError
 from hubconv_core.models.layer_choice import EMBEDDING, NOT_LINEAR
+from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.source.model import Part
 from hubconv_core.tables.mixes import Mix
-from hubconv_core.tables.schemes import Scheme
+from hubconv_core.tables.schemes import ONLY_FOR_LLAMA_CPP, Scheme
 from hubconv_core.tensor import Tensor
 from hubconv_core.writers.base import Candidate
 from hubconv_core.writers.gguf import GgufWriter
@@ -24,6 +26,15 @@ _TABLE = re.compile(r"(emb(ed|edding|eddings)?|table|tokens)\.weight$")
 _VALUE = re.compile(r"(^|\.)(to_v|v|v_proj|add_v_proj)\.weight$")
 _QKV = re.compile(r"qkv(_proj)?\.weight$")
 _DOWN = re.compile(r"(down_proj|\.net\.2|mlp\.2|mlp\.fc2|ffn\.2|\.w2)\.weight$")
+
+
+def check_torch_unpacks(scheme: Scheme) -> None:
+    """Refuses a type from `--tensor-type` for a file that ComfyUI-GGUF or diffusers is to read."""
+    if scheme in ONLY_FOR_LLAMA_CPP:
+        raise HubconvError(
+            f"Only llama.cpp unpacks {scheme.dtype} fast enough to run it.",
+            Phrase("Give --tensor-type a K type, IQ4_XS or IQ4_NL instead."),
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,9 @@ class _DenoiserRules(LayerRules):
         if len(tensor.shape) == 2 and not is_table:
             return Narrowest.BLOCKS
         return Narrowest.F16
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        check_torch_unpacks(scheme)
 
     def scheme_for(self, matrix: Tensor) -> Scheme:
         lifts = self.mix.denoiser

@@ -8,19 +8,21 @@ from enum import Enum, auto
 
 from hubconv_core.dtypes import FULL_PRECISION, is_in_blocks
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.formats.imatrix import ImportanceMatrix
+from hubconv_core.formats.imatrix import Importance, ImportanceMatrix
 from hubconv_core.globs import Globs
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.schemes.gguf_blocks import GgufEncoder
 from hubconv_core.source.model import Part
 from hubconv_core.tables.options import split_tensor_type
-from hubconv_core.tables.schemes import BF16, FP16, FP32, GGUF_SCHEMES, Scheme
+from hubconv_core.tables.schemes import BF16, FP16, FP32, GGUF_SCHEMES, Q4_K, Scheme
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate
 from hubconv_core.writers.order import Order
 
 _INTEGERS = ("I8", "I16", "I32", "I64")
+# For a matrix that the mix's scheme would ruin, since no importance matrix can cover it.
+_FOR_UNMEASURABLE = Q4_K
 
 
 class Narrowest(Enum):
@@ -46,6 +48,22 @@ class LayerRules(ABC):
     @abstractmethod
     def scheme_for(self, matrix: Tensor) -> Scheme:
         """Gives the mix's scheme for a matrix with no obstacle, before any fallback."""
+
+    def scheme_to_keep(self, matrix: Tensor) -> Scheme | None:
+        """Gives the scheme that the matrix has in the source, if it stays in that whatever the mix."""
+        return None
+
+    def needs_importance(self, matrix: Tensor) -> bool:
+        """Tells whether the coarsest schemes would ruin the matrix without an importance."""
+        return True
+
+    def is_measured(self, matrix: Tensor) -> bool:
+        """Tells whether llama-imatrix can measure the matrix."""
+        return False
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        """Refuses a scheme from `--tensor-type` that the loader cannot unpack."""
+        return
 
 
 def candidate_for(tensor: Tensor, rules: LayerRules) -> Candidate:
@@ -75,6 +93,12 @@ class TypeAssignment:
         self._overrides = [(Globs([glob]), GGUF_SCHEMES[dtype]) for glob, dtype in pairs]
         self._fallbacks: Counter[Scheme] = Counter()
         self._without_importance: list[str] = []
+        self._unmeasurable: list[str] = []
+        self._kept: Counter[Scheme] = Counter()
+        for _, scheme in self._overrides:
+            rules.check_scheme(scheme)
+        if part in order.model.parts:
+            self._check_mix_is_used()
 
     def item_for(self, candidate: Candidate) -> Item:
         tensor = candidate.tensor
@@ -85,8 +109,10 @@ class TypeAssignment:
         if self._order.keeps(self._part, tensor):
             return Item(tensor, GgufEncoder(_type_as_it_is(tensor, narrowest)), KEPT_BY_USER)
         chosen = next((scheme for globs, scheme in self._overrides if globs.match(tensor.name)), None)
-        if not obstacle or (chosen and narrowest is Narrowest.BLOCKS):
-            return Item(tensor, self._encoder(tensor, chosen or self._rules.scheme_for(tensor)))
+        if chosen and narrowest is Narrowest.BLOCKS:
+            return Item(tensor, self._encoder(tensor, self._fitting(tensor, chosen)))
+        if not obstacle:
+            return Item(tensor, self._encoder_by_mix(tensor))
         # F16 would lose range or precision that the user asked to keep.
         stays_wide = narrowest is Narrowest.F32 or (chosen or self._order.scheme) in (FP32, BF16)
         return Item(tensor, GgufEncoder(FP32.dtype if stays_wide else FP16.dtype), obstacle)
@@ -99,16 +125,75 @@ class TypeAssignment:
                 f"{self._imatrix.name} has nothing for {some_of(self._without_importance)}, which got the "
                 "plain fit."
             )
+        if self._unmeasurable:
+            yield (
+                f"llama-imatrix does not measure {some_of(self._unmeasurable)}, which got "
+                f"{_FOR_UNMEASURABLE.dtype} in place of a type that needs an importance matrix."
+            )
+        for scheme, count in self._kept.items():
+            yield f"{count:,} tensors of experts are {scheme.dtype} in the source, and stay so, without loss."
 
-    def _encoder(self, tensor: Tensor, wanted: Scheme) -> GgufEncoder:
+    def _check_mix_is_used(self) -> None:
+        """Refuses a mix for experts if the file would have none of the type that it is named for."""
+        mix = self._order.target.mix
+        if not mix or not mix.beside_experts or any(scheme is mix.base for _, scheme in self._overrides):
+            return
+        if not any(self._rules.scheme_for(each) is mix.base for each in self._order.tensors(self._part)):
+            raise HubconvError(
+                f"{self._order.target.name} stores only experts in {mix.base.dtype}, and "
+                f"{self._order.model.name} has none, so the file would be all {mix.beside_experts.dtype}.",
+                Phrase("Use --to=gguf:iq4_xs, which has as many bits and less error."),
+            )
+
+    def _encoder_by_mix(self, tensor: Tensor) -> GgufEncoder:
+        if kept := self._rules.scheme_to_keep(tensor):
+            self._kept[kept] += 1
+            return GgufEncoder(kept.dtype)
+        scheme = self._fitting(tensor, self._rules.scheme_for(tensor))
+        # The importance matrix is for the model itself, and never for a companion.
+        is_measured = self._imatrix and self._rules.is_measured(tensor)
+        if self._order.recipe.imatrix and not is_measured and self._would_be_ruined(tensor, scheme):
+            self._unmeasurable.append(tensor.name)
+            return GgufEncoder(_FOR_UNMEASURABLE.dtype)
+        return self._encoder(tensor, scheme)
+
+    def _fitting(self, tensor: Tensor, wanted: Scheme) -> Scheme:
         scheme = wanted.fitting(tensor.shape[-1])
         if scheme is not wanted:
             self._fallbacks[scheme] += 1
-        importance = self._imatrix.for_tensor(tensor) if self._imatrix else None
+        return scheme
+
+    def _encoder(self, tensor: Tensor, scheme: Scheme) -> GgufEncoder:
+        if self._would_be_ruined(tensor, scheme):
+            raise self._importance_needed(tensor, scheme)
+        importance = self._importance_of(tensor)
         # llama-imatrix measures only the layers inside blocks.
         if not importance and scheme.quantizes and tensor.name.startswith("blk."):
             self._without_importance.append(tensor.name)
         return GgufEncoder(scheme.dtype, importance)
+
+    def _importance_of(self, tensor: Tensor) -> Importance | None:
+        return self._imatrix.for_tensor(tensor) if self._imatrix else None
+
+    def _would_be_ruined(self, tensor: Tensor, scheme: Scheme) -> bool:
+        # A matrix that has the type already is only copied.
+        if not scheme.needs_importance or tensor.read_dtype == scheme.dtype:
+            return False
+        return self._rules.needs_importance(tensor) and not self._importance_of(tensor)
+
+    def _importance_needed(self, tensor: Tensor, scheme: Scheme) -> HubconvError:
+        if self._imatrix is None:
+            return HubconvError(
+                "IQ3_XS, IQ3_XXS and the IQ2 types would ruin this model without an importance matrix.",
+                Phrase("Run llama-imatrix on a GGUF of this model, and give its file to --imatrix."),
+            )
+        return HubconvError(
+            f"{self._imatrix.name} has nothing for {tensor.name}, which {scheme.dtype} would then ruin.",
+            Phrase(
+                "Run llama-imatrix on this model with more text, or use --tensor-type={}.",
+                f"{tensor.name}={_FOR_UNMEASURABLE.name}",
+            ),
+        )
 
 
 def _type_as_it_is(tensor: Tensor, narrowest: Narrowest) -> str:

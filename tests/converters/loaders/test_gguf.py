@@ -11,6 +11,7 @@ from diffusers import GGUFQuantizationConfig
 
 import hubconv
 from hubconv_core.tables.mixes import MIXES
+from hubconv_core.tables.schemes import ONLY_FOR_LLAMA_CPP
 from hubconv_core.tables.targets import TARGETS
 from tests.hub import ALICE
 from tests.support import diffusers_models
@@ -54,7 +55,10 @@ def test_diffusers_runs_them(family):
     model.save_pretrained("source")
     expected = diffusers_models.output_of(model, inputs)
     errors = []
-    for dtype, limit in {"f16": 0.0003, "q8_0": 0.005, "q6_k": 0.013, "q4_k_s": 0.055, "q4_0": 0.094}.items():
+    limits = {"f16": 0.0003, "q8_0": 0.005, "q6_k": 0.013, "q4_k_s": 0.055, "q4_0": 0.094}
+    if family == "flux":
+        limits |= {"iq4_xs": 0.06, "iq4_nl": 0.06}
+    for dtype, limit in limits.items():
         path = to_gguf("source", dtype, loader="diffusers")
         stored = tensors_of(path).values()
         assert (
@@ -76,12 +80,13 @@ def test_every_type_from_one_read_into_one_repo(hub, scratch):
         .st_size
     )
     hub.add("lab/ltx", Path("source"))
-    plan = hubconv.convert("lab/ltx", [f"GGUF:{mix.name}" for mix in MIXES], dry_run=True)
+    mixes = [mix.name for mix in MIXES if mix.base not in ONLY_FOR_LLAMA_CPP]
+    plan = hubconv.convert("lab/ltx", [f"GGUF:{name}" for name in mixes], dry_run=True)
     hub.calls.clear()
-    hubconv.convert("lab/ltx", [f"GGUF:{mix.name}" for mix in MIXES], push=True, token=ALICE)
+    hubconv.convert("lab/ltx", [f"GGUF:{name}" for name in mixes], push=True, token=ALICE)
     assert hub.bytes_served("GET /cdn/.*safetensors") < size
     files = hub.repos["alice/ltx-GGUF"].files
-    for name, planned in zip([mix.name for mix in MIXES], plan.outputs, strict=True):
+    for name, planned in zip(mixes, plan.outputs, strict=True):
         path = write("x.gguf", files[f"ltx-2-{name.upper()}.gguf"])
         fields = fields_of(path)
         assert (fields["general.architecture"], fields["config"]) == ("ltxv", '{"transformer": {}}')

@@ -19,10 +19,11 @@ from hubconv_core.loaders.base import loader_named
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.option import Kind, options_of
 from hubconv_core.tables.options import CONVERT_GROUPS, PublishingOptions, Recipe, SourceOptions
-from hubconv_core.tables.schemes import SCHEMES
+from hubconv_core.tables.schemes import ONLY_FOR_LLAMA_CPP, SCHEMES
 from hubconv_core.tables.targets import TARGETS
 from tests.released import sources
 from tests.support.files import failing, refused, write
+from tests.support.gguf_models import imatrix_for, small_llama
 from tests.support.programs import ROOT
 
 # The options with which each loader takes a model of its own kind. Any other gets the denoiser.
@@ -67,6 +68,11 @@ def model_for(loader):
 @pytest.mark.parametrize(("loader", "target"), READ_PAIRS)
 def test_each_pair_converts_verifies_and_has_a_card(loader, target):
     options = model_for(loader)
+    mix = TARGETS[target].mix
+    if mix and mix.base in ONLY_FOR_LLAMA_CPP:
+        # They need experts or an importance matrix.
+        options["source"] = small_llama("tiny.gguf", experts=2)
+        options["imatrix"] = imatrix_for("tiny.gguf", "imatrix.gguf")
     (output,) = hubconv.convert(to=target, output="out", **options).outputs
     assert (output.loader, output.target) == (loader, target)
     result = hubconv.verify("out", options["source"])

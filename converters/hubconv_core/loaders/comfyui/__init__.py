@@ -33,7 +33,7 @@ from hubconv_core.schemes.scaled import Scaled
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4, W4A8
+from hubconv_core.tables.schemes import FP8_PLAIN, INT8, INT8_CONVROT, MXFP8, NVFP4, ONLY_FOR_LLAMA_CPP, W4A8
 from hubconv_core.tables.targets import COMFY_COPY, GGUF_TARGETS, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms, Transform
 from hubconv_core.transforms.one_checkpoint import as_one_checkpoint
@@ -47,6 +47,10 @@ from hubconv_core.writers.whole_model import COPY_AND_CAST_WRITERS, CopyWriter
 # The first ComfyUI that reads each of the newer schemes.
 _SINCE_VERSION = {INT8: "0.27", INT8_CONVROT: "0.27", MXFP8: "0.18", NVFP4: "0.8", W4A8: "0.31"}
 _UNDETECTED = "ComfyUI is not known to detect a model under these tensor names"
+_TOO_SLOW = (
+    "ComfyUI-GGUF unpacks the K and IQ4 types on the GPU, but the IQ2, IQ3 and MXFP4 types only on the CPU, "
+    "which is too slow to use"
+)
 _LOADING_A_DENOISER = (
     "Load it with the **Load Diffusion Model** node, leaving `weight_dtype` at `default`. A file that also "
     "holds the VAE can go in `models/checkpoints` instead."
@@ -80,13 +84,15 @@ class ComfyUI(Loader):
         FP8_PLAIN.name: LargeTensorWriter,
         **COPY_AND_CAST_WRITERS,
         COMFY_COPY.name: CopyWriter,
-        **{target.name: _gguf_writer for target in GGUF_TARGETS},
+        **{target.name: _gguf_writer for target in GGUF_TARGETS if target.scheme not in ONLY_FOR_LLAMA_CPP},
     }
     layout = _SingleFiles()
     library_name = "diffusion-single-file"
     renames_by_family = True
 
     def fit(self, model: Model, target: Target) -> Fit | str:
+        if target.scheme in ONLY_FOR_LLAMA_CPP:
+            return _TOO_SLOW
         if verdict := fit_of_plain_component(model, target):
             return verdict
         parts = model.primary_parts

@@ -28,6 +28,7 @@ from hubconv_core.tensor import Checkpoint, Reader, Tensor
 from hubconv_core.tensor_views import by_new_name
 from hubconv_core.writers.base import Candidate
 from hubconv_core.writers.gguf import GgufWriter
+from hubconv_core.writers.gguf_denoiser import check_torch_unpacks
 from hubconv_core.writers.gguf_language_model import LanguageModelRules
 from hubconv_core.writers.gguf_types import LayerRules, Narrowest
 from hubconv_core.writers.linear import check_coverage
@@ -46,6 +47,7 @@ _OUTSIDE_LAYERS = {
     "model.lm_head.weight": _HEAD,
 }
 _LAYER_LISTS = {"encoder.block": "enc.blk", "model.layers": "blk"}
+_GGUF_LAYER = re.compile(r"(?:blk|enc\.blk|model\.language_model\.layers)\.(\d{1,6})\.")
 _INSIDE_LAYERS = {
     "layer.0.SelfAttention.q": "attn_q",
     "layer.0.SelfAttention.k": "attn_k",
@@ -192,6 +194,12 @@ class _TextEncoderRules(LanguageModelRules):
         if is_large_weight and len(tensor.shape) == 2 and "attn_rel_b" not in tensor.name:
             return Narrowest.F16
         return Narrowest.F32
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        check_torch_unpacks(scheme)
+
+    def layer_of(self, name: str) -> int:
+        return int(found[1]) if (found := _GGUF_LAYER.match(name)) else -1
 
     def scheme_for(self, matrix: Tensor) -> Scheme:
         # Every hidden state starts from the embedding, so it gets the head's finer type.

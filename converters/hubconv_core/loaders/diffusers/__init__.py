@@ -8,6 +8,7 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model, Part
 from hubconv_core.tables.containers import Container
+from hubconv_core.tables.schemes import ONLY_FOR_LLAMA_CPP
 from hubconv_core.tables.targets import GGUF_TARGETS, TARGETS, Target
 from hubconv_core.transforms.chain import LoaderTransforms
 from hubconv_core.transforms.comfy_names import needs_renaming, without_prefix
@@ -53,13 +54,15 @@ class Diffusers(Loader):
     writers = {
         **UNSCALED_FP8_WRITERS,
         **COPY_AND_CAST_WRITERS,
-        **{target.name: _gguf_writer for target in GGUF_TARGETS},
+        **{target.name: _gguf_writer for target in GGUF_TARGETS if target.scheme not in ONLY_FOR_LLAMA_CPP},
     }
     layout = Layout()
     library_name = "diffusers"
     keeps_source_layout = True
 
     def fit(self, model: Model, target: Target) -> Fit | str:
+        if target.scheme in ONLY_FOR_LLAMA_CPP:
+            return "diffusers unpacks the K and IQ4 types, but not the IQ2, IQ3 and MXFP4 types"
         if target.container is Container.GGUF:
             return "diffusers does not read this model as GGUF" if is_for_llama_cpp(model) else Fit.ON_REQUEST
         part = model.primary_parts[0]

@@ -9,6 +9,7 @@ import numpy as np
 from hubconv_core.dtypes import Bytes
 from hubconv_core.schemes.imported.decoded import Decoded, damaged, unpacked
 from hubconv_core.schemes.nvfp4 import LEVELS
+from hubconv_core.tables.schemes import MXFP4
 from hubconv_core.tensor import MAX_EXPERTS, Computed, Reader, Tensor
 from hubconv_core.tensor_views import Run, joined, transposed
 
@@ -23,6 +24,7 @@ class _Mxfp4(Computed):
     codes: Tensor
     exponents: Tensor
     dtype = "F32"
+    decodes = MXFP4.dtype
 
     def settings(self) -> Sequence[object]:
         return "mxfp4", self.codes, self.exponents
