@@ -37,7 +37,7 @@ def ladder(folder: Path) -> None:
     convert: list[str | Path] = [sys.executable, "-m", "hubconv", "convert", source, "-o", out]
     convert += ["--imatrix", _write_imatrix(folder / "imatrix.gguf")]
     print("| `--to` | Threads | Files | Seconds | Peak memory |\n|---|---|---|---|---|")
-    for target, threads in (("gguf:q4_k_m", 2), ("gguf:ladder", 2), ("gguf:ladder", 16)):
+    for target, threads in (("gguf:q4_k_m", 2), ("gguf:ladder", 2), ("gguf:ladder", 32)):
         seconds, megabytes = measure([*convert, "--to", target, "--threads", str(threads)], out)
         files = len(list(out.glob("llama-*.gguf")))
         print(f"| `{target}` | {threads} | {files} | {seconds:.0f} | {megabytes:.0f} MB |")

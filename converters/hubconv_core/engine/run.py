@@ -9,7 +9,7 @@ from functools import partial
 
 from hubconv_core.blob import Extent
 from hubconv_core.dtypes import size_of
-from hubconv_core.encoder import Chunk
+from hubconv_core.encoder import Chunk, Encoded, Encoder
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
 from hubconv_core.engine.sink import Sink, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
@@ -150,9 +150,13 @@ class _Run:
     def _encode(self, step: _Step, reader: Reader, elements: range, tickets: Sequence[int]) -> None:
         raw = step.tensor.read(reader, elements)
         is_last = elements.stop == step.tensor.count
+        # Several GGUF mixes give a tensor the same type, and then share the work and the bytes.
+        encoded: dict[tuple[Encoder, float], Encoded] = {}
         for (file, item), ticket in zip(step.uses, tickets, strict=True):
-            chunk = Chunk(step.tensor, elements, raw, self._peak_of(item.peak_inputs))
-            self.sinks[file].put(ticket, item, item.encoder.encode(chunk), ends_item=is_last)
+            peak = self._peak_of(item.peak_inputs)
+            if (item.encoder, peak) not in encoded:
+                encoded[item.encoder, peak] = item.encoder.encode(Chunk(step.tensor, elements, raw, peak))
+            self.sinks[file].put(ticket, item, encoded[item.encoder, peak], ends_item=is_last)
         with self._changed:
             self.done += size_of(step.tensor.dtype, len(elements))
             self._changed.notify_all()

@@ -15,10 +15,21 @@ from hubconv_core.tensor import Reader, Spec, Tensor
 _MOST_ENDING_BYTES = 5000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Importance:
     # Sums over the tokens seen. A fit needs only their ratios within a row.
     sums: Tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Importance) and self._origin == other._origin
+
+    def __hash__(self) -> int:
+        return hash(self._origin)
+
+    @property
+    def _origin(self) -> tuple[object, ...]:
+        """Gives what makes two equal. Each target reads the file for itself, and gets tensors of its own."""
+        return self.sums.extent, self.sums.computed, self.sums.shape
 
     def of_matrix(self, number: int, columns: int) -> Floats:
         """Gives each column's importance in the expert of that number. A dense tensor is expert 0.
