@@ -1,6 +1,7 @@
 """The page in headless Chromium, signed in through the test Hub's OpenID provider as on a real Space."""
 
 import os
+import re
 import time
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import hubconv
 from tests.hub import BOB, oauth
+from tests.support.cards import language_model
 from tests.support.files import blocks, llama_folder, ltx2, randn, save
 from tests.support.programs import program, wait_until
 from tests.support.space import Gate, running_space
@@ -140,6 +142,18 @@ def test_choose_among_models_and_download_on_a_phone(hub, visit):
     zipfile.ZipFile(download.value.path()).extractall("got")
     assert hubconv.verify("got/ltx-distilled_fp8.safetensors").ok
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_a_ladder_gets_one_card(hub, visit):
+    hub.add("lab/tiny", language_model("llama-lm"))
+    page = visit("bob")
+    choose(page, "lab/tiny")
+    page.get_by_label("fp8 ·").first.uncheck()
+    page.get_by_label("gguf:ladder ·").check()
+    card = convert(page).locator(".card")
+    expect(card).to_contain_text("Recommended")
+    expect(card).not_to_contain_text(re.compile("<details>|<!--"))
+    assert "tiny-Q8_0.gguf" in hub.repos["bob/tiny-GGUF"].files
 
 
 def test_markup_in_a_tensor_name_or_a_card_stays_text(hub, visit):

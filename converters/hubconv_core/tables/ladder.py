@@ -24,7 +24,7 @@ _TYPES = (
         "iq2_xxs",
     ),
 )
-RUNGS = [TARGETS[f"gguf:{name}"] for name in _TYPES if f"gguf:{name}" in TARGETS]
+RUNGS = [TARGETS[f"gguf:{name}"] for name in _TYPES]
 NEED_IMATRIX = frozenset(
     f"gguf:{name}" for name in ("iq3_xs", "iq3_xxs", "iq2_m", "iq2_s", "iq2_xs", "iq2_xxs")
 )

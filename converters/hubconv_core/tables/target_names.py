@@ -8,7 +8,14 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.tables.loaders import entries_of
 from hubconv_core.tables.spelling import squeezed
 from hubconv_core.tables.suggestions import ambiguous_width, unknown_target, usual_targets
-from hubconv_core.tables.target_spellings import GUESSES, GUESSES_WITHIN, OWN_NAMES, TYPES, WIDTHS
+from hubconv_core.tables.target_spellings import (
+    GUESSES,
+    GUESSES_WITHIN,
+    NEED_THEIR_FORMAT,
+    OWN_NAMES,
+    TYPES,
+    WIDTHS,
+)
 from hubconv_core.tables.targets import TARGETS, Target
 
 _MOST_NAMES = 1000
@@ -67,7 +74,10 @@ def _find(name: str, loader: str | None, formats: Sequence[str]) -> Target:
     if not meant and key in GUESSES:
         return GUESSES[key]
     if not meant and key not in WIDTHS:
-        raise unknown_target(name, loader)
+        error = unknown_target(name, loader)
+        if typed := NEED_THEIR_FORMAT.get(key):
+            raise UsageError(error.cause, *error.remedies, Phrase("For GGUF, use --to={}.", typed.name))
+        raise error
     if not meant:
         meant = [TARGETS[each] for entry in entries_of(loader) for each in entry.by_bits.get(WIDTHS[key], ())]
     if len(meant) != 1:

@@ -28,7 +28,14 @@ ALIASES = {
     "gguf:q8_0": ("gguf",),
 }
 # llama-quantize's other names, such as that of a K type without its size.
-_OTHER_TYPE_NAMES = {"q3_k": "gguf:q3_k_m", "q4_k": "gguf:q4_k_m", "q5_k": "gguf:q5_k_m"}
+_OTHER_TYPE_NAMES = {
+    "q3_k": "gguf:q3_k_m",
+    "q4_k": "gguf:q4_k_m",
+    "q5_k": "gguf:q5_k_m",
+    "mxfp4_moe": "gguf:mxfp4",
+}
+# Other formats have types of these names too, so each means GGUF's only where GGUF is named or implied.
+NEED_THEIR_FORMAT = {"mxfp4": TARGETS["gguf:mxfp4"]}
 _ALL = {**TARGETS, LADDER.name: LADDER}
 _WIDTH_FORMS = ("{}", "{}bit", "{}bits", "q{}", "int{}", "w{}")
 
@@ -74,7 +81,8 @@ def _guesses() -> dict[str, Target]:
     """Gives the spellings that mean one target whatever else the command says."""
     guesses: dict[str, Target] = {}
     for format, within in GUESSES_WITHIN.items():
-        guesses |= {key: target for key, target in TYPES[format].items() if key not in WIDTHS}
+        bare = [key for key in TYPES[format] if key not in WIDTHS and key not in NEED_THEIR_FORMAT]
+        guesses |= {key: TYPES[format][key] for key in bare}
         for key, target in within.items():
             guesses |= _keyed([format + key, key + format], target)
     for target in TARGETS.values():

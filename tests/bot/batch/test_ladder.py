@@ -59,6 +59,13 @@ def test_it_skips_exactly_the_types_whose_tensors_repeat():
     assert "gguf:q6_k" in kept and "gguf:q8_0" not in kept
 
 
+def test_the_smallest_rungs_come_with_an_importance_matrix():
+    sources.write_imatrix("imatrix.dat", {f"blk.0.{name}.weight": 256 for name in PROJECTIONS})
+    kept, notes = planned(language_model())
+    assert NEED_IMATRIX.isdisjoint(kept) and "need --imatrix" in notes
+    assert {"gguf:iq4_xs", "gguf:iq2_m", "gguf:iq2_xxs"} < set(planned("wide", imatrix="imatrix.dat")[0])
+
+
 @pytest.mark.parametrize("loader", ["comfyui", "diffusers"])
 def test_a_denoiser_gets_the_rungs_that_its_loader_reads(loader):
     outputs = hubconv.convert(sources.build("dit"), "gguf:ladder", loader=loader, dry_run=True).outputs
@@ -76,11 +83,18 @@ def test_no_rung_is_larger_than_a_quantized_source():
     [
         ("GGUF:Ladder", ("gguf:ladder",)),
         ("ladder", ("gguf:ladder",)),
+        ("mxfp4,Q8_0", ("gguf:mxfp4", "gguf:q8_0")),
         ("fp8, gguf-ladder,f16", ("fp8", "gguf:ladder", "gguf:f16")),
+        ("IQ4_XS,MXFP4_MOE,iq3m", ("gguf:iq4_xs", "gguf:mxfp4", "gguf:iq3_m")),
     ],
 )
 def test_its_spellings(typed, to):
     assert Request.of(source="a/b", to=typed).to == to
+
+
+def test_mxfp4_alone_does_not_say_that_gguf_is_meant():
+    refused("outside GGUF.*For GGUF, use --to gguf:mxfp4", "a/b", "MXFP4", UsageError)
+    assert Request.of(source="a/b", to="MXFP4", loader="ollama").to == ("gguf:mxfp4",)
 
 
 def test_it_goes_beside_other_targets_and_not_into_one_file():
