@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.census.denoiser_report import denoiser_census
 from benchmarks.census.mlx_report import mlx_census
 from benchmarks.census.report import census
-from benchmarks.gguf_targets import gguf_quality, kernels, llama
+from benchmarks.gguf_targets import gguf_quality, iq_kernels, iq_memory, iq_quality, kernels, llama
 from benchmarks.hostile_files import hostile_files
 from benchmarks.mlx_targets import mlx_quality, mlx_speed
 from benchmarks.quality import calibration, quality
@@ -34,6 +34,7 @@ BENCHMARKS = {
         png,
         llama,
         kernels,
+        iq_kernels,
         startup,
         memory,
         larger_than_memory,
@@ -42,6 +43,8 @@ BENCHMARKS = {
         quality,
         mlx_quality,
         gguf_quality,
+        iq_quality,
+        iq_memory,
         calibration,
         real_repos,
         census,

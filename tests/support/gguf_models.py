@@ -11,9 +11,9 @@ FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
 _TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 
 
-def write_gguf(path, architecture, tensors, **keys):
+def write_gguf(path, architecture, tensors, tensors_per_shard=0, **keys):
     """Takes arrays, or pairs of blocks and their type. A key's `__` stands for its dot."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_shard)
     sizes = {"context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
     heads = {"attention__head_count": 4, "attention__head_count_kv": 4}
     norms = {"attention__layer_norm_rms_epsilon": 1e-5, "attention__layer_norm_epsilon": 1e-5}

@@ -26,6 +26,7 @@ from tests.support.files import (
     snippets,
     write,
 )
+from tests.support.gguf_models import small_llama
 from tests.support.llama_cpp import fields_of, last_logits, tensors_of, types_of
 
 BLOCK = "transformer_blocks.0."
@@ -161,37 +162,10 @@ def test_what_gguf_refuses():
         )
 
 
-def language_model(path, **options):
-    """A tiny Llama as llama.cpp's converter would write it."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    generator = np.random.default_rng(0)
-    sizes = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
-    for key, value in {**sizes, "attention.head_count": 4, "attention.head_count_kv": 4}.items():
-        writer.add_uint32(f"llama.{key}", value)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
-    writer.add_token_types([2, 3, 3] + [6] * 256)
-    matrices = {
-        f"blk.0.{name}": 256
-        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-    }
-    for name, rows in {"token_embd": 259, **matrices}.items():
-        writer.add_tensor(f"{name}.weight", generator.normal(0, 0.05, (rows, 256)).astype(np.float16))
-    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        writer.add_tensor(f"{name}.weight", np.ones(256, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 def test_llama_cpp_runs_a_requantized_language_model():
-    original = language_model("tiny-F16.gguf")
+    original = small_llama("tiny-F16.gguf")
     Path("split").mkdir()
-    language_model("split/tiny-F16.gguf", split_max_tensors=4)
+    small_llama("split/tiny-F16.gguf", tensors_per_shard=4)
     (output,) = hubconv.convert("split", "gguf:q4_k_m", output="out").outputs
     assert (output.loader, output.files[0].path) == ("llama.cpp", "tiny-Q4_K_M.gguf")
     path = "out/tiny-Q4_K_M.gguf"
