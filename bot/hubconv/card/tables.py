@@ -66,9 +66,7 @@ def memory_note(records: Sequence[OutputRecord]) -> str | None:
         for record in known
         if record.hints.cache_bytes
     )
-    counted = (
-        f"{weights} and a 16-bit KV cache ({', '.join(caches)})" if caches else "the file, with no KV cache"
-    )
+    counted = f"{weights} and a 16-bit KV cache ({', '.join(caches)})" if caches else "the file alone"
     return f"Memory is {counted}, in RAM and GPU together. llama.cpp's working buffers come on top."
 
 

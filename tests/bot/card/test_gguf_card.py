@@ -165,18 +165,40 @@ def test_tags_describe_the_output():
     )
 
 
-@pytest.mark.parametrize("value", ["text", [1.5], ["a"], 2**32 - 1, 0, -1.0], ids=str)
-def test_keys_of_any_type_still_give_a_card(value):
+def gguf_with(values):
+    """A Llama's GGUF with other keys."""
     hubconv.convert(language_model(), "gguf:f16", output="first")
     content = Path("first/wide-F16.gguf").read_bytes()
     checkpoint = gguf.read(MemoryBlob("first", memoryview(content)))
     tensors = list(checkpoint.tensors.values())
+    head = gguf.header(checkpoint.fields | gguf.fields_of(values), tensors)
+    return write("odd.gguf", head + content[tensors[0].extent.offset :])
+
+
+@pytest.mark.parametrize("value", ["text", [1.5], ["a"], 2**32 - 1, 0, -1.0], ids=str)
+def test_keys_of_any_type_still_give_a_card(value):
     odd = ("context_length", "attention.head_count_kv", "attention.sliding_window", "attention.key_length")
     odd += ("attention.sliding_window_pattern", "attention.shared_kv_layers", "pooling_type")
     values = {f"llama.{key}": value for key in odd} | {"general.sampling.top_k": value}
-    head = gguf.header(checkpoint.fields | gguf.fields_of(values), tensors)
-    write("odd.gguf", head + content[tensors[0].extent.offset :])
-    assert first_table(card_for("odd.gguf"))[0]["Format"] == "`gguf:q8_0`"
+    assert first_table(card_for(gguf_with(values)))[0]["Format"] == "`gguf:q8_0`"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pooling", "programs"),
+    [
+        ("bert", 4, ["llama-server", "curl"]),
+        ("nomic-bert", 1, ["llama-embedding", "llama-server", "ollama"]),
+        ("t5encoder", 0, ["llama-embedding"]),
+        ("t5", 0, ["llama-completion"]),
+    ],
+)
+def test_a_model_that_does_not_chat_gets_its_own_programs(architecture, pooling, programs):
+    values = {f"{architecture}.pooling_type": pooling, f"{architecture}.context_length": 512}
+    card = card_for(
+        gguf_with({"general.architecture": architecture, "tokenizer.chat_template": CHATML, **values})
+    )
+    assert [words[0] for words in commands_in(card)] == programs
+    assert "KV cache" not in card and "conversational" not in card
 
 
 @pytest.mark.parametrize("path", sorted(FROZEN.rglob("*hubconv.json")), ids=lambda path: path.parent.name)

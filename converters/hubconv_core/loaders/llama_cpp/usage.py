@@ -27,7 +27,7 @@ _OLLAMA_VERBS: dict[str, str] = {Use.CHAT: "run", Use.COMPLETION: "run", Use.EMB
 _RERANKING_REQUEST = {"query": "Was the ferry late?", "documents": [_SENTENCE, "Pandas eat bamboo."]}
 _REMARKS: dict[str, str] = {
     Use.COMPLETION: "It has no chat template, so it continues a text and holds no conversation.",
-    Use.TEXT_TO_TEXT: "It has an encoder and a decoder, and `llama-server` does not run such a model.",
+    Use.TEXT_TO_TEXT: "Do not use `llama-server`, which skips this model's encoder and answers nonsense.",
     Use.TOKEN_EMBEDDING: "The model states no pooling, so `--pooling` chooses one.",
 }
 

@@ -28,6 +28,8 @@ _WINDOW_PERIODS = {
     "plamo3": 8,
 }
 _UNSTATED_WINDOWS = {"gemma2": 4096, "llama4": 8192}
+# Later layers read an earlier one's cache, whatever the file says.
+_LAYERS_WITH_CACHE = {"gemma3n": 20}
 _MOST_LAYERS = 1024
 _CELL_PADDING = 256
 # A sliding window's cache also holds one batch.
@@ -53,13 +55,12 @@ def cache_size(keys: StoredKeys, tensor_names: Iterable[str], context: int) -> i
     window = keys.count(Keys.Attention.SLIDING_WINDOW, _UNSTATED_WINDOWS.get(keys.architecture, 0))
     slides = _sliding_layers(keys, layers) if window else [False] * layers
     values = 0
-    for layer in range(layers - keys.count(Keys.Attention.SHARED_KV_LAYERS)):
+    unshared = layers - keys.count(Keys.Attention.SHARED_KV_LAYERS)
+    for layer in range(min(layers, _LAYERS_WITH_CACHE.get(keys.architecture, unshared))):
         if key_heads[layer] and layer not in only_recurrent:
             tokens = min(context, window + _BATCH) if slides[layer] else context
             width = key_heads[layer] * _head_width(keys, max(heads), slides=slides[layer])
-            values += (tokens + -tokens % _CELL_PADDING) * (
-                width + keys.count(Keys.Attention.Indexer.KEY_LENGTH)
-            )
+            values += (tokens + -tokens % _CELL_PADDING) * (width + _indexer_width(keys))
     return _CACHE_BYTES * values + _STATE_BYTES * len(recurrent) * _state_size(keys, max(heads)) or None
 
 
@@ -88,6 +89,12 @@ def _head_width(keys: StoredKeys, heads: int, *, slides: bool) -> int:
             Keys.Attention.VALUE_LENGTH_SWA, value
         )
     return key + value
+
+
+def _indexer_width(keys: StoredKeys) -> int:
+    """Gives the values that sparse attention caches for a token, to choose the tokens to look at."""
+    width = keys.count(Keys.Attention.Indexer.KEY_LENGTH)
+    return width if keys.count(Keys.Attention.KEY_LENGTH_MLA) else 2 * width
 
 
 def _state_size(keys: StoredKeys, heads: int) -> int:
