@@ -136,6 +136,23 @@ def transposed(matrix: Tensor) -> Tensor:
     return Tensor(matrix.name, matrix.dtype, matrix.shape[::-1], matrix.extent, _Transposed(matrix))
 
 
+def with_transposed_matrices(stack: Tensor) -> Tensor:
+    """Swaps the sides of each matrix in [count, rows, columns], with one of them in memory at a time."""
+    count, rows, columns = stack.shape
+    size = rows * columns
+    matrices = [_transposed_matrix(stack, range(n * size, (n + 1) * size)) for n in range(count)]
+    return joined(stack.name, (count, columns, rows), [(matrix, range(size)) for matrix in matrices])
+
+
+def _transposed_matrix(stack: Tensor, run: range) -> Tensor:
+    if isinstance(stack.computed, _Joined):
+        piece, _ = next(stack.computed.inputs(run))
+        # Transposing twice gives back a matrix that can be streamed.
+        if isinstance(piece.computed, _Transposed) and piece.shape == stack.shape[1:]:
+            return piece.computed.wholes[0]
+    return transposed(joined(stack.name, stack.shape[1:], [(stack, run)]))
+
+
 class _Mapped(Computed):
     dtype = "F32"
     _PROBES = np.array([-1.5, -0.25, 0, 0.5, 3], np.float32)

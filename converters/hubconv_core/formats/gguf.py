@@ -38,7 +38,8 @@ _LENGTH = struct.Struct("<Q").unpack_from
 _SCALAR_TYPES = {kind: np.dtype(scalar) for kind, scalar in GGUFReader.gguf_scalar_to_np.items()}
 _KINDS = {dtype: kind for kind, dtype in _SCALAR_TYPES.items()}
 
-Value = str | bool | int | float | np.integer[Any] | list[str] | list[bool] | list[int] | list[float]
+_Scalar = str | bool | int | float | np.integer[Any]
+Value = _Scalar | list[str] | list[bool] | list[int] | list[float] | NDArray[Any]
 
 
 def field(value: Value) -> bytes:
@@ -48,6 +49,8 @@ def field(value: Value) -> bytes:
     """
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + _string(value)
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", _ARRAY, _KINDS[value.dtype], value.size) + value.tobytes()
     if not isinstance(value, list):
         types = {bool: np.bool_, float: np.float32, int: np.uint32}
         scalar = np.array(value, types.get(type(value)))
@@ -56,8 +59,7 @@ def field(value: Value) -> bytes:
         return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(
             _string(str(each)) for each in value
         )
-    array: NDArray[Any] = np.array(value, {bool: np.bool_, float: np.float32, int: np.int32}[type(value[0])])
-    return struct.pack("<IIQ", _ARRAY, _KINDS[array.dtype], len(value)) + array.tobytes()
+    return field(np.array(value, {bool: np.bool_, float: np.float32, int: np.int32}[type(value[0])]))
 
 
 def fields_of(values: Mapping[str, Value]) -> dict[str, bytes]:

@@ -14,6 +14,7 @@ from typing import Any
 from hubconv_core.blob import Blob, MemoryBlob
 from hubconv_core.errors import HubconvError, InvalidFile
 from hubconv_core.formats import json_file, sentencepiece
+from hubconv_core.formats.byte_spelling import bytes_of
 from hubconv_core.formats.sentencepiece import MAX_PIECES, Piece, PieceType, SentencePieceModel
 from hubconv_core.models.text_encoders import TextEncoderNames
 from hubconv_core.source.tokenizer_files import MAX_TOKENIZER_BYTES, tokenizer_files
@@ -178,8 +179,7 @@ def _as_tekken(described: Mapping[str, Any]) -> dict[str, Any]:
     """Gives what ComfyUI reads of Mistral's tekken.json: special tokens, then the others by rank."""
     special = {token["id"]: token["content"] for token in described["added_tokens"]}
     texts = {number: text for text, number in described["model"]["vocab"].items()} | special
-    byte_of = _bytes_by_character()
-    encoded = [bytes(map(byte_of.__getitem__, texts[number])) for number in range(len(special), len(texts))]
+    encoded = [bytes_of(texts[number]) for number in range(len(special), len(texts))]
     return {
         "config": {"default_vocab_size": len(texts), "default_num_special_tokens": len(special)},
         "special_tokens": [
@@ -190,10 +190,3 @@ def _as_tekken(described: Mapping[str, Any]) -> dict[str, Any]:
             for rank, token in enumerate(encoded)
         ],
     }
-
-
-def _bytes_by_character() -> dict[str, int]:
-    """Undoes byte-level BPE's spelling, in which unprintable bytes are characters from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
