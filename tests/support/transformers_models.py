@@ -111,10 +111,21 @@ RECIPES = {
     "whisper": (hf.AutoModelForSpeechSeq2Seq, WHISPER),
 }
 MIXTURES = [name for name, (_, options) in RECIPES.items() if "_experts" in str(options)]
+# No family names these, so only the tests of GGUF build them.
+_FURTHER_RECIPES = {
+    "qwen3_vl_moe": (
+        hf.AutoModelForImageTextToText,
+        {"text_config": SMALL | EXPERTS | MROPE, "vision_config": QWEN3_TOWER},
+    ),
+}
+
+
+def recipe_for(model_type):
+    return (RECIPES | _FURTHER_RECIPES).get(model_type, (hf.AutoModelForCausalLM, SMALL))
 
 
 def build(model_type, **overrides):
-    auto_class, options = RECIPES.get(model_type, (hf.AutoModelForCausalLM, SMALL))
+    auto_class, options = recipe_for(model_type)
     options = {key: dict(value) if isinstance(value, dict) else value for key, value in options.items()}
     torch.manual_seed(0)
     return auto_class.from_config(hf.AutoConfig.for_model(model_type, **options | overrides)).eval()

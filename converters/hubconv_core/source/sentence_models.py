@@ -11,7 +11,7 @@ from hubconv_core.models.placement import class_in
 
 SENTENCE_LIBRARY = "sentence-transformers"
 MODULES_FILE = "modules.json"
-_SETTINGS_FILE = "config_sentence_transformers.json"
+SETTINGS_FILE = "config_sentence_transformers.json"
 _CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
 # A cross-encoder may have no file of the library's, and only one of these keys in its config.
 _CONFIG_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
@@ -37,7 +37,7 @@ def sentence_modules(files: Mapping[str, Blob]) -> list[SentenceModule]:
 
 def sentence_class(files: Mapping[str, Blob], config: Mapping[str, Any], card_library: str) -> str:
     """Names the class of sentence-transformers that loads the model. It is empty for any other model."""
-    if _SETTINGS_FILE in files and (stated := json_file.read_object(files[_SETTINGS_FILE]).get("model_type")):
+    if SETTINGS_FILE in files and (stated := json_file.read_object(files[SETTINGS_FILE]).get("model_type")):
         return stated if stated in _CLASSES else ""
     if MODULES_FILE in files:
         return "SentenceTransformer"

@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hubconv_core.blob import Blob
+from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.loaders.llama_cpp.architecture import Architecture
-from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint
+from hubconv_core.loaders.llama_cpp.checkpoint import EMBEDDING, body_tensors, language_model_checkpoint
+from hubconv_core.loaders.llama_cpp.heads import head_of
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
-from hubconv_core.loaders.llama_cpp.pooling import pooling_keys
-from hubconv_core.loaders.llama_cpp.tokenizer.keys import TOKENIZER_FILES
+from hubconv_core.loaders.llama_cpp.own_tensors import own_tensors
+from hubconv_core.loaders.llama_cpp.tokenizer.keys import TOKENIZER_FILES, GgufTokenizer
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tokenizer_files import tokenizer_files
 from hubconv_core.tensor import Checkpoint
+
+_SECTIONS_OF_MULTIMODAL_MODELS = {"text_config", "vision_config"}
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,24 @@ class Backbone:
 
 def backbone_of(model: Model, part: Part, kind: type[Architecture]) -> Backbone:
     architecture = kind.from_config(ModelConfig(part.config))
-    pooling = pooling_keys(model.side_files)
-    tensors = architecture.own_tensors(_without_ignored_biases(part), needs_head=not pooling)
-    checkpoint = language_model_checkpoint(tensors, architecture, _with_tokenizer(model, part), pooling)
-    return Backbone(checkpoint, architecture.notes, architecture.left_out)
+    own = own_tensors(_without_ignored_biases(part).checkpoint.tensors, architecture)
+    left_out = [] if kind.companions else own.others
+    if left_out and _SECTIONS_OF_MULTIMODAL_MODELS.isdisjoint(part.config):
+        raise HubconvError(
+            f"{part.weights.label} holds {some_of(left_out)}, which a language model in llama.cpp "
+            "has no place for.",
+            "Choose a target other than GGUF.",
+        )
+    tensors = body_tensors(own, architecture)
+    embedding = tensors[EMBEDDING]
+    tokenizer = GgufTokenizer(
+        _with_tokenizer(model, part), architecture.settings.values, kind.tokenizer_rules, embedding.shape[0]
+    )
+    head = head_of(model, part, architecture, own.head, embedding, tokenizer.ids)
+    vocabulary = tokenizer.keys(head.templates)
+    checkpoint = language_model_checkpoint(tensors | head.tensors, architecture, head.keys, vocabulary)
+    notes = dict.fromkeys([*architecture.notes, *head.notes, *tokenizer.notes])
+    return Backbone(checkpoint, list(notes), left_out)
 
 
 def _with_tokenizer(model: Model, part: Part) -> Mapping[str, Blob]:

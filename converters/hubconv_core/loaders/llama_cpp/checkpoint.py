@@ -1,56 +1,88 @@
 """A language model as the tensors and keys of its GGUF. No weights are read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from gguf import GGUFType, Keys
 
-from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf
-from hubconv_core.loaders.llama_cpp.architecture import Architecture, ModelKeys
-from hubconv_core.loaders.llama_cpp.tensor_names import with_gguf_names
-from hubconv_core.loaders.llama_cpp.tokenizer.keys import tokenizer_keys
+from hubconv_core.loaders.llama_cpp.architecture import Architecture
+from hubconv_core.loaders.llama_cpp.changes import check_length
+from hubconv_core.loaders.llama_cpp.name_table import Names, inside, look_up
+from hubconv_core.loaders.llama_cpp.own_tensors import OwnTensors
+from hubconv_core.loaders.llama_cpp.prediction_layers import count_whole_layers, take_prediction_layers
+from hubconv_core.loaders.llama_cpp.stated import ModelKeys
+from hubconv_core.loaders.llama_cpp.tensor_names import no_place_for, with_changes, with_gguf_names
 from hubconv_core.tensor import Checkpoint, Tensor
+
+EMBEDDING = "token_embd.weight"
+
+
+def body_tensors(own: OwnTensors, architecture: Architecture) -> dict[str, Tensor]:
+    """Gives all tensors below the head as llama.cpp reads them. Notes go to `architecture.notes`."""
+    in_blocks = f"{architecture.blocks}.*"
+    names = {**inside(in_blocks, architecture.other_block_names, "blk.*"), **architecture.body_names()}
+    further = take_prediction_layers(own, architecture)
+    named = with_gguf_names(architecture.prepared(own.body), names, architecture.kind)
+    _check_block_numbers(named, own, architecture)
+    tensors = with_changes(named.values(), architecture)
+    _check_against_keys(tensors, architecture)
+    if further:
+        names |= inside(in_blocks, architecture.prediction_names, "blk.*")
+        tensors |= _prediction_tensors(further, names, tensors, architecture)
+    return tensors | {tensor.name: tensor for tensor in architecture.extra_tensors()}
 
 
 def language_model_checkpoint(
-    source: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor],
     architecture: Architecture,
-    files: Mapping[str, Blob] | None,
-    further_keys: ModelKeys | None = None,
+    further_keys: ModelKeys,
+    vocabulary: Mapping[str, gguf.Value],
 ) -> Checkpoint:
-    """Gives a language model's tensors and keys as its GGUF holds them.
-
-    `files` hold the tokenizer, if the model has one. Notes for the user go to `architecture.notes`.
-    """
-    keys = architecture.keys() | (further_keys or {})
-    named = with_gguf_names(source, architecture)
-    _check_complete(named, architecture)
-    architecture.check_shapes(named)
-    tensors = [*map(architecture.adapt, named.values()), *architecture.extra_tensors()]
-    rows = named["token_embd.weight"].shape[0]
-    vocabulary: dict[str, gguf.Value] = {Keys.Tokenizer.MODEL: "none"}
-    if files is not None:
-        vocabulary, notes = tokenizer_keys(
-            files, architecture.settings.values, architecture.tokenizer_rules, rows
-        )
-        architecture.notes += notes
+    keys = architecture.keys() | further_keys | {Keys.LLM.VOCAB_SIZE: tensors[EMBEDDING].shape[0]}
     fields = {
-        **gguf.fields_of({Keys.General.ARCHITECTURE: architecture.name, Keys.General.TYPE: GGUFType.MODEL}),
-        **model_fields(architecture, {**keys, Keys.LLM.VOCAB_SIZE: rows}),
-        **gguf.fields_of(vocabulary),
+        Keys.General.ARCHITECTURE: architecture.kind,
+        Keys.General.TYPE: GGUFType.MODEL,
+        **{key.format(arch=architecture.kind): value for key, value in keys.items()},
+        **vocabulary,
     }
-    return Checkpoint({tensor.name: tensor for tensor in tensors}, {}, fields)
+    return Checkpoint(tensors, {}, gguf.fields_of(fields))
 
 
-def model_fields(architecture: Architecture, keys: ModelKeys) -> dict[str, bytes]:
-    return gguf.fields_of({key.format(arch=architecture.name): value for key, value in keys.items()})
+def _prediction_tensors(
+    further: Mapping[str, Tensor], names: Names, usual: Mapping[str, Tensor], architecture: Architecture
+) -> dict[str, Tensor]:
+    """Gives the layers for multi-token prediction, or nothing and a note. The model runs without them."""
+    left_out = "The layers for multi-token prediction were left out, since"
+    if not architecture.prediction_names:
+        architecture.notes.append(f"{left_out} not every llama.cpp loads a {architecture.kind} with them.")
+        return {}
+    further = architecture.prepared(further)
+    tensors = {}
+    if all(look_up(name, names) for name in further):
+        tensors = with_changes(with_gguf_names(further, names, architecture.kind).values(), architecture)
+    architecture.prediction_layers = count_whole_layers(tensors, usual, architecture.layers)
+    if not architecture.prediction_layers:
+        architecture.notes.append(f"{left_out} they are incomplete, or unlike those that llama.cpp runs.")
+        return {}
+    return tensors
 
 
-def _check_complete(tensors: Mapping[str, Tensor], architecture: Architecture) -> None:
-    in_each_block = list(architecture.block_tensors())
-    needed = [f"blk.{layer}.{name}" for layer in range(architecture.layers) for name in in_each_block]
-    if missing := [name for name in ("token_embd.weight", *needed) if name not in tensors]:
+def _check_block_numbers(named: Iterable[str], own: OwnTensors, architecture: Architecture) -> None:
+    numbers = {int(name.split(".")[1]) for name in named if name.startswith("blk.")}
+    beyond = tuple(f"{architecture.blocks}.{number}." for number in numbers if number >= architecture.layers)
+    if beyond:
+        names = [tensor.name for name, tensor in own.body.items() if name.startswith(beyond)]
+        raise no_place_for(names, architecture.kind)
+
+
+def _check_against_keys(tensors: Mapping[str, Tensor], architecture: Architecture) -> None:
+    experts = architecture.keys().get(Keys.LLM.EXPERT_COUNT)
+    if missing := [name for name in (EMBEDDING, *architecture.required_tensors()) if name not in tensors]:
         raise HubconvError(
             f"The source has nothing for {some_of(missing)}, which config.json implies.", "Download it again."
         )
+    check_length(tensors[EMBEDDING], -1, architecture.width)
+    for name, tensor in tensors.items():
+        if name.endswith("_exps.weight"):
+            check_length(tensor, 0, experts if isinstance(experts, int) else 0)

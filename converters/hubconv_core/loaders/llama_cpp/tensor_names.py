@@ -1,59 +1,67 @@
-"""A decoder's tensors under llama.cpp's names, with each layer's experts stacked."""
+"""A model's tensors under llama.cpp's names, with the values and shapes that it expects."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping
-
-import gguf
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from hubconv_core.errors import HubconvError, some_of
-from hubconv_core.loaders.llama_cpp.architecture import Architecture
+from hubconv_core.loaders.llama_cpp.architecture import Architecture, Changes
+from hubconv_core.loaders.llama_cpp.changes import Change, Cut
+from hubconv_core.loaders.llama_cpp.name_table import Names, look_up, split_name
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import by_new_name, joined
 
-_EXPERTS = re.compile(r"(?:\w+\.)?experts\.(?:(\d{1,4})\.)?(\w+)(?:\.weight)?")
-_PROJECTIONS = {
-    "gate_proj": "gate",
-    "up_proj": "up",
-    "down_proj": "down",
-    "w1": "gate",
-    "w3": "up",
-    "w2": "down",
-}
 
-
-def with_gguf_names(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
-    """Renames tensors that have transformers' names for a causal language model."""
-    names = gguf.get_tensor_name_map(architecture.kind, architecture.layers)
-    in_block = re.compile(rf"{architecture.body}\.{architecture.blocks}\.(\d{{1,4}})\.(.+)")
-    pieces = (piece for name, tensor in tensors.items() for piece in architecture.split(name, tensor))
+def with_gguf_names(tensors: Mapping[str, Tensor], names: Names, kind: str) -> dict[str, Tensor]:
+    """Renames tensors by a table, and stacks each layer's experts."""
     named: list[tuple[str, Tensor]] = []
     stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)
     unknown = []
-    for name, tensor in pieces:
-        prefix = inner = ""
-        if (block := in_block.fullmatch(name)) and int(block[1]) < architecture.layers:
-            prefix = f"blk.{block[1]}."
-            inner = block[2]
-        experts = _EXPERTS.fullmatch(inner)
-        if experts and experts[2] in _PROJECTIONS:
-            stacked = f"{prefix}ffn_{_PROJECTIONS[experts[2]]}_exps.weight"
-            if experts[1]:
-                stacks[stacked][int(experts[1])] = tensor
-            else:
-                named.append((stacked, tensor))
-        elif inner in architecture.renames:
-            named.append((prefix + architecture.renames[inner], tensor))
-        elif new_name := names.get_name(name, (".weight", ".bias")):
-            named.append((new_name, tensor))
-        elif not name.endswith("rotary_emb.inv_freq"):
+    for saved, tensor in tensors.items():
+        found = look_up(saved, names)
+        if found is None:
             unknown.append(tensor.name)
+            continue
+        name, numbers = found
+        if "*" in name:
+            name = name.replace("*", str(numbers.pop(0)))
+        if numbers:
+            stacks[name][numbers[-1]] = tensor
+        else:
+            named.append((name, tensor))
     if unknown:
-        raise HubconvError(
-            f"llama.cpp's {architecture.name} has no place for {some_of(unknown)}.",
-            "Convert the plain language model, or choose a target other than GGUF.",
-        )
+        raise no_place_for(unknown, kind)
     return by_new_name([*named, *((name, _stacked(name, experts)) for name, experts in stacks.items())])
+
+
+def with_changes(tensors: Iterable[Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    """Changes and cuts tensors that have their GGUF names."""
+    changes = architecture.changes()
+    cuts = architecture.cuts()
+    return by_new_name((each.name, each) for tensor in tensors for each in _changed(tensor, changes, cuts))
+
+
+def changes_for(name: str, changes: Changes) -> Sequence[Change]:
+    _, role, suffix = split_name(name)
+    return changes.get(role + suffix, changes.get(role, ()))
+
+
+def no_place_for(names: Sequence[str], kind: str) -> HubconvError:
+    return HubconvError(
+        f"llama.cpp's {kind} has no place for {some_of(names)}.",
+        "Convert the plain language model, or choose a target other than GGUF.",
+    )
+
+
+def _changed(tensor: Tensor, changes: Changes, cuts: Mapping[str, Cut]) -> Iterator[Tensor]:
+    block, role, suffix = split_name(tensor.name)
+    for change in changes_for(tensor.name, changes):
+        tensor = change.apply(tensor)
+    if role not in cuts:
+        yield tensor
+        return
+    for piece_role, piece in zip(cuts[role].shares, cuts[role].apply(tensor), strict=True):
+        yield from _changed(replace(piece, name=block + piece_role + suffix), changes, cuts)
 
 
 def _stacked(name: str, experts: Mapping[int, Tensor]) -> Tensor:

@@ -3,16 +3,14 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 import transformers as hf
 from sentence_transformers import SentenceTransformer
 
 import hubconv
 from tests.support.files import refused, relative_error, write
 from tests.support.language_models import GEMMA3, TEXT, error_in_llama_cpp
-from tests.support.llama_cpp import run, save_model
+from tests.support.llama_cpp import embeddings_of, save_model
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 THETA = {"rope_type": "default", "rope_theta": 50.0}
@@ -87,12 +85,7 @@ def save_embedder(pooling, *further):
 def test_an_embedding_model_pools_as_sentence_transformers_does(pooling):
     save_embedder(pooling, "Normalize")
     converted()
-    # llama-embedding prints through a logger that may not be flushed, so the result comes from a file.
-    flags = ("--embedding", "--embd-normalize", 2, "--save-logits", "--logits-output-dir", "got", "-t", 1)
-    run("llama-debug", "-m", "out.gguf", "-p", TEXT, "-c", 256, *flags)
-    found = torch.from_numpy(
-        np.fromfile(min(Path("got").glob("*.bin"), key=lambda file: len(file.name)), "<f4")
-    )
+    found = embeddings_of("out.gguf", [TEXT])
     assert relative_error(found, SentenceTransformer("source").encode([TEXT], convert_to_tensor=True)) < 5e-3
 
 

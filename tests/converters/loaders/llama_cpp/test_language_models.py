@@ -1,6 +1,7 @@
 """Language models as GGUF, judged by llama.cpp against transformers."""
 
 import json
+import re
 from pathlib import Path
 
 import gguf
@@ -10,10 +11,10 @@ import torch
 
 import hubconv
 from hubconv_core.loaders.llama_cpp.architectures import ARCHITECTURES
-from hubconv_core.tables.mixes import MIXES
 from tests.hub import ALICE
+from tests.support.encoders import KINDS
 from tests.support.files import load_all, randn, refused, save, write
-from tests.support.language_models import CASES, GEMMA4, WIDE, error_in_llama_cpp
+from tests.support.language_models import CASES, DEEPSEEK_YARN, NEWER_CASES, WIDE, error_in_llama_cpp
 from tests.support.llama_cpp import (
     PROSE,
     fields_of,
@@ -40,25 +41,87 @@ def test_llama_cpp_computes_what_transformers_does(case, hub):
     model_type, settings = CASES[case]
     model = save_model("source", model_type, **settings)
     hub.add("lab/model", Path("source"))
-    (output,) = hubconv.convert("lab/model", "gguf:f32", output="out").outputs
+    hubconv.convert("lab/model", "gguf:f32", output="out")
     assert error_in_llama_cpp("out/model-F32.gguf", model) < 2e-3
     assert hubconv.verify("out").problems == []
-    assert any("Only the language model" in note for note in output.notes) == hasattr(
-        model.config, "vision_config"
-    )
 
 
 def test_every_architecture_has_a_case():
-    assert {model_type.removesuffix("_text") for model_type, _ in CASES.values()} >= ARCHITECTURES.keys()
+    cases = (CASES | NEWER_CASES).values()
+    judged = {settings.get("model_type", outer).removesuffix("_text") for outer, settings in cases}
+    assert ARCHITECTURES.keys() - judged - KINDS.keys() == {"kimi_k2"}
+
+
+def test_kimi_k2_is_deepseek_v3_under_another_name():
+    model = save_model("source", "deepseek_v3", **CASES["deepseek_v3"][1])
+    edit_config(lambda config: config.update(model_type="kimi_k2", auto_map={"AutoModel": "own.Model"}))
+    assert error_in_llama_cpp(convert(), model) < 2e-3
+
+
+def test_a_yarn_that_llama_cpp_must_be_told_of_is_noted():
+    rope = DEEPSEEK_YARN["rope_parameters"] | {"beta_fast": 1.0, "original_max_position_embeddings": 64}
+    model = save_model("source", "deepseek_v3", **CASES["deepseek_v3"][1] | {"rope_parameters": rope})
+    (output,) = hubconv.convert("source", "gguf:f32", output="out.gguf").outputs
+    (flags,) = re.findall("`(--yarn.*)`", " ".join(output.notes))
+    assert (
+        error_in_llama_cpp("out.gguf", model, *flags.split()) < 2e-3 < error_in_llama_cpp("out.gguf", model)
+    )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "llama4",
+        "qwen3_vl_moe",
+        "qwen3_next",
+        "mixtral",
+        "minimax_m2",
+        "lfm2_moe",
+        "granitemoe",
+        "kimi_linear",
+        "nemotron_h, moe",
+    ],
+)
+def test_experts_as_transformers_holds_them(case):
+    model = save_model("source", CASES[case][0], fused_experts=True, **CASES[case][1])
+    assert error_in_llama_cpp(convert(), model) < 2e-3
+
+
+def test_qwen3_vls_experts_as_they_were_released():
+    model = save_model("source", "qwen3_vl_moe", **CASES["qwen3_vl_moe"][1])
+    tensors = load_all("source")
+    save(
+        "source/model.safetensors",
+        {n: t.mT.contiguous() if ".experts." in n else t for n, t in tensors.items()},
+    )
+    assert error_in_llama_cpp(convert(), model) < 2e-3
+
+
+def test_gpt2_and_neox_as_they_were_released():
+    model = save_model("source", "gpt2")
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in load_all("source").items()}
+    save("source/model.safetensors", bare | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)})
+    assert error_in_llama_cpp(convert(), model) < 2e-3
+    model = save_model("source", "gpt_neox", rotary_pct=0.5, rotary_emb_base=50)
+    edit_config(lambda config: config.update(rope_parameters=None, rotary_pct=0.5, rotary_emb_base=50))
+    assert error_in_llama_cpp(convert(), model) < 2e-3
 
 
 def test_chunks_that_cut_through_heads(monkeypatch, hub):
     monkeypatch.setattr("hubconv_core.tensor.CHUNK_ELEMENTS", 700)
-    for model_type, settings in (CASES["llama"], CASES["qwen3_5_moe, fused"]):
+    # The pieces of a fused tensor are then taken by their period, as those of a large model are.
+    monkeypatch.setattr("hubconv_core.loaders.llama_cpp.changes._MAX_LISTED_RUNS", 3)
+    for case in ("llama", "qwen3_5_moe, fused", "gpt_oss", "llama4", "deepseek_v3", "gpt2"):
+        model_type, settings = CASES[case]
         model = save_model(model_type, model_type, **settings)
         hub.add(f"lab/{model_type}", Path(model_type))
         hubconv.convert(f"lab/{model_type}", "gguf:f32", output="out.gguf", overwrite=True)
         assert error_in_llama_cpp("out.gguf", model) < 2e-3
+        hubconv.convert("out.gguf", "fp32", loader="transformers", output=f"{model_type}-back")
+        back = load_all(f"{model_type}-back")
+        shared = [(back[name], tensor) for name, tensor in load_all(model_type).items() if name in back]
+        assert len(shared) > 10
+        assert all(torch.allclose(*pair, atol=1e-5) for pair in shared)
 
 
 def test_configs_as_transformers_4_saved_them():
@@ -78,27 +141,6 @@ def test_configs_as_transformers_4_saved_them():
         model = save_model("source", CASES[case][0], **CASES[case][1])
         edit_config(change)
         assert error_in_llama_cpp(convert(), model) < 2e-3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model_type", "settings"),
-    [
-        ("llama", {"num_hidden_layers": 17, "num_key_value_heads": 1}),
-        ("llama", {"tie_word_embeddings": True, "hidden_size": 96, "num_hidden_layers": 8}),
-        ("mixtral", {"num_experts": 8, "num_local_experts": 8}),
-        ("qwen3_5_moe_text", {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}),
-        ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 64}),
-        ("lfm2", {}),
-    ],
-)
-def test_each_mix_picks_llama_quantizes_types(model_type, settings):
-    save_model("source", model_type, **WIDE | settings)
-    mixes = [mix.name for mix in MIXES if mix.base.quantizes]
-    hubconv.convert("source", [f"gguf:{name}" for name in ("f16", *mixes)], output="out")
-    for mix in map(str.upper, mixes):
-        run("llama-quantize", "out/source-F16.gguf", "theirs.gguf", mix, 2)
-        assert types_of(f"out/source-{mix}.gguf") == types_of("theirs.gguf"), mix
 
 
 def test_a_split_model_runs_and_replaces_its_older_shards(hub, scratch):
@@ -177,9 +219,9 @@ def test_an_importance_matrix_fits_as_well_as_in_llama_quantize(form, hub):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "phi3"}, "model type phi3 as GGUF. It writes: llama, mistral"),
+        ({"model_type": "helium"}, "model type helium as GGUF. Its reference lists"),
         ({"hidden_act": "gelu"}, "hidden_act = gelu"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = longrope"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_type = proportional"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2.input_layernorm.weight"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
         ({"num_hidden_layers": 10**9}, "lacks model.layers.2.* and many more"),

@@ -1,30 +1,25 @@
 """LFM2-Audio: an LFM2 language model with three companions, which hear and speak."""
 
-from dataclasses import replace
 from typing import Self
 
 from gguf import Keys
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.llama_cpp.architecture import ModelKeys
 from hubconv_core.loaders.llama_cpp.architectures.lfm2 import Lfm2
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio_encoder import encoder_checkpoint
 from hubconv_core.loaders.llama_cpp.architectures.lfm2_audio_vocoder import vocoder_checkpoint
-from hubconv_core.loaders.llama_cpp.checkpoint import language_model_checkpoint, model_fields
+from hubconv_core.loaders.llama_cpp.checkpoint import body_tensors, language_model_checkpoint
 from hubconv_core.loaders.llama_cpp.companion import Companion
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
+from hubconv_core.loaders.llama_cpp.name_table import with_biases
+from hubconv_core.loaders.llama_cpp.own_tensors import own_tensors
+from hubconv_core.loaders.llama_cpp.stated import ModelKeys
+from hubconv_core.loaders.llama_cpp.tensor_names import with_gguf_names
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
-from hubconv_core.tensor import Checkpoint, Tensor
+from hubconv_core.tensor import Checkpoint
 
 _DETOKENIZER_FOLDER = "audio_detokenizer"
-
-
-def _decoder_tensors(part: Part) -> dict[str, Tensor]:
-    tensors = part.checkpoint.tensors
-    return {
-        f"model{name.removeprefix('lfm')}": each for name, each in tensors.items() if name.startswith("lfm.")
-    }
 
 
 def _detokenizer(model: Model) -> Part:
@@ -42,20 +37,19 @@ def _audio_tokenizer(_main: Part, model: Model) -> Checkpoint:
     """Gives the second, small LFM2, which turns audio codes into spectra."""
     part = _detokenizer(model)
     settings = ModelConfig(part.config)
-    tensors = _decoder_tensors(part)
-    for name, tensor in part.checkpoint.tensors.items():
-        if name.startswith("lin."):
-            tensors[f"dense_2_out{name.removeprefix('lin')}"] = tensor
-    architecture = Lfm2(settings)
-    checkpoint = language_model_checkpoint(tensors, architecture, None)
+    architecture = Lfm2Audio(settings)
+    tensors = body_tensors(own_tensors(part.checkpoint.tensors, architecture), architecture)
+    linear = {name: each for name, each in part.checkpoint.tensors.items() if name.startswith("lin.")}
+    tensors |= with_gguf_names(linear, with_biases({"lin": "dense_2"}), architecture.kind)
     keys: ModelKeys = {
         Keys.Attention.SLIDING_WINDOW: settings.count("sliding_window"),
         Keys.LLM.EMBEDDING_LENGTH_OUT: settings.count("output_size"),
     }
-    return replace(checkpoint, fields={**checkpoint.fields, **model_fields(architecture, keys)})
+    return language_model_checkpoint(tensors, architecture, keys, {Keys.Tokenizer.MODEL: "none"})
 
 
 class Lfm2Audio(Lfm2):
+    body = "lfm"
     companions = (
         Companion(name="mmproj", build=lambda main, _model: encoder_checkpoint(main)),
         Companion(
@@ -69,6 +63,3 @@ class Lfm2Audio(Lfm2):
     @classmethod
     def from_config(cls, config: ModelConfig) -> Self:
         return cls(config.section("lfm"))
-
-    def own_tensors(self, part: Part, *, needs_head: bool = True) -> dict[str, Tensor]:
-        return _decoder_tensors(part)

@@ -1,21 +1,20 @@
-"""Llama, and the Mistral models that share its layers."""
+"""Llama, and the models that differ from it in little more than their settings."""
 
-import math
-from collections.abc import Iterator
-from functools import cached_property
+from typing import ClassVar
 
-import numpy as np
-from gguf import MODEL_ARCH, Keys
+from gguf import Keys
 
-from hubconv_core.loaders.llama_cpp.architecture import ModelKeys, check_length, role_of
-from hubconv_core.loaders.llama_cpp.architectures.llama_like import LlamaLike
-from hubconv_core.loaders.llama_cpp.model_config import invalid
-from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import Permutation, constant, reordered
+from hubconv_core.loaders.llama_cpp.architecture import Assumptions
+from hubconv_core.loaders.llama_cpp.architectures import names
+from hubconv_core.loaders.llama_cpp.architectures.llama_like import EXPERT_COUNTS, LOCAL_EXPERTS, LlamaLike
+from hubconv_core.loaders.llama_cpp.model_config import unsupported
+from hubconv_core.loaders.llama_cpp.name_table import inside, weights
+from hubconv_core.loaders.llama_cpp.stated import ModelKeys, Settings, StoredModel
 
 
 class Llama(LlamaLike):
-    kind = MODEL_ARCH.LLAMA
+    kind = "llama"
+    block_names = names.NORMS | names.ATTENTION_WITH_BIASES | names.FEED_FORWARD_WITH_BIASES
     defaults = {
         "hidden_size": 4096,
         "intermediate_size": 11008,
@@ -23,41 +22,10 @@ class Llama(LlamaLike):
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
     }
-    assumes = {"hidden_act": "silu"}
-    rope_types = (*LlamaLike.rope_types, "llama3")
-
-    def keys(self) -> ModelKeys:
-        self.rope.require("partial_rotary_factor", 1)
-        return super().keys() | {Keys.Rope.DIMENSION_COUNT: self.head_size}
-
-    def adapt(self, tensor: Tensor) -> Tensor:
-        if not (heads := {"attn_q": self.heads, "attn_k": self.key_heads}.get(role_of(tensor))):
-            return tensor
-        check_length(tensor, 0, heads * self.head_size)
-        return reordered(tensor, math.prod(tensor.shape[1:]), self._pairs)
-
-    @cached_property
-    def _pairs(self) -> Permutation:
-        """Gives the new order of a head's rows.
-
-        transformers rotates a head's two halves against each other, and llama.cpp its neighbours.
-        """
-        return np.arange(self.head_size).reshape(2, -1).T.ravel()
-
-    def extra_tensors(self) -> Iterator[Tensor]:
-        rope = self.rope
-        if rope.values["rope_type"] != "llama3":
-            return
-        low = rope.number("low_freq_factor")
-        high = rope.number("high_freq_factor")
-        if high <= low:
-            raise invalid("high_freq_factor")
-        frequencies = rope.number("rope_theta") ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
-        unscaled_share = np.clip((turns - low) / (high - low), 0, 1)
-        yield constant(
-            "rope_freqs.weight", 1 / (unscaled_share + (1 - unscaled_share) / rope.number("factor"))
-        )
+    assumes: ClassVar[Assumptions] = {"hidden_act": "silu"}
+    implied = {"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"}
+    rope_types = (*LlamaLike.rope_types, "llama3", "longrope")
+    rotates_neighbours = True
 
 
 class Mistral(Llama):
@@ -67,27 +35,122 @@ class Mistral(Llama):
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
     }
-
-    def keys(self) -> ModelKeys:
-        self.note_ignored_window()
-        return super().keys()
+    implied = {}
+    has_ignored_window = True
 
 
 class Mixtral(Mistral):
+    block_names = (
+        names.NORMS | names.ATTENTION | inside("block_sparse_moe", names.ROUTER | names.NUMBERED_EXPERTS)
+    )
+    own_setting_names = LOCAL_EXPERTS
     defaults = {**Mistral.defaults, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
-    renames = {"block_sparse_moe.gate.weight": "ffn_gate_inp.weight"}
-
-    @property
-    def experts(self) -> int | None:
-        return self.stated_experts()
+    stated = EXPERT_COUNTS
 
     def keys(self) -> ModelKeys:
-        return super().keys() | self.expert_keys("intermediate_size")
+        return super().keys() | {Keys.LLM.EXPERT_FEED_FORWARD_LENGTH: self.feed_forward_length()}
 
 
 class Ministral3(Mistral):
-    kind = MODEL_ARCH.MISTRAL3
+    kind = "mistral3"
+    defaults = {**Mistral.defaults, "head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5}
     rope_types = ("yarn",)
 
     def keys(self) -> ModelKeys:
-        return super().keys() | {Keys.Attention.TEMPERATURE_SCALE: self.rope.number("llama_4_scaling_beta")}
+        scale = self.rope.parameters.number("llama_4_scaling_beta")
+        return super().keys() | {Keys.Attention.TEMPERATURE_SCALE: scale}
+
+    @classmethod
+    def restored_settings(cls, stored: StoredModel) -> Settings:
+        settings = super().restored_settings(stored)
+        rope = settings["rope_parameters"]
+        rope["llama_4_scaling_beta"] = stored.get(Keys.Attention.TEMPERATURE_SCALE)
+        if strength := stored.get(Keys.Rope.SCALING_YARN_LOG_MUL, 0):
+            rope |= {"mscale": 1.0, "mscale_all_dim": strength}
+        return settings
+
+
+class SmolLm3(LlamaLike):
+    kind = "smollm3"
+    defaults = {
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "use_sliding_window": False,
+        "tie_word_embeddings": True,
+    }
+    rotates_neighbours = True
+    has_ignored_window = True
+
+    def keys(self) -> ModelKeys:
+        require_no_rope_in_every_fourth_layer(self)
+        return super().keys()
+
+    @classmethod
+    def restored_settings(cls, stored: StoredModel) -> Settings:
+        return super().restored_settings(stored) | restored_rope_pattern(stored)
+
+
+class Arcee(LlamaLike):
+    kind = "arcee"
+    block_names = (
+        names.NORMS | names.ATTENTION | weights({"mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down"})
+    )
+    defaults = {"rms_norm_eps": 1e-5}
+    assumes = {**LlamaLike.assumes, "hidden_act": "relu2"}
+    rotates_neighbours = True
+
+
+class SeedOss(LlamaLike):
+    kind = "seed_oss"
+    block_names = names.POST_ATTENTION_NORMS | names.ATTENTION | names.FEED_FORWARD
+    defaults = {"num_key_value_heads": 8, "head_dim": 128}
+    assumes = {"hidden_act": "silu"}
+    implied = {"attention_bias": "attn_q.bias"}
+
+
+class Ernie45(LlamaLike):
+    kind = "ernie4_5"
+    defaults = {
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "tie_word_embeddings": True,
+    }
+    assumes = {"hidden_act": "silu", "use_bias": False}
+
+
+class HunyuanDense(LlamaLike):
+    kind = "hunyuan-dense"
+    block_names = {
+        **LlamaLike.block_names,
+        **weights({"self_attn.query_layernorm": "attn_q_norm", "self_attn.key_layernorm": "attn_k_norm"}),
+    }
+    defaults = {"rms_norm_eps": 1e-5}
+
+    def keys(self) -> ModelKeys:
+        keys = super().keys()
+        rope = self.rope
+        if rope.kind == "dynamic" and rope.parameters.values.get("alpha") and self.head_size > 2:
+            # Its dynamic rope is a plain one with a larger base.
+            stretch = rope.parameters.number("alpha") ** (self.head_size / (self.head_size - 2))
+            keys[Keys.Rope.FREQ_BASE] = rope.theta * stretch
+        return keys
+
+
+def require_no_rope_in_every_fourth_layer(model: LlamaLike) -> None:
+    """Refuses any other pattern of layers without rope, since llama.cpp has this one built in."""
+
+    def pattern(period: int) -> list[int]:
+        return [int((layer + 1) % period != 0) for layer in range(model.layers)]
+
+    stated = model.settings.counts("no_rope_layers", []) or pattern(
+        model.settings.count("no_rope_layer_interval", 4)
+    )
+    if stated[: model.layers] != pattern(4):
+        raise unsupported("no_rope_layers other than every fourth")
+
+
+def restored_rope_pattern(stored: StoredModel) -> Settings:
+    listed = stored.get("{arch}.attention.rope_pattern", [])
+    return {"no_rope_layers": list(map(int, listed))} if listed else {}

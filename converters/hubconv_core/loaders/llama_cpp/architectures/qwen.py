@@ -1,160 +1,128 @@
-"""Qwen 2, 3 and 3.5."""
+"""Qwen 2 and 3, and the language models of their VL releases."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar, Self
 
-import numpy as np
-from gguf import MODEL_ARCH, Keys
+from gguf import Keys
 
-from hubconv_core.loaders.llama_cpp.architecture import ModelKeys, check_length, role_of, text_config_of
-from hubconv_core.loaders.llama_cpp.architectures.llama_like import LlamaLike
-from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, invalid, unsupported
-from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import Permutation, mapped, reordered
+from hubconv_core.loaders.llama_cpp.architecture import Assumptions, Changes, Head, text_config_of
+from hubconv_core.loaders.llama_cpp.architectures import names
+from hubconv_core.loaders.llama_cpp.architectures.llama_like import EXPERTS, LlamaLike
+from hubconv_core.loaders.llama_cpp.changes import Reshaped, TransposedToWidth
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, invalid
+from hubconv_core.loaders.llama_cpp.name_table import inside, weights
+from hubconv_core.loaders.llama_cpp.rope import Rope
+from hubconv_core.loaders.llama_cpp.stated import Count, ModelKeys
+
+_ROUTED = inside("mlp", names.ROUTER | names.EXPERTS)
+_QWEN3_ATTENTION = names.NORMS | names.ATTENTION | names.QUERY_AND_KEY_NORMS
+WITH_SHARED_EXPERT = {
+    **_ROUTED,
+    **inside("mlp.shared_expert", names.SHARED_EXPERT),
+    **weights({"mlp.shared_expert_gate": "ffn_gate_inp_shexp"}),
+}
+EXPERTS_AND_SHARED_ONE = {
+    **EXPERTS,
+    Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: Count("shared_expert_intermediate_size"),
+}
+EXPERTS_IN_EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+# The prompt that Qwen3-Reranker was trained with.
+_RERANK_TEMPLATE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
 
 
 class Qwen2(LlamaLike):
-    kind = MODEL_ARCH.QWEN2
-    defaults = {"max_position_embeddings": 32768}
-    assumes: ClassVar[Mapping[str, object]] = {"hidden_act": "silu"}
-    # Whether llama.cpp reads the head size, and does not derive it from the width.
+    kind = "qwen2"
+    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "use_sliding_window": False}
+    assumes: ClassVar[Assumptions] = {"hidden_act": "silu"}
     has_free_head_size = False
+    has_ignored_window = True
 
-    def keys(self) -> ModelKeys:
-        self.rope.require("partial_rotary_factor", 1)
-        if self.head_size * self.heads != self.width and not self.has_free_head_size:
-            raise unsupported(f"head_dim = {self.head_size}")
-        if self.settings.values.get("use_sliding_window"):
-            self.note_ignored_window()
-        return super().keys()
+
+class Qwen2Moe(Qwen2):
+    kind = "qwen2moe"
+    block_names = names.NORMS | names.ATTENTION | WITH_SHARED_EXPERT
+    head = Head.OWN
+    defaults = {**Qwen2.defaults, "num_key_value_heads": 16}
+    assumes = {**Qwen2.assumes, **EXPERTS_IN_EVERY_LAYER, "norm_topk_prob": False}
+    stated = EXPERTS_AND_SHARED_ONE
+    implied = {"qkv_bias": "attn_q.bias"}
+
+    def changes(self) -> Changes:
+        return {"ffn_gate_inp_shexp": [Reshaped(saved=(1, -1), in_gguf=(-1,))]}
 
 
 class Qwen3(Qwen2):
-    kind = MODEL_ARCH.QWEN3
+    kind = "qwen3"
+    block_names = _QWEN3_ATTENTION | names.FEED_FORWARD
+    classifier_names = weights({"score": "cls.output"})
+    rerank_template = _RERANK_TEMPLATE
     defaults = {**Qwen2.defaults, "head_dim": 128}
     assumes = LlamaLike.assumes
     has_free_head_size = True
 
 
+class Qwen3Moe(Qwen3):
+    kind = "qwen3moe"
+    block_names = _QWEN3_ATTENTION | _ROUTED
+    classifier_names = {}
+    rerank_template = ""
+    defaults = {**Qwen2.defaults, "num_key_value_heads": 4, "norm_topk_prob": False}
+    assumes = {**Qwen3.assumes, **EXPERTS_IN_EVERY_LAYER, "norm_topk_prob": True}
+    stated = EXPERTS
+
+
 class Qwen2Vl(Qwen2):
-    kind = MODEL_ARCH.QWEN2VL
-    defaults = {**Qwen2.defaults, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    kind = "qwen2vl"
+    defaults = {**Qwen2.defaults, "num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
     rope_types = (*Qwen2.rope_types, "mrope")
 
     def keys(self) -> ModelKeys:
-        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: [*self.rope.values["mrope_section"], 0]}
+        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self.rope, [16, 24, 24])}
 
 
-class Qwen3Vl(Qwen3):
-    kind = MODEL_ARCH.QWEN3VL
-    defaults = {**Qwen3.defaults, "rope_theta": 5e5}
+class _WithDeepStack(LlamaLike):
+    """The vision tower gives the first few layers inputs of their own."""
 
     @classmethod
     def from_config(cls, config: ModelConfig) -> Self:
-        layers = config.section("vision_config").values.get("deepstack_visual_indexes", [])
+        layers = config.section("vision_config").counts("deepstack_visual_indexes", [8, 16, 24])
         return cls(text_config_of(config).over({"deepstack_layers": len(layers)}))
 
     def keys(self) -> ModelKeys:
         return super().keys() | {
-            Keys.Rope.DIMENSION_SECTIONS: [*self.rope.values["mrope_section"], 0],
+            Keys.Rope.DIMENSION_SECTIONS: rope_sections(self.rope, [24, 20, 20]),
             Keys.LLM.NUM_DEEPSTACK_LAYERS: self.settings.count("deepstack_layers", least=0),
         }
 
 
-class Qwen3Moe(Qwen3):
-    kind = MODEL_ARCH.QWEN3MOE
-    defaults = {**Qwen2.defaults, "norm_topk_prob": False}
-    assumes = {**Qwen3.assumes, "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
-
-    @property
-    def experts(self) -> int | None:
-        return self.stated_experts()
-
-    def keys(self) -> ModelKeys:
-        return super().keys() | self.expert_keys("moe_intermediate_size")
+class Qwen3Vl(_WithDeepStack, Qwen3):
+    kind = "qwen3vl"
+    defaults = {**Qwen3.defaults, "max_position_embeddings": 128000, "rope_theta": 5e5}
 
 
-class Qwen35(LlamaLike):
-    kind = MODEL_ARCH.QWEN35
-    defaults = {**Qwen2.defaults, "head_dim": 256, "partial_rotary_factor": 0.25}
-    renames = {"linear_attn.dt_bias": "ssm_dt.bias"}
+class Qwen3VlMoe(_WithDeepStack, Qwen3Moe):
+    kind = "qwen3vlmoe"
+    defaults = {
+        **Qwen2.defaults,
+        "num_key_value_heads": 16,
+        "max_position_embeddings": 128000,
+        "rope_theta": 5e5,
+    }
 
-    def keys(self) -> ModelKeys:
-        settings = self.settings
-        sections = self.rope.values.get("mrope_section", [11, 11, 10])
-        if not isinstance(sections, list) or any(type(n) is not int or not 0 <= n < 4096 for n in sections):
-            raise invalid("mrope_section")
-        usual_period = settings.count("full_attention_interval", 4)
-        return super().keys() | {
-            Keys.LLM.FULL_ATTENTION_INTERVAL: self.full_attention_period("linear_attention", usual_period),
-            Keys.Rope.DIMENSION_COUNT: int(
-                self.head_size * min(self.rope.number("partial_rotary_factor"), 1)
-            ),
-            Keys.Rope.DIMENSION_SECTIONS: [*sections, 0, 0, 0, 0][:4],
-            Keys.SSM.CONV_KERNEL: settings.count("linear_conv_kernel_dim"),
-            Keys.SSM.STATE_SIZE: self._linear("key_head_dim"),
-            Keys.SSM.GROUP_COUNT: self._linear("num_key_heads"),
-            Keys.SSM.TIME_STEP_RANK: self._linear("num_value_heads"),
-            Keys.SSM.INNER_SIZE: self._value_rows.size,
+    def changes(self) -> Changes:
+        return {
+            "ffn_gate_up_exps": [TransposedToWidth(self.width)],
+            "ffn_down_exps": [TransposedToWidth(self.settings.count("moe_intermediate_size"))],
         }
 
-    def adapt(self, tensor: Tensor) -> Tensor:
-        role = role_of(tensor)
-        if role.endswith("norm"):
-            return tensor if role == "ssm_norm" else mapped(tensor, lambda values: values + 1)
-        if role == "ssm_out":
-            check_length(tensor, -1, self._value_rows.size)
-            return reordered(tensor, self._linear("value_head_dim"), self._value_heads)
-        if (order := self._row_orders.get(role)) is None:
-            return tensor
-        check_length(tensor, 0, order.size)
-        if role == "ssm_a":
-            tensor = mapped(tensor, lambda logarithms: -np.exp(logarithms))
-        elif role == "ssm_conv1d":
-            tensor = replace(tensor, shape=(order.size, tensor.count // order.size))
-        return reordered(tensor, math.prod(tensor.shape[1:]), order)
 
-    def _linear(self, key: str) -> int:
-        return self.settings.count(f"linear_{key}", most=1024)
-
-    @cached_property
-    def _value_heads(self) -> Permutation:
-        """Gives the new order of the value heads.
-
-        transformers puts a key head's value heads side by side; ggml broadcasts, so it cycles through.
-        """
-        keys = self._linear("num_key_heads")
-        values = self._linear("num_value_heads")
-        if values % keys:
-            raise invalid("linear_num_value_heads")
-        return np.arange(values).reshape(keys, -1).T.ravel()
-
-    @cached_property
-    def _value_rows(self) -> Permutation:
-        size = self._linear("value_head_dim")
-        return (self._value_heads[:, None] * size + np.arange(size)).ravel()
-
-    @cached_property
-    def _row_orders(self) -> dict[str, Permutation]:
-        before = 2 * self._linear("num_key_heads") * self._linear("key_head_dim")
-        fused = np.concatenate([np.arange(before), before + self._value_rows])
-        per_head = dict.fromkeys(("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"), self._value_heads)
-        return {"attn_qkv": fused, "ssm_conv1d": fused, "attn_gate": self._value_rows, **per_head}
-
-
-class Qwen35Moe(Qwen35):
-    kind = MODEL_ARCH.QWEN35MOE
-
-    @property
-    def experts(self) -> int | None:
-        return self.stated_experts()
-
-    def feed_forward_length(self) -> int:
-        return self.settings.count("shared_expert_intermediate_size")
-
-    def keys(self) -> ModelKeys:
-        shared = {Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: self.feed_forward_length()}
-        return super().keys() | self.expert_keys("moe_intermediate_size") | shared
+def rope_sections(rope: Rope, usual: list[int]) -> list[int]:
+    """Gives how many of the rope's frequencies follow time, height and width. llama.cpp has a fourth."""
+    sections = rope.parameters.counts("mrope_section", usual, most=4096)
+    if not any(sections):
+        raise invalid("mrope_section")
+    return [*sections, 0, 0, 0][:4]
