@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from hubconv_core.blob import Blob, LocalBlob
 from hubconv_core.errors import HubconvError, UsageError
@@ -11,6 +11,7 @@ from hubconv_core.formats import lfs
 from hubconv_core.globs import Globs
 from hubconv_core.loaders.base import loader_named, writer_for
 from hubconv_core.loaders.choice import choose_loader, loaders_for, readers_of
+from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.plan import Output
 from hubconv_core.source.checking import check_source
@@ -69,6 +70,8 @@ class Planner:
         self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None = None
     ) -> Output:
         """Plans one target's files. With `file_name`, the output is that one weights file."""
+        if self._must_restore(target, loader):
+            return self._restoring.plan(target, loader, recipe, file_name)
         advice = advice_on_layout(self._chain.model)
         try:
             output = self._plan(target, loader, recipe, file_name)
@@ -98,10 +101,31 @@ class Planner:
 
     def model_for(self, target: Target, loader: str, *, exclude: Sequence[str] = ()) -> Model:
         """Gives the tensors that the target starts from. It may still have those that are excluded."""
+        if self._must_restore(target, loader):
+            return self._restoring.model_for(target, loader, exclude=exclude)
         if exclude:
             with suppress(HubconvError):
                 return self._start(target, loader, Recipe(exclude=tuple(exclude)), one_file=False).model
         return self._transformed(target, loader, one_file=False)
+
+    def _must_restore(self, target: Target, loader: str | None) -> bool:
+        """Tells whether the source is a GGUF for llama.cpp, and the loader needs a config and a tokenizer."""
+        if not _is_llama_cpp_gguf(self._chain.model):
+            return False
+        readers = (
+            [loader] if loader else [name for name in LOADERS if target.name in loader_named(name).writers]
+        )
+        return all(loader_named(name).needs_tokenizer_files for name in readers)
+
+    @cached_property
+    def _restoring(self) -> "Planner":
+        # Other sources never pay for importing llama.cpp's architectures.
+        from hubconv_core.loaders.llama_cpp.restoring import restored
+
+        def change(model: Model) -> Model:
+            return restored(model) if _is_llama_cpp_gguf(model) else model
+
+        return Planner(self._chain.starting_from(change), self._sample_of)
 
     def _start(self, target: Target, loader: str | None, recipe: Recipe[Blob], *, one_file: bool) -> _Start:
         """Checks and transforms the source. An excluded tensor is never the reason for a refusal.
@@ -228,3 +252,8 @@ def _refuse_lfs_pointers(output: Output) -> None:
         blob = item.tensor.extent.blob
         if isinstance(blob, LocalBlob) and item.tensor.size == blob.size <= lfs.MAX_POINTER_BYTES:
             lfs.refuse_pointer(blob.name, blob.read(0, blob.size))
+
+
+def _is_llama_cpp_gguf(model: Model) -> bool:
+    part = model.primary_parts[0]
+    return part.weights.container is Container.GGUF and not part.is_transformers and is_for_llama_cpp(model)
