@@ -104,12 +104,13 @@ def _opening(records: Sequence[OutputRecord]) -> Iterator[str]:
 
 def _summary(records: Sequence[OutputRecord]) -> Iterator[str]:
     first = records[0]
+    weights = "language model's weights" if first.projector else "weights"
     if len(records) == 1:
-        share = first.weight_bytes / max(first.source_bytes, 1)
+        share = first.own_bytes / max(first.source_bytes, 1)
         yield markdown.text(f"{first.description[:1].upper()}{first.description[1:]}.")
-        yield f"Its weights take {share:.0%} of the source's {format_size(first.source_bytes)}."
+        yield f"Its {weights} take {share:.0%} of the source's {format_size(first.source_bytes)}."
     elif all(record.model == first.model for record in records):
-        yield f"The source's weights take {format_size(max(record.source_bytes for record in records))}."
+        yield f"In the source, the {weights} take {format_size(max(each.source_bytes for each in records))}."
 
 
 def _below_the_table(records: Sequence[OutputRecord]) -> Iterator[str]:

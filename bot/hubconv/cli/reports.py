@@ -31,8 +31,12 @@ def conversion_report(result: Result) -> Iterator[str]:
     if dry_run:
         yield source_line(result.source)
     for output in result.outputs:
-        share = output.weight_bytes / max(output.source_bytes, 1)
-        sizes = f"{format_size(output.source_bytes)} -> {format_size(output.weight_bytes)} ({share:.0%})"
+        # The source's size is that of the language model alone.
+        size = output.weight_bytes - output.projector_bytes
+        share = size / max(output.source_bytes, 1)
+        sizes = f"{format_size(output.source_bytes)} -> {format_size(size)} ({share:.0%})"
+        if output.projector_bytes:
+            sizes += f" and an mmproj of {format_size(output.projector_bytes)}"
         error = f", weight error {output.error.relative * 100:.3g}%" if output.error else ""
         yield f"{output.target} for {output.loader}: {sizes}{error}"
         if output.evidence:

@@ -102,6 +102,11 @@ class OutputResult(Record):
         return result
 
     @property
+    def projector_bytes(self) -> int:
+        """Gives the part of `weight_bytes` that is a vision model's `mmproj`."""
+        return self._record.weight_bytes - self._record.own_bytes
+
+    @property
     def outcome(self) -> str:
         """Gives the status as people are told it: "updated" if earlier files gave way."""
         return "updated" if self.updated and self.status != "planned" else self.status

@@ -39,7 +39,7 @@ def llama_cpp_usage(record: OutputRecord, location: Location) -> str:
             "This is the projector alone. Give it to llama.cpp with `--mmproj`, beside the language model."
         )
         return "\n\n".join([*([fetching(record, location, ".")] if location.repo else []), advice])
-    if hints.components and "pictures" not in hints.takes:
+    if hints.components not in ((), ("backbone",)) and "pictures" not in hints.takes:
         return _audio_usage(record, location)
     # Receipts of hubconv 0.1.0 do not say.
     use = hints.use if hints.use in _COMMANDS else Use.CHAT
