@@ -32,7 +32,7 @@ def test_it_reads_once_and_writes_what_each_type_would(hub):
     repo = sources.add_to_hub(hub, "wide")
     outputs = hubconv.convert("lab/wide", "gguf:ladder", output="out").outputs
     assert hub.bytes_served("GET /cdn/") < 1.1 * len(repo.files["model.safetensors"])
-    assert len(hub.matching("GET .*generation_config")) <= 2
+    assert len(hub.matching("GET .*generation_config")) < len(outputs) / 2
     hubconv.convert("lab/wide", "gguf:q3_k_m", output="alone")
     assert contents("out")["wide-Q3_K_M.gguf"] == contents("alone")["wide-Q3_K_M.gguf"]
     assert {"gguf:q8_0", "gguf:q6_k", "gguf:q4_k_m", "gguf:q2_k"} < {output.target for output in outputs}

@@ -21,7 +21,8 @@ from tests.hub import ALICE
 from tests.released.sources import FROZEN, write_imatrix
 from tests.support.cards import CHATML, commands_in, first_table, language_model
 from tests.support.files import write
-from tests.support.llama_cpp import run
+from tests.support.language_models import CASES
+from tests.support.llama_cpp import run, save_model
 from tests.support.programs import free_port, program, wait_until
 
 
@@ -98,11 +99,13 @@ def test_without_the_usual_type_the_nearest_is_recommended(to, best):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["llama-lm", "mistral-lm", "gemma3-lm", "gemma3_text-lm", "gemma4-lm", "lfm2-lm", "qwen3_5_text-lm"],
+    "case",
+    ["llama", "mistral", "gemma3", "gemma4", "gpt_oss", "deepseek_v3", "lfm2", "qwen3_5_text", "nemotron_h"],
 )
-def test_the_cache_is_as_large_as_llama_cpp_makes_it(name):
-    card = card_for(language_model(name, max_position_embeddings=32768), "gguf:f16")
+def test_the_cache_is_as_large_as_llama_cpp_makes_it(case):
+    model_type, settings = CASES[case]
+    save_model("tiny", model_type, **settings | {"max_position_embeddings": 32768})
+    card = card_for("tiny", "gguf:f16")
     (words,) = (each[1:] for each in commands_in(card) if each[0] == "llama-completion")
     log = run("llama-completion", *words, "-n", 1, "-t", 1, "-v", "--fit", "off", cwd="out").stderr
     sizes = re.findall(r"llama_(?:kv_cache|memory_recurrent): size = *([\d.]+) MiB", log)
