@@ -61,6 +61,11 @@ def choose_loader(model: Model, target: Target, asked_for: str | None, recipe: R
     name = asked_for or _default_loader(model, target, readers, recipe)
     verdicts = {each: loader_named(each).fit(model, target) for each in ([name] if name else readers)}
     if name and isinstance(verdicts[name], Fit):
+        if model.chosen_gguf_component and verdicts[name] is not Fit.AS_IT_IS:
+            raise HubconvError(
+                f"{name} takes this model as one file, with no {model.chosen_gguf_component} of its own.",
+                Phrase("Leave --component or --for out."),
+            )
         if name in readers:
             return name
         raise WrongLoader(model, target, {name: f"{name} has no such format"}, asked_for)

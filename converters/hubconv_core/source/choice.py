@@ -11,6 +11,7 @@ from hubconv_core.formats import json_file
 from hubconv_core.models.family import Family, general_families
 from hubconv_core.models.recognition import relative_of
 from hubconv_core.phrases import Phrase
+from hubconv_core.source.mmproj_files import BACKBONE, MMPROJ, has_tower, is_mmproj_name
 from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_of
 from hubconv_core.tables.loaders import SourceForm
@@ -37,8 +38,8 @@ class Choice:
             return replace(self, file=file)
         if file and not set_of(file):
             raise UsageError(Phrase("--file and --component both choose the weights."), "Give only one.")
-        if not file and is_gguf_component(self.component.lower(), tree):
-            return replace(self, component=self.component.lower())
+        if is_gguf_component(self.component.lower(), tree):
+            return replace(self, file=file, component=self.component.lower())
         if not file and (folder := _same_but_for_case(self.component, folders_with_weights(tree))):
             return replace(self, component=folder)
         if self.allows_config_only and not file:
@@ -67,12 +68,17 @@ def folders_with_weights(tree: Tree) -> list[str]:
 
 def is_gguf_component(name: str, tree: Tree) -> bool:
     """Tells whether it names one of this model's GGUF files, which have no folder in the source."""
-    if "config.json" not in tree.files or not any(
-        name in each.gguf_components for each in general_families().values()
-    ):
+    names = {component for family in general_families().values() for component in family.gguf_components}
+    if name not in {BACKBONE, MMPROJ, *names}:
         return False
-    relative = relative_of(json_file.read_object(tree.files["config.json"]))
-    return relative is not None and name in relative.gguf_components
+    config = json_file.read_object(tree.files["config.json"]) if "config.json" in tree.files else {}
+    relative = relative_of(config)
+    if relative and name in relative.gguf_components:
+        return True
+    if name not in (BACKBONE, MMPROJ) or _same_but_for_case(name, folders_with_weights(tree)):
+        return False
+    # In a GGUF repo the mmproj is a file, which `--file` chooses.
+    return has_tower(config) or (name == BACKBONE and any(map(is_mmproj_name, tree.files)))
 
 
 def _same_but_for_case(wanted: str, names: Iterable[str]) -> str | None:

@@ -14,6 +14,7 @@ from hubconv_core.source.choice import Choice as Choice
 from hubconv_core.source.choice import folders_with_weights, is_gguf_component, no_such_component
 from hubconv_core.source.components import component_part, components_of
 from hubconv_core.source.config_only import config_only_model
+from hubconv_core.source.mmproj_files import is_mmproj_name
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.root_files import has_quantized_denoiser, stands_for
 from hubconv_core.source.side_files import (
@@ -89,13 +90,14 @@ class _Selection:
 
     def model(self) -> Model:
         component = self.choice.component
+        if component and is_gguf_component(component, self.tree):
+            whole = self._from_file(self.choice.file) if self.choice.file else self._from_folder("")
+            return replace(whole, chosen_gguf_component=component)
         if self.choice.file:
             model = self._from_file(self.choice.file)
             return self._one_component(model, component, []) if component else model
         if not component:
             return self._from_folder("")
-        if is_gguf_component(component, self.tree):
-            return replace(self._from_folder(""), chosen_gguf_component=component)
         folders = folders_with_weights(self.tree)
         if component in folders:
             return self._from_folder(component)
@@ -331,7 +333,9 @@ def _in_best_container(sets: Sequence[WeightSet]) -> list[WeightSet]:
         return safe + [weights for weights in pickles if weights.folder not in covered and weights.config]
     # A repo is full of pictures. Those with a manifest, or the standard name, are weights.
     pictures = [each for each in all_in(Container.PNG) if len(each.paths) > 1 or each.name == "model"]
-    return pictures or pickles or all_in(Container.GGUF)
+    # An mmproj goes with a language model, and is no choice beside it.
+    models = [each for each in all_in(Container.GGUF) if not is_mmproj_name(each.label)]
+    return pictures or pickles or models or all_in(Container.GGUF)
 
 
 def _names_a_component(key: str, value: object) -> bool:

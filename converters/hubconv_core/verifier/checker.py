@@ -1,8 +1,9 @@
 """Goes through an output's files and tensors, and collects what is wrong with them."""
 
+import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from hubconv_core.loaders.stored import StoredPart
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.records import FileRecord, OutputRecord
 from hubconv_core.schemes.scaled import Scaled
+from hubconv_core.source.mmproj_files import BACKBONE, MMPROJ
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tree import Tree
 from hubconv_core.source.weight_sets import set_name
@@ -78,11 +80,14 @@ class Verifier:
         for file in output.weight_files:
             by_part[str(file.part)].append(file)
         pairs: list[tuple[Tensor, Tensor | None]] = []
+        # The receipt's error is the language model's, and says nothing of the mmproj beside it.
+        unmeasured: set[Tensor] = set()
+        companions = {label: name for label in by_part if (name := _companion_in(label, output))}
         for label, files in by_part.items():
-            part = _source_part(source, label, len(by_part)) if source else None
+            part = _source_part(source, label, companions, len(by_part)) if source else None
             try:
                 checkpoint = self._read(files, target.container)
-                if part:
+                if part and label not in companions:
                     part = quantized_sources.as_converted(part, checkpoint)
                 copied = quantized_sources.copied_names(checkpoint, part, target)
                 stored = StoredPart(self._tree, output, files, checkpoint, copied)
@@ -96,6 +101,8 @@ class Verifier:
             except HubconvError as error:
                 self.problems.append(error.worded(as_flag))
                 continue
+            if output.hints.components == (BACKBONE, MMPROJ) and label in companions:
+                unmeasured.update(decoded.tensors.values())
             if part:
                 pairs += self._pair(decoded.tensors, part, output)
             else:
@@ -103,7 +110,7 @@ class Verifier:
         if source:
             self.problems += configs.copy_problems(output, source)
             self.not_compared += _not_compared(output, source)
-        self._check_pairs(pairs, output)
+        self._check_pairs(pairs, output, unmeasured)
 
     def _report_unread(self, stored: StoredPart, *, must_be_read: bool) -> None:
         """Reports the quantized layers that cannot be decoded, so that none passes for checked."""
@@ -113,7 +120,9 @@ class Verifier:
         elif faults:
             self.not_compared.append(f"These quantized tensors could not be decoded: {some_of(faults)}.")
 
-    def _check_pairs(self, pairs: list[tuple[Tensor, Tensor | None]], output: OutputRecord) -> None:
+    def _check_pairs(
+        self, pairs: list[tuple[Tensor, Tensor | None]], output: OutputRecord, unmeasured: Collection[Tensor]
+    ) -> None:
         pairs.sort(key=lambda pair: (pair[1] or pair[0]).position)
         self.tensors += len(pairs)
         reads = [extent for _, original in pairs if original for extent in original.planned_reads()]
@@ -149,8 +158,9 @@ class Verifier:
             self._run(tasks(), fetcher.close)
         finally:
             fetcher.close()
+        stated = max(output.error.worst.values(), default=0) if output.error else 0
         for tensor, total in distances.items():
-            if fault := faults.get(tensor) or _too_far(total, output):
+            if fault := faults.get(tensor) or _too_far(total, math.inf if tensor in unmeasured else stated):
                 self.problems.append(f"Tensor {tensor.name} in {tensor.extent.blob.name} {fault}.")
 
     def _run(self, tasks: Iterator[Task], close: Callable[[], None] = lambda: None) -> None:
@@ -242,11 +252,10 @@ def _compare(
     )
 
 
-def _too_far(total: Distance, output: OutputRecord) -> str | None:
+def _too_far(total: Distance, stated: float) -> str | None:
     """Says how a whole tensor's error is above its format's bound or the receipt's figure, if it is."""
     if not total.noise <= total.allowed:
         return f"differs from the source by {total.relative:.1%}, which its format does not explain"
-    stated = max(output.error.worst.values(), default=0) if output.error else 0
     if total.relative > stated * _MARGIN + 1e-5:
         return f"differs from the source by {total.relative:.2%}, and the receipt says at most {stated:.2%}"
     return None
@@ -282,17 +291,25 @@ def _not_compared(output: OutputRecord, source: Model) -> Iterator[str]:
         )
 
 
-def _source_part(source: Model, label: str, count: int) -> Part:
-    """Finds the part that the receipt labels so. A copy of the source may have other file names."""
-    weights, _, component = label.removesuffix(")").rpartition(" (")
-    if component in source.companions:
-        return source.companions[component]
+def _companion_in(label: str, output: OutputRecord) -> str | None:
+    """Gives `mmproj` for the label `model.safetensors (mmproj)`, and None for a label of the model itself."""
+    names = (name for name in output.hints.components if name != BACKBONE)
+    return next((name for name in names if label.endswith(f" ({name})")), None)
+
+
+def _source_part(source: Model, label: str, companions: Mapping[str, str], count: int) -> Part:
+    """Finds the part that the receipt labels so. A copy of the source may have other file names.
+
+    The output has `count` parts, and `companions` names those of them that are companions, by their labels.
+    """
+    if companions.get(label) in source.companions:
+        return source.companions[companions[label]]
+    parts = () if label in companions else source.parts
     folder = label.rpartition("/")[0]
     for matches in (
-        [part for part in source.parts if part.weights.label == label],
-        [part for part in source.parts if weights and component in part.family.gguf_components],
-        [part for part in source.parts if folder and part.weights.folder == folder],
-        source.primary_parts if count == 1 else [],
+        [part for part in parts if part.weights.label == label],
+        [part for part in parts if folder and part.weights.folder == folder],
+        [part for part in parts if part.primary and count - len(companions) == 1],
     ):
         if len(matches) == 1:
             return matches[0]

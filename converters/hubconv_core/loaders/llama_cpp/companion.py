@@ -1,4 +1,7 @@
-"""A further GGUF from the same source, which llama.cpp loads beside the language model."""
+"""A further GGUF that an architecture always has, which llama.cpp loads beside the language model.
+
+It has the language model's type. A vision model's mmproj does not, and is in `vision/`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
