@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.census.denoiser_report import denoiser_census
+from benchmarks.census.gguf_report import gguf_census
 from benchmarks.census.mlx_report import mlx_census
 from benchmarks.census.report import census
 from benchmarks.gguf_targets import gguf_quality, iq_kernels, iq_memory, iq_quality, kernels, llama
@@ -49,6 +50,7 @@ BENCHMARKS = {
         real_repos,
         census,
         mlx_census,
+        gguf_census,
         denoiser_census,
         hostile_files,
     )
