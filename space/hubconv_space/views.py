@@ -165,7 +165,10 @@ def finished(job: Job, keep_seconds: float) -> str:
 
 
 def _outcome(output: OutputResult, card: dict[str, str]) -> str:
-    sizes = f"{format_size(output.source_bytes)} → {format_size(output.weight_bytes)}"
+    # The source's size is that of the language model, without its vision tower.
+    sizes = (
+        f"{format_size(output.source_bytes)} → {format_size(output.weight_bytes - output.projector_bytes)}"
+    )
     error = f", weight error {percent(output.error.relative)}" if output.error else ""
     parts = [f"<h3>{_text(output.target)}: {_text(output.outcome)}</h3><p>{sizes}{error}</p>"]
     if output.url:

@@ -15,7 +15,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats.headers import read_header
 from hubconv_core.loaders.base import loader_named
 from hubconv_core.models.family import built_in, from_rules
-from hubconv_core.receipt.first_release import kept_the_sources_names
+from hubconv_core.receipt.first_release import excluded_by, kept_the_sources_names
 from hubconv_core.receipt.records import FileRecord, OutputRecord
 from hubconv_core.source.mlx_signs import is_saved_by_mlx
 from hubconv_core.source.model import Model
@@ -168,4 +168,4 @@ def _expected(record: OutputRecord, given: _Given, access: Access) -> Model:
         chosen = source.choosing(source.choice.file or origin.file, origin.component)
         with suppress(HubconvError):
             source = chosen if chosen.model else source
-    return source.planner.model_for(TARGETS[record.target], record.loader, exclude=options.exclude)
+    return source.planner.model_for(TARGETS[record.target], record.loader, exclude=excluded_by(record))

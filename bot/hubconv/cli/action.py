@@ -85,7 +85,7 @@ def _summary(result: Result) -> Iterator[str]:
             markdown.code(output.target),
             output.loader,
             format_size(output.source_bytes),
-            format_size(output.weight_bytes),
+            format_size(output.weight_bytes - output.projector_bytes),
             percent(output.error.relative) if output.error else "",
             f"[{output.outcome}]({output.url}), {output.visibility}" if output.url else output.outcome,
         )

@@ -263,13 +263,19 @@ class Inspection(Record):
     candidates: dict[str, int] = {}
 
     def refusals(self, wording: Wording = as_flag) -> dict[str, str]:
-        """Gives each reason once, under the formats that it rules out."""
-        formats: dict[str, dict[str, None]] = {}
+        """Gives each reason once, under the formats that it rules out, or the targets if others are left."""
+        reasons: dict[str, str | None] = {}
+        by_format: dict[str, set[str | None]] = {}
         for target in self.targets:
-            if target.refusal:
-                reason = target._reason.worded(wording) if target._reason else target.refusal
-                formats.setdefault(reason, {})[format_of(target.target)] = None
-        return {", ".join(names): reason for reason, names in formats.items()}
+            reason = target._reason.worded(wording) if target._reason else target.refusal
+            reasons[target.target] = reason
+            by_format.setdefault(format_of(target.target), set()).add(reason)
+        ruled_out: dict[str, dict[str, None]] = {}
+        for name, reason in reasons.items():
+            if reason:
+                is_whole_format = len(by_format[format_of(name)]) == 1
+                ruled_out.setdefault(reason, {})[format_of(name) if is_whole_format else name] = None
+        return {", ".join(names): reason for reason, names in ruled_out.items()}
 
 
 class Verification(Record):

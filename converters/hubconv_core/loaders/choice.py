@@ -8,7 +8,7 @@ from hubconv_core.loaders.base import Fit, loader_named
 from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.source.model import Model
 from hubconv_core.tables.containers import Container
-from hubconv_core.tables.loaders import LOADERS
+from hubconv_core.tables.loaders import GGUF_BY_BITS, LOADERS
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.suggestions import nearest_for
 from hubconv_core.tables.targets import PLAIN_COPY, TARGETS, Target
@@ -107,6 +107,9 @@ def _nearest_target(model: Model, wanted: Target, loader: str) -> str | None:
     twins = [
         name for name, target in TARGETS.items() if target.scheme is wanted.scheme and not target.quantizes
     ]
+    # Someone who asks for a GGUF wants one.
+    if wanted.container is Container.GGUF:
+        twins += [name for name in GGUF_BY_BITS.get(wanted.bits, ()) if name != wanted.name]
     for name in (*twins, nearest_for(entry, wanted.bits), *entry.picks):
         if name in own.writers and isinstance(own.fit(model, TARGETS[name]), Fit):
             return name

@@ -8,6 +8,7 @@ from hubconv_core.formats import json_file
 from hubconv_core.plan import Output, PlannedFile
 from hubconv_core.receipt.fingerprint import digest_of
 from hubconv_core.receipt.records import OutputRecord
+from hubconv_core.tables.containers import Container
 from hubconv_core.tables.schemes import BF16, MXFP8, NVFP4
 from hubconv_core.tables.targets import TARGETS
 
@@ -101,3 +102,10 @@ def _head_then(file: PlannedFile, output: Output) -> bytes:
         # It always asked for bf16 with these, in the config's first key.
         config = {"dtype": None, **config} | {"dtype": BF16.torch_name}
     return json_file.dump(config)
+
+
+def excluded_by(record: OutputRecord) -> tuple[str, ...]:
+    """Gives the globs for the source's tensors that an output was made without."""
+    is_gguf = TARGETS[record.target].container is Container.GGUF
+    # That release left Qwen's layers for multi-token prediction out of a GGUF.
+    return (*record.options.exclude, *(["mtp.*"] if record.is_of_first_release and is_gguf else []))

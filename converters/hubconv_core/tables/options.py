@@ -110,7 +110,8 @@ class SourceOptions:
     )
     component: str | None = declare(
         Kind.TEXT,
-        "The folder to take from the source, or a part of an all-in-one file, such as vae.",
+        "The folder to take from the source, a part of an all-in-one file such as vae, or a vision model's "
+        "backbone or mmproj.",
         metavar="NAME",
         tidy=_tidy_repo_path,
     )

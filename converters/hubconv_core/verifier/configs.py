@@ -27,6 +27,12 @@ from hubconv_core.tables.targets import TARGETS
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.markers import contents_of
 
+_TOKENIZER_KEYS_SINCE_FIRST_RELEASE = (
+    "tokenizer.ggml.seperator_token_id",
+    "tokenizer.ggml.add_sep_token",
+    "tokenizer.ggml.suppress_tokens",
+)
+
 
 def config_problems(stored: StoredPart, part: Part) -> Iterator[str]:
     target = TARGETS[stored.output.target]
@@ -142,6 +148,8 @@ def gguf_problems(stored: StoredPart, source: Model, part: Part) -> Iterator[str
     ]
     # The name is that of the source's folder, which a copy need not share.
     ignored = [Keys.General.NAME, *SPLIT_KEYS]
+    if output.is_of_first_release:
+        ignored += [key for key in _TOKENIZER_KEYS_SINCE_FIRST_RELEASE if key not in found]
     if not writer.reads_architecture:
         ignored.append(Keys.General.ARCHITECTURE)
     if different := [key for key in keys if key not in ignored]:

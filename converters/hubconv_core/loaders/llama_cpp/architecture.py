@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from enum import Enum, auto
 from typing import Any, ClassVar, Self
 
@@ -57,6 +58,8 @@ class Architecture(ABC):
     head: ClassVar[Head] = Head.OWN_OR_EMBEDDING
     # The tensors that a block for multi-token prediction has beside the usual ones, if llama.cpp reads any.
     prediction_names: ClassVar[Names] = {}
+    # Whether those blocks go in a file of their own, since not every llama.cpp loads a model that has them.
+    predicts_in_own_file: ClassVar[bool] = False
     # Those of a model that scores a text, if llama.cpp computes its head.
     classifier_names: ClassVar[Names] = {}
     # What the names of its tensors start with, of those that transformers keeps in the body.
@@ -93,7 +96,7 @@ class Architecture(ABC):
         for key, value in {**causal, **self.assumes}.items():
             self.settings.require(key, *(value if isinstance(value, tuple) else [value]))
         self.layers = self.count_layers()
-        # Configs state layers for multi-token prediction that their weights lack, so the tensors set this.
+        # Configs state layers for multi-token prediction that their weights lack, so the tensors decide.
         self.prediction_layers = 0
         self.width = self.settings.count("hidden_size", most=MAX_ROW_ELEMENTS)
         self.heads = self.settings.count("num_attention_heads", most=4096)
@@ -102,6 +105,11 @@ class Architecture(ABC):
     def from_config(cls, config: ModelConfig) -> Self:
         """Reads the whole config.json, in which a multimodal model has a section for its language model."""
         return cls(text_config_of(config))
+
+    def with_prediction_layers(self, count: int) -> Self:
+        other = copy(self)
+        other.prediction_layers = count
+        return other
 
     def count_layers(self) -> int:
         return self.settings.count("num_hidden_layers", most=MAX_LAYERS)
@@ -150,6 +158,10 @@ class Architecture(ABC):
         """Gives the table of all tensors in the body, under the names that transformers saves."""
         return {**self.outer_names, **inside(f"{self.blocks}.*", self.block_names, "blk.*")}
 
+    def known_names(self) -> Names:
+        """Adds the names that the body's tensors are also found under."""
+        return {**inside(f"{self.blocks}.*", self.other_block_names, "blk.*"), **self.body_names()}
+
     def roles(self) -> set[str]:
         names = [*self.body_names().values(), *self.prediction_names.values()]
         return {split_name(name)[1] for name in names}
@@ -178,6 +190,9 @@ class Architecture(ABC):
         types = self.settings.values.get("layer_types", default)
         if not isinstance(types, list) or len(types) != self.layers or any(t not in known for t in types):
             raise invalid("layer_types")
+        if set(types) == {"full_attention"} and len(known) > 1:
+            # It fails on the cache for the other kind, which would be empty.
+            raise unsupported("full attention in every layer")
         return types
 
     def full_attention_period(self, other: str, usual: int, *, is_full_first: bool = False) -> int:

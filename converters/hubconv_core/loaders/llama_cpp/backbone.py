@@ -10,12 +10,19 @@ from hubconv_core.loaders.llama_cpp.checkpoint import EMBEDDING, body_tensors, l
 from hubconv_core.loaders.llama_cpp.heads import head_of
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.own_tensors import own_tensors
+from hubconv_core.loaders.llama_cpp.prediction_layers import prediction_tensors, take_prediction_layers
 from hubconv_core.loaders.llama_cpp.tokenizer.keys import TOKENIZER_FILES, GgufTokenizer
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tokenizer_files import tokenizer_files
-from hubconv_core.tensor import Checkpoint
+from hubconv_core.tensor import Checkpoint, Tensor
 
 _SECTIONS_OF_MULTIMODAL_MODELS = {"text_config", "vision_config"}
+_DRAFTING = (
+    "Given `--spec-type draft-mtp`, a recent llama.cpp drafts tokens with the multi-token prediction layers."
+)
+_DRAFTING_FROM_OWN_FILE = (
+    f"{_DRAFTING} They are in the file that starts with `mtp-`, which `--model-draft` names."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Backbone:
     notes: Sequence[str]
     # The source's tensors that are no part of it, such as those of a vision tower.
     left_out: Sequence[str]
+    # The layers for multi-token prediction with the embedding and head, if they go in a file of their own.
+    draft: Checkpoint | None = None
 
 
 def backbone_of(model: Model, part: Part, kind: type[Architecture]) -> Backbone:
@@ -36,16 +45,29 @@ def backbone_of(model: Model, part: Part, kind: type[Architecture]) -> Backbone:
             "has no place for.",
             "Choose a target other than GGUF.",
         )
-    tensors = body_tensors(own, architecture)
+    further = take_prediction_layers(own, architecture)
+    tensors = body_tensors(own.body, architecture)
+    predicting, count = prediction_tensors(further, tensors, architecture)
     embedding = tensors[EMBEDDING]
     tokenizer = GgufTokenizer(
         _with_tokenizer(model, part), architecture.settings.values, kind.tokenizer_rules, embedding.shape[0]
     )
     head = head_of(model, part, architecture, own.head, embedding, tokenizer.ids)
+    tensors |= head.tensors
     vocabulary = tokenizer.keys(head.templates)
-    checkpoint = language_model_checkpoint(tensors | head.tensors, architecture, head.keys, vocabulary)
-    notes = dict.fromkeys([*architecture.notes, *head.notes, *tokenizer.notes])
-    return Backbone(checkpoint, list(notes), left_out)
+
+    def checkpoint_of(chosen: Mapping[str, Tensor], prediction_layers: int) -> Checkpoint:
+        described = architecture.with_prediction_layers(prediction_layers)
+        return language_model_checkpoint(chosen, described, head.keys, vocabulary)
+
+    notes = list(dict.fromkeys([*architecture.notes, *head.notes, *tokenizer.notes]))
+    if predicting:
+        notes.append(_DRAFTING_FROM_OWN_FILE if kind.predicts_in_own_file else _DRAFTING)
+    if not predicting or not kind.predicts_in_own_file:
+        return Backbone(checkpoint_of(tensors | predicting, count), notes, left_out)
+    outside_blocks = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.")}
+    draft = checkpoint_of(outside_blocks | predicting, count)
+    return Backbone(checkpoint_of(tensors, 0), notes, left_out, draft)
 
 
 def _with_tokenizer(model: Model, part: Part) -> Mapping[str, Blob]:

@@ -8,9 +8,6 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf
 from hubconv_core.loaders.llama_cpp.architecture import Architecture
 from hubconv_core.loaders.llama_cpp.changes import check_length
-from hubconv_core.loaders.llama_cpp.name_table import Names, inside, look_up
-from hubconv_core.loaders.llama_cpp.own_tensors import OwnTensors
-from hubconv_core.loaders.llama_cpp.prediction_layers import count_whole_layers, take_prediction_layers
 from hubconv_core.loaders.llama_cpp.stated import ModelKeys
 from hubconv_core.loaders.llama_cpp.tensor_names import no_place_for, with_changes, with_gguf_names
 from hubconv_core.tensor import Checkpoint, Tensor
@@ -18,18 +15,12 @@ from hubconv_core.tensor import Checkpoint, Tensor
 EMBEDDING = "token_embd.weight"
 
 
-def body_tensors(own: OwnTensors, architecture: Architecture) -> dict[str, Tensor]:
-    """Gives all tensors below the head as llama.cpp reads them. Notes go to `architecture.notes`."""
-    in_blocks = f"{architecture.blocks}.*"
-    names = {**inside(in_blocks, architecture.other_block_names, "blk.*"), **architecture.body_names()}
-    further = take_prediction_layers(own, architecture)
-    named = with_gguf_names(architecture.prepared(own.body), names, architecture.kind)
-    _check_block_numbers(named, own, architecture)
+def body_tensors(saved: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    """Gives all tensors below the head as llama.cpp reads them."""
+    named = with_gguf_names(architecture.prepared(saved), architecture.known_names(), architecture.kind)
+    _check_block_numbers(named, saved, architecture)
     tensors = with_changes(named.values(), architecture)
     _check_against_keys(tensors, architecture)
-    if further:
-        names |= inside(in_blocks, architecture.prediction_names, "blk.*")
-        tensors |= _prediction_tensors(further, names, tensors, architecture)
     return tensors | {tensor.name: tensor for tensor in architecture.extra_tensors()}
 
 
@@ -49,30 +40,13 @@ def language_model_checkpoint(
     return Checkpoint(tensors, {}, gguf.fields_of(fields))
 
 
-def _prediction_tensors(
-    further: Mapping[str, Tensor], names: Names, usual: Mapping[str, Tensor], architecture: Architecture
-) -> dict[str, Tensor]:
-    """Gives the layers for multi-token prediction, or nothing and a note. The model runs without them."""
-    left_out = "The layers for multi-token prediction were left out, since"
-    if not architecture.prediction_names:
-        architecture.notes.append(f"{left_out} not every llama.cpp loads a {architecture.kind} with them.")
-        return {}
-    further = architecture.prepared(further)
-    tensors = {}
-    if all(look_up(name, names) for name in further):
-        tensors = with_changes(with_gguf_names(further, names, architecture.kind).values(), architecture)
-    architecture.prediction_layers = count_whole_layers(tensors, usual, architecture.layers)
-    if not architecture.prediction_layers:
-        architecture.notes.append(f"{left_out} they are incomplete, or unlike those that llama.cpp runs.")
-        return {}
-    return tensors
-
-
-def _check_block_numbers(named: Iterable[str], own: OwnTensors, architecture: Architecture) -> None:
+def _check_block_numbers(
+    named: Iterable[str], saved: Mapping[str, Tensor], architecture: Architecture
+) -> None:
     numbers = {int(name.split(".")[1]) for name in named if name.startswith("blk.")}
     beyond = tuple(f"{architecture.blocks}.{number}." for number in numbers if number >= architecture.layers)
     if beyond:
-        names = [tensor.name for name, tensor in own.body.items() if name.startswith(beyond)]
+        names = [tensor.name for name, tensor in saved.items() if name.startswith(beyond)]
         raise no_place_for(names, architecture.kind)
 
 

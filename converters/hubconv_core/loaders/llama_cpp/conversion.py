@@ -6,6 +6,7 @@ from dataclasses import replace
 from hubconv_core.errors import some_of
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for, known_architecture
 from hubconv_core.loaders.llama_cpp.backbone import backbone_of
+from hubconv_core.loaders.llama_cpp.companion import DRAFT
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.vision.carried import carried_mmproj
 from hubconv_core.loaders.llama_cpp.vision.mmproj import Mmproj, mmproj_of
@@ -14,14 +15,29 @@ from hubconv_core.source.mmproj_files import BACKBONE, MMPROJ, has_tower
 from hubconv_core.source.model import Model, Part, refuse_quantized
 from hubconv_core.tables.containers import Container
 
+# A pipeline's text encoder of one of these architectures is a whole language model, and written as one.
+_WRITTEN_FOR_LLAMA_CPP_IN_PIPELINES = (
+    "llama",
+    "mistral3",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "qwen35",
+    "qwen35moe",
+    "gemma3",
+    "gemma4",
+)
 _AS_TEXT_ENCODER = Phrase("For a text encoder in ComfyUI, add --for=comfyui.")
 
 
 def is_only_a_text_encoder(part: Part) -> bool:
-    """Tells whether it is a pipeline's text encoder that hubconv cannot write for llama.cpp, such as T5."""
+    """Tells whether it is a pipeline's text encoder that goes to ComfyUI by default, such as T5."""
     if not part.family.comfyui_text_encoder or "text_encoder" not in part.weights.folder:
         return False
-    return part.is_transformers and known_architecture(ModelConfig(part.config)) is None
+    if not part.is_transformers:
+        return False
+    kind = known_architecture(ModelConfig(part.config))
+    return kind is None or kind.kind not in _WRITTEN_FOR_LLAMA_CPP_IN_PIPELINES
 
 
 def as_llama_cpp_model(model: Model) -> Model:
@@ -40,6 +56,9 @@ def as_llama_cpp_model(model: Model) -> Model:
         result = model.with_parts([replace(part, checkpoint=backbone.checkpoint)], *backbone.notes)
         mmproj = mmproj_of(model, part) if chosen is None and has_tower(part.config) else Mmproj()
         result = _with_mmproj(result, part, mmproj, backbone.left_out)
+        if backbone.draft and chosen is None:
+            draft = replace(part, checkpoint=backbone.draft)
+            result = replace(result, companions={**result.companions, DRAFT.name: draft})
     companions = {
         companion.name: replace(part, checkpoint=companion.build(part, model))
         for companion in kind.companions

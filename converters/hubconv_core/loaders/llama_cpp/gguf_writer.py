@@ -1,15 +1,17 @@
 """A language model and its companions as GGUF files."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gguf import Keys
 
 from hubconv_core.errors import HubconvError, UsageError
+from hubconv_core.formats import gguf
 from hubconv_core.hints import Hints
 from hubconv_core.loaders.llama_cpp.architectures import known_architecture
-from hubconv_core.loaders.llama_cpp.companion import Companion
+from hubconv_core.loaders.llama_cpp.companion import DRAFT, CompanionFile
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.vision.mmproj import MMPROJ_ARCHITECTURE
 from hubconv_core.loaders.llama_cpp.vision.writer import MmprojRules, MmprojWriter
@@ -29,6 +31,13 @@ _NO_ROOM_FOR_MMPROJ = (
     "One file holds only the language model. To get its mmproj too, which llama.cpp needs for pictures, give "
     "a folder to --output."
 )
+_NO_ROOM_FOR_DRAFT = (
+    "One file holds only the language model. To get its layers for multi-token prediction too, give a "
+    "folder to --output."
+)
+# llama.cpp takes a model with such a name for Phi-3, and fails to load it unless it has these tokens.
+_NAMED_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
+_TOKENS_OF_PHI3 = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _NO_IMATRIX_FOR_MMPROJ = "An importance matrix describes only the language model, so it changed nothing."
 
 
@@ -45,13 +54,16 @@ class LlamaCppWriter(GgufWriter):
             raise UsageError(
                 Phrase("--arch labels a denoiser, and a model for llama.cpp names its own."), "Leave it out."
             )
-        self._companions: dict[Part, Companion] = {}
+        self._companions: dict[Part, CompanionFile] = {}
         # The mmproj is made from the source's towers, or copied from a GGUF source, or has no room.
         self._mmproj: MmprojWriter | None = None
         self._copied_mmproj: Part | None = None
         self._leaves_out_mmproj = False
+        self._leaves_out_draft = False
         for name, part in order.model.companions.items():
-            if companion := _declared_companion(name, part):
+            if name == DRAFT.name and order.file_name:
+                self._leaves_out_draft = True
+            elif companion := _declared_companion(name, part):
                 self._companions[part] = companion
             elif order.file_name and order.model.parts:
                 self._leaves_out_mmproj = True
@@ -96,6 +108,8 @@ class LlamaCppWriter(GgufWriter):
 
     def notes_for(self, part: Part) -> list[str]:
         notes = super().notes_for(part)
+        if self._leaves_out_draft:
+            return [*notes, _NO_ROOM_FOR_DRAFT]
         is_one_of_several = self._companions and len(self.parts) > 1
         return [f"{self._component(part)}: {note}" for note in notes] if is_one_of_several else notes
 
@@ -114,7 +128,7 @@ class LlamaCppWriter(GgufWriter):
         if part is self._copied_mmproj:
             return dict(part.checkpoint.fields)
         writer = self._other_writer(part)
-        return writer.header_fields(part) if writer else super().header_fields(part)
+        return writer.header_fields(part) if writer else _with_harmless_name(super().header_fields(part))
 
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         own = {part: items for part, items in assigned.items() if not self._other_writer(part)}
@@ -139,12 +153,23 @@ class LlamaCppWriter(GgufWriter):
         """Gives what `--component` calls the part's file, in a model whose architecture has companions."""
         if part in self._companions:
             return self._companions[part].name
-        return BACKBONE if part.family.gguf_components else None
+        return BACKBONE if part.family.gguf_components or self._companions else None
 
 
-def _declared_companion(name: str, part: Part) -> Companion | None:
+def _declared_companion(name: str, part: Part) -> CompanionFile | None:
+    if name == DRAFT.name:
+        return DRAFT
     kind = known_architecture(ModelConfig(part.config))
     return next((each for each in kind.companions if each.name == name), None) if kind else None
+
+
+def _with_harmless_name(fields: dict[str, bytes]) -> dict[str, bytes]:
+    name = gguf.text_of(fields.get(Keys.General.NAME, b""))
+    if not _NAMED_PHI3.search(name) or Keys.Tokenizer.LIST not in fields:
+        return fields
+    if _TOKENS_OF_PHI3.issubset(gguf.value_of(fields[Keys.Tokenizer.LIST])):
+        return fields
+    return fields | gguf.fields_of({Keys.General.NAME: _NAMED_PHI3.sub(r"\1 3", name)})
 
 
 def _copy_of(mmproj: Part) -> PlannedFile:

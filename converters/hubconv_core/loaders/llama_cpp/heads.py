@@ -169,6 +169,7 @@ def _classifier(tensors: Mapping[str, Tensor], config: ModelConfig, architecture
     if architecture.keys().get(Keys.Tokenizer.TOKEN_TYPE_COUNT, 1) != 1:
         head.notes.append(
             "The original marks the second text of a pair by its token type, and llama.cpp gives every token "
-            "the first type. So its scores for pairs differ from the original's, and close ranks may swap."
+            "the first type. So its scores for pairs differ from the original's, and so may its order of "
+            "texts that are about equally relevant or irrelevant."
         )
     return head

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import Keys
 from numpy.typing import NDArray
 
-from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, invalid
+from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, invalid, unsupported
 from hubconv_core.loaders.llama_cpp.stated import ModelKeys, Settings, StoredModel
 from hubconv_core.tensor import Reader, Tensor
 from hubconv_core.tensor_views import constant
@@ -32,6 +32,8 @@ class Rope:
         self.theta = parameters.number("rope_theta")
         # How many of a head's values are rotated.
         self.size = int(head_size * min(parameters.number("partial_rotary_factor", 1), 1))
+        if self.size % 2 or not self.size:
+            raise unsupported(f"a rope over {self.size} of a head's values")
         self._context = context
 
     def keys(self) -> ModelKeys:
@@ -56,6 +58,14 @@ class Rope:
         if self.kind == "longrope":
             yield constant("rope_factors_long.weight", self._listed_factors("long_factor"))
             yield constant("rope_factors_short.weight", self._listed_factors("short_factor"))
+
+    def notes(self) -> Iterator[str]:
+        if self.kind == "longrope" and self._original_context < self._context:
+            yield (
+                f"This model's rope changes beyond {self._original_context:,} tokens. llama.cpp goes by the "
+                "context that is set, and not by the text's length, so with a larger `-c` its results differ "
+                "a little from the original's for short texts."
+            )
 
     def magnitude(self, strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(self.parameters.number("factor"), 1))

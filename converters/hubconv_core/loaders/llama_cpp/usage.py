@@ -13,6 +13,7 @@ from hubconv_core.source.tree import join
 from hubconv_core.tables.prompt_formats import PROMPT_FORMATS
 
 _COMPANION_FLAGS = {"mmproj": "--mmproj", "vocoder": "--model-vocoder", "tokenizer": "--tts-speaker-file"}
+_SPEAKING_COMPONENTS = {"vocoder", "tokenizer"}
 _SENTENCE = "The ferry was late."
 # Each program with its arguments, but for the model's.
 _COMMANDS: dict[str, list[list[str]]] = {
@@ -39,7 +40,7 @@ def llama_cpp_usage(record: OutputRecord, location: Location) -> str:
             "This is the projector alone. Give it to llama.cpp with `--mmproj`, beside the language model."
         )
         return "\n\n".join([*([fetching(record, location, ".")] if location.repo else []), advice])
-    if hints.components not in ((), ("backbone",)) and "pictures" not in hints.takes:
+    if not _SPEAKING_COMPONENTS.isdisjoint(hints.components):
         return _audio_usage(record, location)
     # Receipts of hubconv 0.1.0 do not say.
     use = hints.use if hints.use in _COMMANDS else Use.CHAT

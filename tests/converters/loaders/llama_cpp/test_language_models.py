@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import hubconv
 from hubconv_core.loaders.llama_cpp.architectures import ARCHITECTURES
@@ -97,6 +98,38 @@ def test_qwen3_vls_experts_as_they_were_released():
     assert error_in_llama_cpp(convert(), model) < 2e-3
 
 
+def test_a_name_that_llama_cpp_takes_for_phi3():
+    model = save_model("my-Phi-3", "phi3")
+    hubconv.convert("my-Phi-3", "gguf:f32", output="out.gguf")
+    assert error_in_llama_cpp("out.gguf", model) < 2e-3
+
+
+def test_gpt_oss_keeps_its_mxfp4(hub):
+    model = save_model("source", "gpt_oss", **CASES["gpt_oss"][1])
+    tensors = load_all("source")
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, columns, rows = tensors.pop(name).shape
+        blocks = torch.randint(
+            256, (experts, rows, columns // 32, 16), generator=generator, dtype=torch.uint8
+        )
+        scales = torch.randint(120, 123, blocks.shape[:-1], generator=generator, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save("source/model.safetensors", tensors)
+    edit_config(lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    hub.add("lab/model", Path("source"))
+    hubconv.convert("lab/model", ["gguf:f16", "gguf:q4_k_m"], output="out")
+    gates = model.model.layers[1].mlp.experts.gate_up_proj.data[..., ::2].mT
+    for path in Path("out").glob("*.gguf"):
+        stored = tensors_of(path)["blk.1.ffn_gate_exps.weight"]
+        assert stored.tensor_type.name == "MXFP4"
+        assert np.array_equal(gguf.dequantize(stored.data, stored.tensor_type), gates)
+    # llama.cpp rounds the inputs of quantized matrices to 8 bits.
+    assert error_in_llama_cpp("out/model-F16.gguf", model) < 0.05
+    assert hubconv.verify("out").problems == []
+
+
 def test_gpt2_and_neox_as_they_were_released():
     model = save_model("source", "gpt2")
     bare = {name.removeprefix("transformer."): tensor for name, tensor in load_all("source").items()}
@@ -154,7 +187,7 @@ def test_a_split_model_runs_and_replaces_its_older_shards(hub, scratch):
     paths = [write(name, files[name]) for name in shards]
     assert max(path.stat().st_size for path in paths) <= 300_000
     assert error_in_llama_cpp(paths[0], model) < 2e-3
-    assert f"llama-cli --hf-repo alice/model-GGUF --hf-file {shards[0]}" in files["README.md"].decode()
+    assert f"llama-completion --hf-repo alice/model-GGUF --hf-file {shards[0]}" in files["README.md"].decode()
     assert hubconv.verify("alice/model-GGUF").problems == []
     hubconv.convert("lab/model", "gguf:q8_0", push=True, token=ALICE)
     assert (
@@ -256,3 +289,36 @@ def test_an_fp8_source_with_a_lora():
     model.model.layers[1].self_attn.q_proj.weight.data += up @ down
     assert error_in_llama_cpp(path, model) < min(0.1, without / 2)
     assert fields_of(path)["general.architecture"] == "llama"
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "message"),
+    [
+        ("gemma2", {"layer_types": ["full_attention"] * 4}, "full attention in every layer"),
+        ("lfm2", {"head_dim": 32}, "head_dim = 32"),
+        ("gpt_neox", {"head_dim": 32}, "head_dim = 32"),
+        ("phi", {"partial_rotary_factor": 0.2}, "a rope over 3"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
+        ("cohere", {"use_qk_norm": True}, "use_qk_norm = True"),
+        ("cohere", {"tie_word_embeddings": False}, "tie_word_embeddings = False"),
+        ("deepseek_v3", {"num_experts_per_tok": 6}, "n_group = 4 and topk_group = 2"),
+        ("llama4", {"attention_chunk_size": 8}, "attention_chunk_size = 8"),
+        ("granitemoehybrid", {"mamba_conv_bias": False}, "mamba_conv_bias = False"),
+    ],
+)
+def test_a_setting_that_llama_cpp_has_built_in_is_refused(case, change, message):
+    save_model("source", CASES[case][0], **CASES[case][1] | change)
+    refused(message, to="gguf")
+
+
+@pytest.mark.parametrize(
+    ("case", "change"),
+    [
+        ("deepseek_v3", {"topk_group": 4}),
+        ("gemma4", {"vocab_size_per_layer_input": 1000}),
+        ("gemma4_unified", {"hidden_size": 512}),
+    ],
+)
+def test_a_setting_that_llama_cpp_wants_stated_otherwise(case, change):
+    model = save_model("source", CASES[case][0], **CASES[case][1] | change)
+    assert error_in_llama_cpp(convert(), model) < 2e-3

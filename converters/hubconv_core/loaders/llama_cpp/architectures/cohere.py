@@ -34,6 +34,5 @@ class Cohere(_Cohere):
 
 class Cohere2(_Cohere):
     kind = "cohere2"
-    own_setting_names = {"head_dim": ()}
     defaults = {**_Cohere.defaults, "sliding_window": 4096}
     window_period = 4

@@ -1,5 +1,8 @@
 """DeepSeek V2 to V3.2, and the models of others that have its latent attention."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from gguf import ExpertGatingFuncType, Keys
 
 from hubconv_core.loaders.llama_cpp.architecture import Changes
@@ -12,11 +15,12 @@ from hubconv_core.loaders.llama_cpp.architectures.routed import (
     ROUTING_DEFAULTS,
     Routed,
 )
-from hubconv_core.loaders.llama_cpp.changes import Cut, Reshaped, Transposed
+from hubconv_core.loaders.llama_cpp.changes import Cut, Reshaped, Transposed, check_length
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, unsupported
 from hubconv_core.loaders.llama_cpp.name_table import inside, weights, with_biases
 from hubconv_core.loaders.llama_cpp.rope import USUAL_YARN
 from hubconv_core.loaders.llama_cpp.stated import Count, ModelKeys, Settings, StoredModel
+from hubconv_core.tensor import Tensor
 
 LATENT_ATTENTION = weights(
     {
@@ -47,7 +51,7 @@ class Latent(Routed):
     assumes = {**LlamaLike.assumes, "rope_interleave": True}
 
     def __init__(self, settings: ModelConfig) -> None:
-        super().__init__(settings)
+        super().__init__(settings.over({"qk_rope_head_dim": 64}))
         self.settings.require("num_key_value_heads", self.heads)
         self.rank = self.settings.count("kv_lora_rank")
         self.unrotated_size = self.settings.count("qk_nope_head_dim")
@@ -88,6 +92,12 @@ class Latent(Routed):
             "kv_lora_rank": stored.get(Keys.Attention.KV_LORA_RANK),
         }
 
+    def prepared(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        for name, tensor in tensors.items():
+            if name.endswith("kv_a_proj_with_mqa.weight"):
+                check_length(tensor, 0, self.rank + self.head_size)
+        return tensors
+
     def changes(self) -> Changes:
         by_head = Reshaped(saved=(-1, self.rank), in_gguf=(self.heads, -1, self.rank))
         return {"attn_kv_b": [by_head], "attn_k_b": [Transposed()]}
@@ -100,6 +110,8 @@ class Latent(Routed):
 class DeepseekV3(Latent):
     kind = "deepseek2"
     block_names = names.NORMS | inside("self_attn", LATENT_ATTENTION) | ROUTED_NAMES
+    prediction_names = names.PREDICTION
+    predicts_in_own_file = True
     defaults = {
         **ROUTING_DEFAULTS,
         "q_lora_rank": 1536,
@@ -108,6 +120,7 @@ class DeepseekV3(Latent):
         "topk_group": 4,
         "first_k_dense_replace": 3,
     }
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
     # Kimi K2 has other values, and is noted below.
     yarn_assumes = {"truncate": True}
 
@@ -203,7 +216,7 @@ class Mistral4(DeepseekV3):
 class DeepseekV32(DeepseekV3):
     kind = "deepseek32"
     block_names = {**DeepseekV3.block_names, **inside("self_attn.indexer", _INDEXER, "indexer")}
-    prediction_names = names.PREDICTION
+    predicts_in_own_file = False
     stated = {
         **ROUTING,
         Keys.Attention.Indexer.HEAD_COUNT: Count("index_n_heads"),

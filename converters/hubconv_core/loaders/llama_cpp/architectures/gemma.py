@@ -31,9 +31,8 @@ FOUR_NORMS = names.OUTPUT_NORMS | weights(
     {"input_layernorm": "attn_norm", "pre_feedforward_layernorm": "ffn_norm"}
 )
 GEMMA3_BLOCK = FOUR_NORMS | names.ATTENTION | names.QUERY_AND_KEY_NORMS | names.FEED_FORWARD
-FINAL_SOFTCAPPING = {Keys.LLM.FINAL_LOGIT_SOFTCAPPING: Number("final_logit_softcapping", is_optional=True)}
 # Pictures may attend both ways, and llama.cpp sees to that by itself.
-_CAUSAL_FOR_TEXT = (None, False, "vision")
+_CAUSAL_FOR_TEXT = (False, "vision")
 GEMMA_ASSUMES = {
     "hidden_activation": "gelu_pytorch_tanh",
     "attention_bias": False,
@@ -124,7 +123,9 @@ class Gemma3(WithTwoRopes, _WithOwnAttentionScale):
     head = Head.OWN_OR_EMBEDDING
     defaults = GEMMA3_DEFAULTS
     assumes = {**GEMMA_ASSUMES, "attn_logit_softcapping": None}
-    stated: ClassVar[Mapping[str, Setting]] = FINAL_SOFTCAPPING
+    stated: ClassVar[Mapping[str, Setting]] = {
+        Keys.LLM.FINAL_LOGIT_SOFTCAPPING: Number("final_logit_softcapping", is_optional=True)
+    }
     window_period = 6
     layers_of_27b: ClassVar[int | None] = 62
 

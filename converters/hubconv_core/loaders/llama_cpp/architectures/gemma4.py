@@ -10,7 +10,6 @@ from gguf import Keys
 from hubconv_core.loaders.llama_cpp.architecture import OwnNames
 from hubconv_core.loaders.llama_cpp.architectures import names
 from hubconv_core.loaders.llama_cpp.architectures.gemma import (
-    FINAL_SOFTCAPPING,
     GEMMA3_BLOCK,
     GEMMA3_DEFAULTS,
     GEMMA_ASSUMES,
@@ -21,10 +20,11 @@ from hubconv_core.loaders.llama_cpp.architectures.llama_like import (
     WithTwoRopes,
     restored_layer_types,
 )
+from hubconv_core.loaders.llama_cpp.changes import check_length
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, unsupported
 from hubconv_core.loaders.llama_cpp.name_table import weights
 from hubconv_core.loaders.llama_cpp.stated import Count, ModelKeys, Settings, StoredModel
-from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import TokenizerRules
+from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import MAX_TOKENS, TokenizerRules
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import constant, some_rows, stacked
 
@@ -69,6 +69,7 @@ _EXPERTS = {
         }
     ),
 }
+_USUAL_SOFTCAPPING = 30.0
 # Gemma 3n's graph in llama.cpp has these built in.
 _LAYERS_WITH_OWN_KEYS = 20
 _SPARSE_LAYERS = 10
@@ -89,7 +90,7 @@ class Gemma3n(WithTwoRopes):
         "max_position_embeddings": 32768,
         "sliding_window": 512,
         "num_kv_shared_layers": 15,
-        "final_logit_softcapping": 30.0,
+        "final_logit_softcapping": _USUAL_SOFTCAPPING,
     }
     assumes = {
         **GEMMA_ASSUMES,
@@ -111,7 +112,7 @@ class Gemma3n(WithTwoRopes):
 
     def keys(self) -> ModelKeys:
         settings = self.settings
-        if settings.values.get("final_logit_softcapping") != self.defaults["final_logit_softcapping"]:
+        if settings.values.get("final_logit_softcapping") != _USUAL_SOFTCAPPING:
             raise unsupported("this final_logit_softcapping")
         settings.require("num_kv_shared_layers", max(self.layers - _LAYERS_WITH_OWN_KEYS, 0))
         settings.require("activation_sparsity_pattern", _sparsity_pattern(self.layers))
@@ -139,10 +140,7 @@ class Gemma3n(WithTwoRopes):
         }
 
     def prepared(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        prepared = dict(tensors)
-        name = "embed_tokens_per_layer.weight"
-        if name in tensors and "embed_tokens.weight" in tensors:
-            prepared[name] = _with_rows(tensors[name], tensors["embed_tokens.weight"].shape[0])
+        prepared = _with_a_row_for_each_token(tensors)
         # llama.cpp wants these in every layer, though it does not use them where keys are shared.
         for layer in range(_LAYERS_WITH_OWN_KEYS, self.layers):
             for module in ("k_proj", "v_proj", "k_norm"):
@@ -151,12 +149,22 @@ class Gemma3n(WithTwoRopes):
         return prepared
 
 
-def _with_rows(table: Tensor, rows: int) -> Tensor:
-    """Repeats the first row for the tokens of pictures and sound, as transformers uses it for them."""
+def _with_a_row_for_each_token(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Gives the embedding for each layer as many rows as the first has, which llama.cpp insists on."""
+    name = "embed_tokens_per_layer.weight"
+    table = tensors.get(name)
+    embedding = tensors.get("embed_tokens.weight")
+    if not table or not embedding or len(table.shape) != 2 or len(embedding.shape) != 2:
+        return dict(tensors)
+    rows = embedding.shape[0]
     lacking = rows - table.shape[0]
-    if not 0 < lacking < table.shape[0]:
-        return table
-    return stacked(table.name, [table, *[some_rows(table.name, table, range(1))] * lacking])
+    if lacking < 0:
+        table = some_rows(table.name, table, range(rows))
+    elif 0 < lacking < min(table.shape[0], MAX_TOKENS):
+        # transformers takes the first row for the tokens of pictures and sound.
+        table = stacked(table.name, [table, *[some_rows(table.name, table, range(1))] * lacking])
+    check_length(table, 0, rows)
+    return {**tensors, name: table}
 
 
 def _sparsity_pattern(layers: int) -> list[float]:
@@ -174,9 +182,8 @@ class Gemma4(WithTwoRopes):
         "sliding_window": 512,
         "hidden_size_per_layer_input": 256,
     }
-    assumes = GEMMA_ASSUMES
+    assumes = {**GEMMA_ASSUMES, "use_bidirectional_attention": (None, False, "vision")}
     stated = {
-        **FINAL_SOFTCAPPING,
         Keys.LLM.EMBD_LENGTH_PER_LAYER_INP: Count("hidden_size_per_layer_input", least=0),
     }
     rope_types = ("proportional",)
@@ -194,6 +201,8 @@ class Gemma4(WithTwoRopes):
                 self.key_heads if slides else key_heads for slides in self._sliding
             ],
             Keys.Attention.SHARED_KV_LAYERS: self._shared_layers,
+            # Without this key llama.cpp would cap the logits at its usual value.
+            Keys.LLM.FINAL_LOGIT_SOFTCAPPING: 0.0,
             Keys.Attention.KEY_LENGTH: size,
             Keys.Attention.VALUE_LENGTH: size,
             Keys.Rope.DIMENSION_COUNT: size,
@@ -201,6 +210,8 @@ class Gemma4(WithTwoRopes):
             Keys.Attention.VALUE_LENGTH_SWA: self.head_size,
             Keys.Rope.DIMENSION_COUNT_SWA: self.head_size,
         }
+        if "final_logit_softcapping" in self.settings.values:
+            keys[Keys.LLM.FINAL_LOGIT_SOFTCAPPING] = self.settings.number("final_logit_softcapping")
         if self.settings.values.get("enable_moe_block"):
             keys |= {key: setting.read(self.settings) for key, setting in EXPERTS.items()}
         return keys
@@ -229,6 +240,8 @@ class Gemma4(WithTwoRopes):
             settings |= {"enable_moe_block": True, **stored.settings(EXPERTS)}
         return settings | {
             "layer_types": types,
+            "final_logit_softcapping": stored.get(Keys.LLM.FINAL_LOGIT_SOFTCAPPING, _USUAL_SOFTCAPPING)
+            or None,
             "sliding_window": stored.get(Keys.Attention.SLIDING_WINDOW),
             "head_dim": stored.get(Keys.Attention.KEY_LENGTH_SWA),
             "global_head_dim": settings["head_dim"],
@@ -240,6 +253,9 @@ class Gemma4(WithTwoRopes):
             "use_double_wide_mlp": sizes[-1] != sizes[0],
             "vocab_size_per_layer_input": table.shape[0],
         }
+
+    def prepared(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _with_a_row_for_each_token(tensors)
 
     def extra_tensors(self) -> Iterator[Tensor]:
         pairs = self._full_attention[0] // 2

@@ -102,12 +102,12 @@ class GptNeoX(LlamaLike):
         "rope_theta": ("rotary_emb_base",),
         "partial_rotary_factor": ("rotary_pct",),
         "num_key_value_heads": (),
-        "head_dim": (),
     }
     defaults = {"partial_rotary_factor": 0.25, "use_parallel_residual": True}
     assumes = {"hidden_act": GELUS, "attention_bias": True}
     stated = {Keys.LLM.USE_PARALLEL_RESIDUAL: Flag("use_parallel_residual")}
     norm = LAYER_NORM
+    has_free_head_size = False
     rotates_part = True
 
     def changes(self) -> Changes:

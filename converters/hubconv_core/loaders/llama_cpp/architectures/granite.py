@@ -76,9 +76,14 @@ class GraniteHybrid(GraniteMoe):
     }
     defaults = {**Granite.defaults, "mamba_d_conv": 4, "mamba_n_groups": 1, "shared_intermediate_size": 1024}
     # transformers normalizes a Mamba layer's output as a whole, and llama.cpp by groups.
-    assumes = {**Granite.assumes, "mamba_expand": 2, "mamba_n_groups": 1, "mamba_proj_bias": False}
+    assumes = {
+        **Granite.assumes,
+        "mamba_expand": 2,
+        "mamba_n_groups": 1,
+        "mamba_proj_bias": False,
+        "mamba_conv_bias": True,
+    }
     stated = {**GraniteMoeShared.stated, **MAMBA_SIZES}
-    implied = {**GraniteMoe.implied, "mamba_conv_bias": "ssm_conv1d.bias"}
 
     def keys(self) -> ModelKeys:
         require_unlimited_time_step(self.settings)
@@ -116,6 +121,7 @@ class DenseGraniteHybrid(GraniteHybrid):
         **GraniteHybrid.own_setting_names,
         "intermediate_size": ("shared_intermediate_size",),
     }
+    defaults = {**GraniteHybrid.defaults, "intermediate_size": 1024}
     assumes = {**GraniteHybrid.assumes, "num_experts": 0}
     stated = {**_MULTIPLIERS, **MAMBA_SIZES}
     ignored_keys = (*EXPERT_COUNTS, *_SHARED_SIZE)

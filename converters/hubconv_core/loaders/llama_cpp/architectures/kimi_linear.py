@@ -62,7 +62,7 @@ class KimiLinear(Latent):
         "linear_num_heads": 32,
         "linear_conv_kernel_dim": 4,
     }
-    assumes = {**LlamaLike.assumes, "norm_topk_prob": True}
+    assumes = {**LlamaLike.assumes, "norm_topk_prob": True, "q_lora_rank": None}
     stated = {
         **Latent.stated,
         Keys.LLM.EXPERT_WEIGHTS_NORM: Flag("norm_topk_prob", absent=True),

@@ -47,6 +47,7 @@ class Lfm2(LlamaLike):
     }
     assumes: ClassVar[Assumptions] = {"conv_bias": False}
     stated: ClassVar[Mapping[str, Setting]] = {Keys.ShortConv.L_CACHE: Count("conv_L_cache")}
+    has_free_head_size = False
     tokenizer_rules = TokenizerRules(pre_tokenizer_names={"llama-bpe": "lfm2"})
 
     def keys(self) -> ModelKeys:

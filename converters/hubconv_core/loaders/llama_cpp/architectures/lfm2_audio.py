@@ -38,7 +38,7 @@ def _audio_tokenizer(_main: Part, model: Model) -> Checkpoint:
     part = _detokenizer(model)
     settings = ModelConfig(part.config)
     architecture = Lfm2Audio(settings)
-    tensors = body_tensors(own_tensors(part.checkpoint.tensors, architecture), architecture)
+    tensors = body_tensors(own_tensors(part.checkpoint.tensors, architecture).body, architecture)
     linear = {name: each for name, each in part.checkpoint.tensors.items() if name.startswith("lin.")}
     tensors |= with_gguf_names(linear, with_biases({"lin": "dense_2"}), architecture.kind)
     keys: ModelKeys = {

@@ -156,7 +156,9 @@ class LlamaLike(Architecture):
         if parameters.values["rope_type"] == "yarn":
             for key, value in self.yarn_assumes.items():
                 parameters.require(key, value)
-        return Rope(parameters, self.head_size, self.context_length())
+        rope = Rope(parameters, self.head_size, self.context_length())
+        self.notes += rope.notes()
+        return rope
 
     def stated_rope(self) -> ModelConfig:
         """Gives the block that transformers reads. The older `rope_scaling` replaces all of the newer one."""

@@ -16,7 +16,12 @@ from hubconv_core.loaders.llama_cpp.architectures.mamba2 import (
     mamba_changes,
     require_unlimited_time_step,
 )
-from hubconv_core.loaders.llama_cpp.architectures.routed import ROUTED_EXPERTS, ROUTING, ROUTING_DEFAULTS
+from hubconv_core.loaders.llama_cpp.architectures.routed import (
+    ROUTED_EXPERTS,
+    ROUTING,
+    ROUTING_DEFAULTS,
+    group_keys,
+)
 from hubconv_core.loaders.llama_cpp.changes import Affine
 from hubconv_core.loaders.llama_cpp.model_config import MAX_LAYERS, ModelConfig, invalid, unsupported
 from hubconv_core.loaders.llama_cpp.name_table import inside, weights, with_biases
@@ -77,9 +82,14 @@ class NemotronH(LlamaLike):
         "mamba_d_conv": 4,
         "mamba_n_groups": 8,
     }
-    assumes = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "use_bias": False}
+    assumes = {
+        "mlp_hidden_act": "relu2",
+        "mamba_hidden_act": "silu",
+        "use_bias": False,
+        "use_conv_bias": True,
+    }
     stated = MAMBA_SIZES
-    implied = {"use_conv_bias": "ssm_conv1d.bias", "mlp_bias": "ffn_up.bias"}
+    implied = {"mlp_bias": "ffn_up.bias"}
     fixed_keys = {Keys.Rope.SCALING_FINETUNED: False}
     ignored_keys = (Keys.Rope.DIMENSION_COUNT, Keys.Rope.FREQ_BASE)
     rope_types = ()
@@ -146,7 +156,7 @@ class NemotronHMoe(NemotronH):
     def keys(self) -> ModelKeys:
         if "mlp" in self._types:
             raise unsupported("both dense layers and layers of experts")
-        return super().keys()
+        return super().keys() | group_keys(self.settings)
 
 
 def stated_layers(settings: ModelConfig) -> list[str]:

@@ -10,7 +10,6 @@ from hubconv_core.loaders.llama_cpp.architectures.llama_like import EXPERTS, Lla
 from hubconv_core.loaders.llama_cpp.changes import Reshaped, TransposedToWidth
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig, invalid
 from hubconv_core.loaders.llama_cpp.name_table import inside, weights
-from hubconv_core.loaders.llama_cpp.rope import Rope
 from hubconv_core.loaders.llama_cpp.stated import Count, ModelKeys
 
 _ROUTED = inside("mlp", names.ROUTER | names.EXPERTS)
@@ -24,6 +23,8 @@ EXPERTS_AND_SHARED_ONE = {
     **EXPERTS,
     Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: Count("shared_expert_intermediate_size"),
 }
+# Some GGUFs hold the gate of the shared expert as a vector.
+AS_ONE_ROW = Reshaped(saved=(1, -1), in_gguf=(1, -1))
 EXPERTS_IN_EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 # The prompt that Qwen3-Reranker was trained with.
 _RERANK_TEMPLATE = (
@@ -52,7 +53,7 @@ class Qwen2Moe(Qwen2):
     implied = {"qkv_bias": "attn_q.bias"}
 
     def changes(self) -> Changes:
-        return {"ffn_gate_inp_shexp": [Reshaped(saved=(1, -1), in_gguf=(-1,))]}
+        return {"ffn_gate_inp_shexp": [AS_ONE_ROW]}
 
 
 class Qwen3(Qwen2):
@@ -78,10 +79,12 @@ class Qwen3Moe(Qwen3):
 class Qwen2Vl(Qwen2):
     kind = "qwen2vl"
     defaults = {**Qwen2.defaults, "num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    # llama.cpp's norms have no epsilon in this architecture, which only a small one leaves unnoticed.
+    assumes = {**Qwen2.assumes, "rms_norm_eps": (1e-6, 1e-5)}
     rope_types = (*Qwen2.rope_types, "mrope")
 
     def keys(self) -> ModelKeys:
-        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self.rope, [16, 24, 24])}
+        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self, [16, 24, 24])}
 
 
 class _WithDeepStack(LlamaLike):
@@ -94,7 +97,7 @@ class _WithDeepStack(LlamaLike):
 
     def keys(self) -> ModelKeys:
         return super().keys() | {
-            Keys.Rope.DIMENSION_SECTIONS: rope_sections(self.rope, [24, 20, 20]),
+            Keys.Rope.DIMENSION_SECTIONS: rope_sections(self, [24, 20, 20]),
             Keys.LLM.NUM_DEEPSTACK_LAYERS: self.settings.count("deepstack_layers", least=0),
         }
 
@@ -120,9 +123,9 @@ class Qwen3VlMoe(_WithDeepStack, Qwen3Moe):
         }
 
 
-def rope_sections(rope: Rope, usual: list[int]) -> list[int]:
+def rope_sections(model: LlamaLike, usual: list[int]) -> list[int]:
     """Gives how many of the rope's frequencies follow time, height and width. llama.cpp has a fourth."""
-    sections = rope.parameters.counts("mrope_section", usual, most=4096)
-    if not any(sections):
+    sections = model.rope.parameters.counts("mrope_section", usual, most=4096)
+    if not 0 < sum(sections) <= model.head_size:
         raise invalid("mrope_section")
     return [*sections, 0, 0, 0][:4]

@@ -152,6 +152,7 @@ class Qwen4Exp(Qwen35Moe):
 
     def _keys_of_table(self, table: Mapping[str, Tensor], width: int) -> ModelKeys:
         settings = self.settings
+        settings.require("ple_embed_dim", self.width)
         layers = settings.counts("ple_layer_ids", most=self.layers)
         if len(layers) != 1:
             raise unsupported("a table of n-grams in more than one layer")

@@ -10,6 +10,7 @@ from hubconv_core.loaders.llama_cpp.architecture import Changes
 from hubconv_core.loaders.llama_cpp.architectures import names
 from hubconv_core.loaders.llama_cpp.architectures.llama_like import LlamaLike
 from hubconv_core.loaders.llama_cpp.architectures.qwen import (
+    AS_ONE_ROW,
     EXPERTS_AND_SHARED_ONE,
     EXPERTS_IN_EVERY_LAYER,
     WITH_SHARED_EXPERT,
@@ -61,6 +62,7 @@ _SIZES = {
 
 class _GatedDeltaNet(LlamaLike):
     defaults = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+    prediction_names = _PREDICTION
     stated: ClassVar[Mapping[str, Setting]] = _SIZES
     rotates_part = True
     # The tensors show each layer's kind.
@@ -105,7 +107,7 @@ class _GatedDeltaNet(LlamaLike):
             **{role: [Affine(shift=1)] for role in shifted},
             "ssm_a": [NegatedExponential()],
             "ssm_conv1d": [Reshaped(saved=(-1, 1, kernel), in_gguf=(-1, kernel))],
-            "ffn_gate_inp_shexp": [Reshaped(saved=(1, -1), in_gguf=(-1,))],
+            "ffn_gate_inp_shexp": [AS_ONE_ROW],
         }
 
 
@@ -117,6 +119,7 @@ class Qwen3Next(_GatedDeltaNet):
         **inside("linear_attn", _DELTA_NET | weights(_FUSED)),
         **WITH_SHARED_EXPERT,
     }
+    predicts_in_own_file = True
     defaults = {**_GatedDeltaNet.defaults, "num_key_value_heads": 2}
     assumes = {**LlamaLike.assumes, **EXPERTS_IN_EVERY_LAYER, "norm_topk_prob": True}
     stated = {**_SIZES, **EXPERTS_AND_SHARED_ONE}
@@ -137,11 +140,10 @@ class Qwen3Next(_GatedDeltaNet):
 class Qwen35(_GatedDeltaNet):
     kind = "qwen35"
     block_names = names.POST_ATTENTION_NORMS | QWEN35_ATTENTION | names.FEED_FORWARD
-    prediction_names = _PREDICTION
     defaults = {**_GatedDeltaNet.defaults, "num_key_value_heads": 4}
 
     def keys(self) -> ModelKeys:
-        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self.rope, [11, 11, 10])}
+        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self, [11, 11, 10])}
 
     @classmethod
     def restored_settings(cls, stored: StoredModel) -> Settings:

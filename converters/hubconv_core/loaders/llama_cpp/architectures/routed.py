@@ -51,13 +51,26 @@ ROUTED_EXPERTS = {"num_experts": ("n_routed_experts", "num_local_experts", "num_
 SIGMOID: ModelKeys = {Keys.LLM.EXPERT_GATING_FUNC: int(ExpertGatingFuncType.SIGMOID)}
 
 
+def group_keys(settings: ModelConfig) -> ModelKeys:
+    """Checks the groups of experts. Where all are chosen, llama.cpp wants to be told of one group."""
+    groups = settings.count("n_group")
+    chosen = settings.count("topk_group")
+    if chosen >= groups:
+        return {Keys.LLM.EXPERT_GROUP_COUNT: 1, Keys.LLM.EXPERT_GROUP_USED_COUNT: 1}
+    size, rest = divmod(settings.count("num_experts"), groups)
+    if rest or size < 2 or chosen * size < settings.count("num_experts_per_tok"):
+        raise unsupported(f"n_group = {groups} and topk_group = {chosen}")
+    return {}
+
+
 class Routed(LlamaLike):
     own_setting_names: ClassVar[OwnNames] = ROUTED_EXPERTS
     stated = ROUTING
     fixed_keys = SIGMOID
 
     def keys(self) -> ModelKeys:
-        return super().keys() | {Keys.LLM.LEADING_DENSE_BLOCK_COUNT: self.count_dense_layers()}
+        dense = {Keys.LLM.LEADING_DENSE_BLOCK_COUNT: self.count_dense_layers()}
+        return super().keys() | group_keys(self.settings) | dense
 
     def count_dense_layers(self) -> int:
         types = self.settings.values.get("mlp_layer_types")

@@ -6,7 +6,7 @@ from typing import ClassVar
 from gguf import Keys
 
 from hubconv_core.errors import HubconvError
-from hubconv_core.loaders.llama_cpp.architecture import Architecture, Changes, Head
+from hubconv_core.loaders.llama_cpp.architecture import GELUS, Architecture, Changes, Head
 from hubconv_core.loaders.llama_cpp.architectures import names
 from hubconv_core.loaders.llama_cpp.architectures.llama_like import RMS_NORM
 from hubconv_core.loaders.llama_cpp.changes import Affine
@@ -74,6 +74,12 @@ class T5Encoder(Architecture):
     # Otherwise the first block's position bias serves them all.
     has_bias_in_every_block: ClassVar[bool] = False
 
+    def __init__(self, settings: ModelConfig) -> None:
+        super().__init__(settings)
+        # transformers derives these two, and takes a config's word if it states them.
+        self.settings.require("dense_act_fn", *(GELUS if self.is_gated else ["relu"]))
+        self.settings.require("is_gated_act", self.is_gated)
+
     @property
     def is_gated(self) -> bool:
         return self.settings.values.get("feed_forward_proj") == _GATED
@@ -106,6 +112,7 @@ class T5(T5Encoder):
     # The first releases have this bias, which nothing reads.
     unused = r".*EncDecAttention\.relative_attention_bias\.weight"
     head = Head.OWN_OR_EMBEDDING
+    assumes = {**T5Encoder.assumes, "is_encoder_decoder": True}
     fixed_keys = {}
     defaults = {**T5Encoder.defaults, "decoder_start_token_id": 0, "tie_word_embeddings": True}
     stated = {

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from gguf import Keys
+
 from hubconv_core.dtypes import is_in_blocks
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.loaders.llama_cpp.architecture import Architecture, Head
 from hubconv_core.loaders.llama_cpp.changes import misshapen
+from hubconv_core.loaders.llama_cpp.model_config import MAX_LAYERS
 from hubconv_core.loaders.llama_cpp.name_table import Names, split_name
 from hubconv_core.loaders.llama_cpp.restoring.config import is_classifier
 from hubconv_core.loaders.llama_cpp.stated import StoredModel
@@ -54,17 +57,17 @@ class _Undoing:
         self._cuts = architecture.cuts()
         # The tensors that are not restored yet.
         self.left: dict[str, Tensor] = {}
+        predicting = range(architecture.layers, min(stored.get(Keys.LLM.BLOCK_COUNT), 2 * MAX_LAYERS))
+        passed_over = (*_NO_WEIGHTS_OF_THE_MODEL, *(f"blk.{layer}." for layer in predicting))
         for name, tensor in stored.tensors.items():
             block, role, _ = split_name(name)
-            is_for_prediction = name.startswith("blk.") and int(name.split(".")[1]) >= architecture.layers
-            if is_for_prediction or name.startswith(_NO_WEIGHTS_OF_THE_MODEL):
+            if name.startswith(passed_over):
                 continue
             # llama.cpp reads some tensors both fused and apart.
             self.left |= (
                 with_changes([tensor], architecture) if block and role in self._cuts else {name: tensor}
             )
-        numbers = {split_name(name)[0].rstrip(".").rpartition(".")[2] for name in self.left}
-        self._block_numbers = sorted(numbers - {""}, key=int)
+        self._block_numbers = [str(layer) for layer in range(architecture.layers)]
 
     def named(self, names: Names) -> Iterator[tuple[str, Tensor]]:
         """Yields each tensor that the table has a name for."""
