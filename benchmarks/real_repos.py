@@ -31,7 +31,6 @@ TARGETS = (
     "mxfp8",
     "nvfp4",
     "fp8-plain",
-    "gguf:q8_0",
 )
 _TEXT = "The ferry was late, so we sat on the harbour wall and shared the last of the oranges."
 

@@ -7,7 +7,7 @@ from hubconv_core.loaders.base import loader_named
 from hubconv_core.loaders.llama_cpp.architectures import ARCHITECTURES
 from hubconv_core.markdown import table
 from hubconv_core.models.family import built_in
-from hubconv_core.tables.ladder import LADDER
+from hubconv_core.tables.ladder import RUNGS
 from hubconv_core.tables.loaders import LOADERS, PROGRAMS
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import CONVERT_GROUPS
@@ -121,7 +121,7 @@ def _models() -> Iterator[str]:
     yield table(("`--family`", "Models", "`model_type`"), rows)
     yield "## Language models for llama.cpp"
     yield f"`--to gguf` takes these values of `model_type`: {_codes(ARCHITECTURES)}."
-    yield f"`--to gguf:ladder` chooses among these: {_codes(LADDER)}."
+    yield f"`--to gguf:ladder` chooses among these: {_codes(target.name for target in RUNGS)}."
 
 
 def _code(name: str) -> str:
