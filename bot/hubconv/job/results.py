@@ -81,6 +81,8 @@ class OutputResult(Record):
     family: str
     source_bytes: int
     weight_bytes: int
+    # The part of that which is a vision model's `mmproj`.
+    projector_bytes: int = Field(default=0, exclude_if=lambda size: not size)
     converted: list[TensorGroup] = []
     kept: list[TensorGroup] = []
     error: ErrorRecord | None
@@ -100,11 +102,6 @@ class OutputResult(Record):
         result._record = record
         result._location = location
         return result
-
-    @property
-    def projector_bytes(self) -> int:
-        """Gives the part of `weight_bytes` that is a vision model's `mmproj`."""
-        return self._record.weight_bytes - self._record.own_bytes
 
     @property
     def outcome(self) -> str:
@@ -127,6 +124,7 @@ class OutputResult(Record):
         derived = {
             "family": record.hints.family,
             "weight_bytes": record.weight_bytes,
+            "projector_bytes": record.weight_bytes - record.own_bytes,
             "evidence": record.hints.evidence or None,
         }
         result = cls(**facts | derived | outcome)
