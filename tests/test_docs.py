@@ -64,6 +64,10 @@ def test_every_key_of_a_family_file_is_explained():
 
 def test_the_paths_on_the_contributors_page_exist():
     roots = [ROOT, ROOT / "converters/hubconv_core", ROOT / "bot/hubconv", ROOT / "tests/support"]
+    roots += [
+        ROOT / "converters/hubconv_core/loaders/llama_cpp" / folder
+        for folder in ("", "architectures", "vision")
+    ]
     paths = re.findall(r"`([a-z_./]+(?:/|\.py|\.yml|\.json|\.toml))`", text_of(ROOT / "CONTRIBUTING.md"))
     assert len(paths) > 40
     assert [path for path in paths if not any((root / path).exists() for root in roots)] == []

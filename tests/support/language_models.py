@@ -91,6 +91,7 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", TOP_TWO | {"norm_topk_prob": True}),
     "qwen3_5": ("qwen3_5", QWEN35),
     "qwen3_5_text": ("qwen3_5_text", QWEN35),
+    "qwen3_5_text, narrow heads": ("qwen3_5_text", {"head_dim": 16}),
     "qwen3_5_moe": ("qwen3_5_moe", QWEN35 | TOP_TWO),
     "qwen3_5_moe, fused": ("qwen3_5_moe_text", QWEN35 | TOP_TWO | {"fused_experts": True}),
     "gemma3": ("gemma3", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),

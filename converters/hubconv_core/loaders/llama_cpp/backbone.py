@@ -11,11 +11,13 @@ from hubconv_core.loaders.llama_cpp.heads import head_of
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.own_tensors import own_tensors
 from hubconv_core.loaders.llama_cpp.prediction_layers import prediction_tensors, take_prediction_layers
-from hubconv_core.loaders.llama_cpp.tokenizer.keys import TOKENIZER_FILES, GgufTokenizer
+from hubconv_core.loaders.llama_cpp.tokenizer.keys import TOKENIZER_FILES, GgufTokenizer, no_tokenizer
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.tokenizer_files import tokenizer_files
 from hubconv_core.tensor import Checkpoint, Tensor
 
+AS_TEXT_ENCODER = Phrase("For a text encoder in ComfyUI, add --for=comfyui.")
 _SECTIONS_OF_MULTIMODAL_MODELS = {"text_config", "vision_config"}
 _DRAFTING = (
     "Given `--spec-type draft-mtp`, a recent llama.cpp drafts tokens with the multi-token prediction layers."
@@ -49,9 +51,10 @@ def backbone_of(model: Model, part: Part, kind: type[Architecture]) -> Backbone:
     tensors = body_tensors(own.body, architecture)
     predicting, count = prediction_tensors(further, tensors, architecture)
     embedding = tensors[EMBEDDING]
-    tokenizer = GgufTokenizer(
-        _with_tokenizer(model, part), architecture.settings.values, kind.tokenizer_rules, embedding.shape[0]
-    )
+    files = _with_tokenizer(model, part)
+    if part.family.comfyui_text_encoder and files.keys().isdisjoint(TOKENIZER_FILES):
+        raise no_tokenizer(AS_TEXT_ENCODER)
+    tokenizer = GgufTokenizer(files, architecture.settings.values, kind.tokenizer_rules, embedding.shape[0])
     head = head_of(model, part, architecture, own.head, embedding, tokenizer.ids)
     tensors |= head.tensors
     vocabulary = tokenizer.keys(head.templates)

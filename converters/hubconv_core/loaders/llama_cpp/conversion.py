@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from hubconv_core.errors import some_of
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for, known_architecture
-from hubconv_core.loaders.llama_cpp.backbone import backbone_of
+from hubconv_core.loaders.llama_cpp.backbone import AS_TEXT_ENCODER, backbone_of
 from hubconv_core.loaders.llama_cpp.companion import DRAFT
 from hubconv_core.loaders.llama_cpp.model_config import ModelConfig
 from hubconv_core.loaders.llama_cpp.vision.carried import carried_mmproj
 from hubconv_core.loaders.llama_cpp.vision.mmproj import Mmproj, mmproj_of
-from hubconv_core.phrases import Phrase, as_flag
+from hubconv_core.phrases import as_flag
 from hubconv_core.source.mmproj_files import BACKBONE, MMPROJ, has_tower
 from hubconv_core.source.model import Model, Part, refuse_quantized
 from hubconv_core.tables.containers import Container
@@ -27,7 +27,6 @@ _WRITTEN_FOR_LLAMA_CPP_IN_PIPELINES = (
     "gemma3",
     "gemma4",
 )
-_AS_TEXT_ENCODER = Phrase("For a text encoder in ComfyUI, add --for=comfyui.")
 
 
 def is_only_a_text_encoder(part: Part) -> bool:
@@ -48,7 +47,7 @@ def as_llama_cpp_model(model: Model) -> Model:
     refuse_quantized(part)
     if chosen == MMPROJ and has_tower(part.config):
         return _mmproj_alone(model, part)
-    remedies = [_AS_TEXT_ENCODER] if part.family.comfyui_text_encoder else []
+    remedies = [AS_TEXT_ENCODER] if part.family.comfyui_text_encoder else []
     kind = architecture_for(ModelConfig(part.config), *remedies)
     result = model.with_parts([])
     if chosen in (None, BACKBONE):

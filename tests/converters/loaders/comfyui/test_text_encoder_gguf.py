@@ -137,7 +137,7 @@ def test_gemma_4s_tokenizer_has_no_negative_bytes():
 
 def test_outside_a_pipeline_gguf_means_llama_cpp():
     random_model("t5").save_pretrained("source")
-    refused("model type t5 as GGUF.*add --for comfyui", to="gguf")
+    refused("no tokenizer.json.*add --for comfyui", to="gguf")
 
 
 def test_llama_cpp_finds_a_components_tokenizer_beside_it():

@@ -12,6 +12,8 @@ from tests.support.language_models import CASES, error_in_llama_cpp
 from tests.support.llama_cpp import fields_of, save_model, tensors_of
 from tests.support.prediction_layers import add_prediction_layer
 
+pytestmark = pytest.mark.usefixtures("_library_in_this_process")
+
 
 def converted():
     (output,) = hubconv.convert("source", "gguf:f32", output="out.gguf").outputs

@@ -143,7 +143,10 @@ class Qwen35(_GatedDeltaNet):
     defaults = {**_GatedDeltaNet.defaults, "num_key_value_heads": 4}
 
     def keys(self) -> ModelKeys:
-        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self, [11, 11, 10])}
+        # Time, height and width take turns. llama.cpp fails if they come to more than a head has.
+        turns = min(32, self.head_size)
+        usual = [len(range(first, turns, 3)) for first in range(3)]
+        return super().keys() | {Keys.Rope.DIMENSION_SECTIONS: rope_sections(self, usual)}
 
     @classmethod
     def restored_settings(cls, stored: StoredModel) -> Settings:

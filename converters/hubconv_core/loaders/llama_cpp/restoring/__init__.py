@@ -20,7 +20,7 @@ from hubconv_core.loaders.llama_cpp.restoring.tensors import decoded, restored_t
 from hubconv_core.loaders.llama_cpp.restoring.tokenizer import RestoredTokenizer
 from hubconv_core.loaders.llama_cpp.stated import StoredModel
 from hubconv_core.models.recognition import recognise
-from hubconv_core.phrases import Phrase
+from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.source.model import Model, Part
 from hubconv_core.source.side_files import licences_of
 from hubconv_core.tensor import Checkpoint
@@ -80,7 +80,7 @@ def _first_fit(
         try:
             return _as_model_type(source, stored, model_type, kind, token_ids)
         except HubconvError as misfit:
-            causes.append(f"As a {model_type}: {misfit.cause}")
+            causes.append(f"As a {model_type}: {misfit.cause.worded(as_flag)}")
     raise HubconvError(
         f"{source.weights.label} fits no model that transformers builds. {' '.join(causes[:2])}",
         _CONVERT_THE_ORIGINAL,

@@ -20,6 +20,7 @@ from hubconv_core.loaders.llama_cpp.tokenizer.vocabulary import (
     TokenizerRules,
     Vocabulary,
 )
+from hubconv_core.phrases import Phrase
 from hubconv_core.source.tokenizer_files import MAX_TOKENIZER_BYTES
 
 TOKENIZER_FILES = ("tokenizer.json", *READERS)
@@ -227,14 +228,19 @@ class GgufTokenizer:
                 yield found[2] or "default", blob.read(0, blob.size).decode("utf-8-sig").replace("\r\n", "\n")
 
 
+def no_tokenizer(*remedies: Phrase) -> HubconvError:
+    return HubconvError(
+        "A GGUF holds its tokenizer, and the source has no tokenizer.json, nor another file that hubconv "
+        f"reads one from ({', '.join(READERS)}).",
+        "Save the tokenizer beside the weights with `save_pretrained`.",
+        *remedies,
+    )
+
+
 def _main_file(files: Mapping[str, Blob], rows: int) -> str:
     name = next((name for name in TOKENIZER_FILES if name in files), None)
     if name is None:
-        raise HubconvError(
-            "A GGUF holds its tokenizer, and the source has no tokenizer.json, nor another file that hubconv "
-            f"reads one from ({', '.join(READERS)}).",
-            "Save the tokenizer beside the weights with `save_pretrained`.",
-        )
+        raise no_tokenizer()
     if rows > MAX_TOKENS or files[name].size > MAX_TOKENIZER_BYTES:
         raise HubconvError(
             f"{name} is over {MAX_TOKENIZER_BYTES:,} bytes, or the model has over {MAX_TOKENS:,} tokens.",
