@@ -95,6 +95,12 @@ def test_layers_that_llama_cpp_would_not_run_are_refused(model_type, modules, me
     refused(message, to="gguf")
 
 
+def test_an_embedding_gemma_with_a_window_in_every_layer_is_refused():
+    save_encoder("source", "gemma3_text", layer_types=["sliding_attention"] * 6)
+    save_modules("source", Pooling(64, "mean"))
+    refused("a window in every layer", to="gguf")
+
+
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "modernbert", "nomic_bert"])
 def test_a_masked_language_model_embeds_by_the_mean(model_type):
     save_encoder("source", model_type, hf.AutoModelForMaskedLM)

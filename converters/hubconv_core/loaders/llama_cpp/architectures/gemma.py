@@ -19,8 +19,10 @@ from hubconv_core.loaders.llama_cpp.architectures.llama_like import (
 from hubconv_core.loaders.llama_cpp.changes import (
     Affine,
 )
+from hubconv_core.loaders.llama_cpp.model_config import unsupported
 from hubconv_core.loaders.llama_cpp.name_table import weights
 from hubconv_core.loaders.llama_cpp.stated import (
+    ModelKeys,
     Number,
     Setting,
     Settings,
@@ -141,3 +143,10 @@ class EmbeddingGemma(Gemma3):
     stated = {}
     fixed_keys = {Keys.Attention.CAUSAL: False}
     layers_of_27b = None
+
+    def window_keys(self) -> ModelKeys:
+        keys = super().window_keys()
+        if keys[Keys.Attention.SLIDING_WINDOW_PATTERN] not in range(1, self.layers + 1):
+            # It fails on the mask for full attention, which no layer would read.
+            raise unsupported("a window in every layer")
+        return keys
