@@ -109,7 +109,7 @@ def _nearest_target(model: Model, wanted: Target, loader: str) -> str | None:
     ]
     # Someone who asks for a GGUF wants one.
     if wanted.container is Container.GGUF:
-        twins += [name for name in GGUF_BY_BITS.get(wanted.bits, ()) if name != wanted.name]
+        twins += [name for name in GGUF_BY_BITS.get(wanted.bits or 0, ()) if name != wanted.name]
     for name in (*twins, nearest_for(entry, wanted.bits), *entry.picks):
         if name in own.writers and isinstance(own.fit(model, TARGETS[name]), Fit):
             return name

@@ -54,7 +54,7 @@ class App:
     aliases: tuple[str, ...] = ()
 
 
-GGUF_BY_BITS = {
+GGUF_BY_BITS: dict[int, tuple[str, ...]] = {
     2: ("gguf:q2_k",),
     3: ("gguf:q3_k_m",),
     4: ("gguf:q4_k_m",),
