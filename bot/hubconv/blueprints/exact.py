@@ -23,8 +23,8 @@ _IGNORED_KEYS = re.compile(r"_.*|auto_map|custom_pipelines|.*_implementation|qua
 
 def exact_blueprint(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Blueprint | None:
     try:
-        with _quietly(), in_proportion_to(shapes):
-            model = _without_weights(config)
+        with quietly(), in_proportion_to(shapes):
+            model = without_weights(config)
             observation = observe(model, shapes)
     except Exception:
         # A stranger's config can make a model's constructor fail in any way.
@@ -43,13 +43,15 @@ def exact_blueprint(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> B
     )
 
 
-def _without_weights(config: Mapping[str, Any]) -> transformers.PreTrainedModel:
-    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_harmless(config))
+def without_weights(config: Mapping[str, Any], **options: Any) -> transformers.PreTrainedModel:
+    # JSON has no infinity, so transformers saves it in a form of its own.
+    values = transformers.PreTrainedConfig._decode_special_floats(harmless(config))
+    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(values)
     kind: Any = getattr(transformers, class_in(config), None) or _registered_class(class_in(config))
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
         kind = transformers.MODEL_MAPPING[type(settings)]
     with torch.device("meta"):
-        return kind._from_config(settings, attn_implementation="eager")
+        return kind._from_config(settings, attn_implementation="eager", **options)
 
 
 def _registered_class(name: str) -> type | None:
@@ -63,16 +65,16 @@ def _registered_class(name: str) -> type | None:
     return None
 
 
-def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
+def harmless(config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for key, value in config.items():
         if not _IGNORED_KEYS.fullmatch(key):
-            kept[key] = _harmless(value) if isinstance(value, dict) else value
+            kept[key] = harmless(value) if isinstance(value, dict) else value
     return kept
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:

@@ -141,7 +141,7 @@ class _Observer:
         first = converter.target_patterns[0]
         targets = dict.fromkeys(loaded.replace(first, each) for each in converter.target_patterns)
         loads_as = tuple(each for each in targets if each in self._state)
-        if len(loads_as) == 1 and len(shape) == 2 and _only_stacks(converter):
+        if len(loads_as) == 1 and len(shape) == 2 and only_stacks(converter):
             rows, columns = self._state[loaded].shape[-2:]
             seen_shape = shape if is_own else (rows // len(converter.source_patterns), columns)
             return Seen(role=Role.LINEAR, shape=seen_shape, loads_as=loads_as, is_tied=False)
@@ -170,7 +170,7 @@ class _Observer:
             return True
         for names in _EXPERT_NAMES:
             loaded, converter = self._loaded_name(f"{path}.0.{names[EXPERT_PIECES[kind][0]]}.weight")
-            if loaded == f"{path}.{kind}" and _only_stacks(converter):
+            if loaded == f"{path}.{kind}" and only_stacks(converter):
                 self._expert_names = names
                 return True
         return False
@@ -221,7 +221,7 @@ def _path_of(config: Any, sub_configs: Mapping[str, Any]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def _only_stacks(converter: Any) -> bool:
+def only_stacks(converter: Any) -> bool:
     """Tells whether it only stacks a layer's experts, which is all that the loader can do to scaled ones."""
     kinds = [type(operation) for operation in getattr(converter, "operations", ())]
     return kinds in ([loading.MergeModulelist], [loading.MergeModulelist, loading.Concatenate])
