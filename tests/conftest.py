@@ -47,6 +47,7 @@ def hub(_server, monkeypatch, tmp_path_factory):
         "ENDPOINT": _server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": _server.url + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(home / "hub"),
+        "HF_ASSETS_CACHE": str(home / "assets"),
         "HF_TOKEN_PATH": str(home / "token"),
         "HF_HUB_DISABLE_XET": True,
         "HF_HUB_OFFLINE": False,

@@ -8,12 +8,14 @@ from hubconv_core.errors import Cancelled, HubconvError, UsageError
 
 if TYPE_CHECKING:
     from hubconv.api.convert import convert
+    from hubconv.api.imatrix import imatrix
     from hubconv.api.inspect import inspect
     from hubconv.api.push import push
     from hubconv.api.verify import verify
     from hubconv.calibration.api import calibrate, load_quantized
     from hubconv.job.results import (
         CalibrationResult,
+        ImatrixResult,
         Inspection,
         OutputResult,
         Progress,
@@ -25,6 +27,7 @@ __all__ = [
     "CalibrationResult",
     "Cancelled",
     "HubconvError",
+    "ImatrixResult",
     "Inspection",
     "OutputResult",
     "Progress",
@@ -34,6 +37,7 @@ __all__ = [
     "__version__",
     "calibrate",
     "convert",
+    "imatrix",
     "inspect",
     "load_quantized",
     "push",
@@ -45,6 +49,7 @@ _MODULES = {
     "calibrate": "calibration.api",
     "load_quantized": "calibration.api",
     "convert": "api.convert",
+    "imatrix": "api.imatrix",
     "inspect": "api.inspect",
     "push": "api.push",
     "verify": "api.verify",

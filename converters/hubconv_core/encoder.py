@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hubconv_core.dtypes import Bytes, size_of
+from hubconv_core.dtypes import Bytes, Floats, size_of
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Procedure, Reader, Spec, Tensor
@@ -79,6 +79,10 @@ class Encoder(Procedure):
 
     @abstractmethod
     def encode(self, chunk: Chunk) -> Encoded: ...
+
+    def rounded(self, chunk: Chunk) -> Floats:
+        """Gives the values that a loader would read back. Only the encoders that `--fit` tries have it."""
+        raise NotImplementedError
 
 
 class Copy(Encoder):

@@ -9,7 +9,7 @@ from hubconv_core.blob import Blob, LocalBlob
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.formats import lfs
 from hubconv_core.globs import Globs
-from hubconv_core.loaders.base import loader_named, writer_for
+from hubconv_core.loaders.base import NO_TRANSFORMS, loader_named, writer_for
 from hubconv_core.loaders.choice import choose_loader, loaders_for, readers_of
 from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
 from hubconv_core.phrases import Phrase, as_flag
@@ -33,6 +33,7 @@ from hubconv_core.transforms.exclusion import (
     without_orphans,
 )
 from hubconv_core.transforms.other_components import in_quantized_components
+from hubconv_core.writers.adjustable import Adjustable, Chosen
 from hubconv_core.writers.base import Candidate, Writer
 from hubconv_core.writers.common import source_size
 from hubconv_core.writers.order import Order
@@ -67,27 +68,55 @@ class Planner:
         return readers_of(self._as_loaders_see_it(), target)
 
     def plan(
-        self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None = None
+        self,
+        target: Target,
+        loader: str | None,
+        recipe: Recipe[Blob],
+        file_name: str | None = None,
+        chosen: Sequence[Chosen] = (),
     ) -> Output:
         """Plans one target's files. With `file_name`, the output is that one weights file."""
         if self._must_restore(target, loader):
-            return self._restoring.plan(target, loader, recipe, file_name)
+            return self._restoring.plan(target, loader, recipe, file_name, chosen)
         advice = advice_on_layout(self._chain.model)
         try:
-            output = self._plan(target, loader, recipe, file_name)
+            output = self._plan(target, loader, recipe, file_name, chosen)
         except HubconvError as refusal:
             if advice is None or isinstance(refusal, UsageError):
                 raise
             raise HubconvError(refusal.cause, advice, *refusal.remedies) from refusal
         return replace(output, notes=[*output.notes, advice.worded(as_flag)]) if advice else output
 
+    def adjustable(
+        self, target: Target, loader: str, recipe: Recipe[Blob], file_name: str | None
+    ) -> list[list[Adjustable]]:
+        """Lists, for each primary part of a target that was planned, the tensors whose type is open."""
+        if self._must_restore(target, loader):
+            return self._restoring.adjustable(target, loader, recipe, file_name)
+        start = self._start(target, loader, recipe, one_file=file_name is not None)
+        writer = writer_for(self._written(start, target, recipe), target, loader, recipe, file_name)
+        parts = writer.order.model.primary_parts
+        return [writer.adjustable(part, _candidates(writer, part)) for part in parts]
+
+    def with_own_names(self) -> Model:
+        """Gives the decoded model after any merge and LoRAs, and before any loader's transforms."""
+        return self._chain.transformed(NO_TRANSFORMS, primary_only=True, copies=False)
+
+    def _written(self, start: _Start, target: Target, recipe: Recipe[Blob]) -> Model:
+        parts = map(self._sample_of, start.model.parts)
+        return start.model.with_parts(_for_writer(part, target, recipe) for part in parts)
+
     def _plan(
-        self, target: Target, loader: str | None, recipe: Recipe[Blob], file_name: str | None
+        self,
+        target: Target,
+        loader: str | None,
+        recipe: Recipe[Blob],
+        file_name: str | None,
+        chosen: Sequence[Chosen],
     ) -> Output:
         start = self._start(target, loader, recipe, one_file=file_name is not None)
-        parts = map(self._sample_of, start.model.parts)
-        model = start.model.with_parts(_for_writer(part, target, recipe) for part in parts)
-        writer = writer_for(model, target, start.loader, recipe, file_name)
+        model = self._written(start, target, recipe)
+        writer = writer_for(model, target, start.loader, recipe, file_name, chosen)
         unspent = tuple(pattern for pattern in recipe.exclude if pattern not in start.spent_patterns)
         order = writer.order
         replace(order, recipe=replace(order.recipe, exclude=unspent)).check_globs(writer.parts)

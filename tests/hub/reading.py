@@ -1,7 +1,7 @@
 """Routes that read: repo info, paged listings, and ranged files through a redirect."""
 
 import posixpath
-from urllib.parse import quote, urlencode
+from urllib.parse import parse_qs, quote, urlencode
 
 from tests.hub.state import Refusal, git_oid, is_lfs
 
@@ -53,6 +53,16 @@ def tree(hub, call, repo_id, revision, folder):
     return 200, {"Link": link} if stop < len(entries) else {}, entries[start:stop]
 
 
+def paths_info(hub, call, repo_id, revision):
+    files = hub.find(repo_id, call).at(revision).files
+    paths = [path for path in parse_qs(call.body.decode())["paths"] if path in files]
+    entries = [
+        {"type": "file", "path": path, "size": len(files[path]), "oid": git_oid(files[path])}
+        for path in paths
+    ]
+    return 200, {}, entries
+
+
 def resolve(hub, call, repo_id, revision, path):
     repo = hub.find(repo_id, call)
     granted = repo.owned_by(call.account) or (call.account and call.account.name in repo.granted)
@@ -98,6 +108,10 @@ def _ranged(call, data, headers):
 
 
 ROUTES = [
+    # Any repo also answers as a dataset.
+    ("GET", rf"/api/datasets/{REPO}(?:/revision/([^/]+))?", info),
+    ("POST", rf"/api/datasets/{REPO}/paths-info/([^/]+)", paths_info),
+    ("GET", rf"/datasets/{REPO}/resolve/([^/]+)/(.+)", resolve),
     ("GET", "/api/whoami-v2", whoami),
     ("GET", f"{MODEL}(?:/revision/([^/]+))?", info),
     ("GET", f"{MODEL}/refs", refs),

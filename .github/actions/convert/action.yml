@@ -24,6 +24,8 @@ inputs:
     description: LoRAs to bake in, as SOURCE[:STRENGTH][:COMPONENT], one on each line
   skip-unmatched:
     description: true to skip the keys of a LoRA that match no weight
+  fit:
+    description: With gguf or mlx as a target, the largest size, such as 12GB or 4.5bpw. Commas or lines separate several.
   keep:
     description: Globs of tensors to leave as they are, one on each line
   exclude:
@@ -33,7 +35,7 @@ inputs:
   arch:
     description: The GGUF architecture of an unknown denoiser
   imatrix:
-    description: An importance matrix from llama-imatrix, as a path or a Hub URL
+    description: An importance matrix as a path or a Hub URL, auto to measure one, or none
   calibration:
     description: A file from `hubconv calibrate`, as a path or a Hub URL
   scale-search:
@@ -44,6 +46,12 @@ inputs:
     description: true to leave a text generator's activations in 16 bits
   max-shard-size:
     description: The largest shard, such as 2GB
+  evaluate:
+    description: true to run each output and the original, and give their KL and top-token agreement
+  text:
+    description: The text to run the model on, as a path or a Hub URL
+  device:
+    description: Where the model runs, such as cpu or cuda
   push:
     description: true to publish to a repo of yours
   pr:
@@ -97,6 +105,11 @@ runs:
       run: bash "$GITHUB_ACTION_PATH/install.sh"
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
+        # These decide whether torch is needed.
+        INPUT_JOB: ${{ inputs.job }}
+        INPUT_FIT: ${{ inputs.fit }}
+        INPUT_IMATRIX: ${{ inputs.imatrix }}
+        INPUT_EVALUATE: ${{ inputs.evaluate }}
     - name: Convert
       id: convert
       shell: bash
@@ -114,6 +127,7 @@ runs:
         INPUT_ONTO: ${{ inputs.onto }}
         INPUT_LORA: ${{ inputs.lora }}
         INPUT_SKIP_UNMATCHED: ${{ inputs.skip-unmatched }}
+        INPUT_FIT: ${{ inputs.fit }}
         INPUT_KEEP: ${{ inputs.keep }}
         INPUT_EXCLUDE: ${{ inputs.exclude }}
         INPUT_TENSOR_TYPE: ${{ inputs.tensor-type }}
@@ -124,6 +138,9 @@ runs:
         INPUT_GROUP_SIZE: ${{ inputs.group-size }}
         INPUT_WEIGHTS_ONLY: ${{ inputs.weights-only }}
         INPUT_MAX_SHARD_SIZE: ${{ inputs.max-shard-size }}
+        INPUT_EVALUATE: ${{ inputs.evaluate }}
+        INPUT_TEXT: ${{ inputs.text }}
+        INPUT_DEVICE: ${{ inputs.device }}
         INPUT_PUSH: ${{ inputs.push }}
         INPUT_PR: ${{ inputs.pr }}
         INPUT_REPO: ${{ inputs.repo }}

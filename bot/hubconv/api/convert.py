@@ -4,13 +4,16 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 
-from hubconv.job.bundles import Bundle, plan_bundles
+from hubconv.job.bundles import Bundle
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.planning import plan_bundles
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result
 from hubconv.job.sources import Access, Source, open_source
 from hubconv.output.local_conversion import LocalConversion
+from hubconv.output.opening import Earlier
 from hubconv.output.staging import OutputBusy
 
 _SECONDS_BETWEEN_TRIES = 2
@@ -29,6 +32,7 @@ def convert(
     onto: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     skip_unmatched: bool = False,
+    fit: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     tensor_type: str | Sequence[str] = (),
@@ -39,6 +43,9 @@ def convert(
     group_size: int | None = None,
     weights_only: bool = False,
     max_shard_size: str | int | None = None,
+    evaluate: bool = False,
+    text: str | os.PathLike[str] | None = None,
+    device: str | None = None,
     push: bool = False,
     pr: bool = False,
     repo: str | None = None,
@@ -73,7 +80,14 @@ def carry_out(
 ) -> Result:
     source = open_source(request, access)
     request = request.for_model(source.record.name, source.suffix)
-    bundles = plan_bundles(request, source, access)
+    if request.measures or request.evaluate:
+        # Most jobs run no model, and need not pay for importing all that does.
+        from hubconv.measuring.planning import MeasuringPlanner
+
+        look = partial(_earlier_outputs, request, source, access, skip_done=skip_done)
+        bundles = MeasuringPlanner(request, source, access, progress, look).plan()
+    else:
+        bundles = plan_bundles(request, source, access, progress)
     while True:
         try:
             return _write(request, source, bundles, access, progress, skip_done=skip_done)
@@ -81,6 +95,21 @@ def carry_out(
             if not access.waits_for_lock:
                 raise
             time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _earlier_outputs(
+    request: Request, source: Source, access: Access, bundles: Sequence[Bundle], *, skip_done: bool
+) -> list[Earlier]:
+    """Lists the outputs that are where these would go. It refuses what it can without any weights."""
+    earlier = []
+    if request.output or not request.publishes:
+        work = LocalConversion(request, source, bundles, skip_done=skip_done or request.publishes)
+        earlier += work.look()
+    if request.publishes:
+        from hubconv.publishing.converting import look_at_repos
+
+        earlier += look_at_repos(request, bundles, access)
+    return earlier
 
 
 def _write(

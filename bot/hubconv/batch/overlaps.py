@@ -3,12 +3,15 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from hubconv.hub.address import is_url, parse_address
 from hubconv.job.request import Request
 from hubconv_core.errors import UsageError
 from hubconv_core.source.weight_sets import set_of
+from hubconv_core.tables.fit import FITTED
+from hubconv_core.tables.ladder import targets_among
 from hubconv_core.tables.targets import label_of
 
 
@@ -53,13 +56,18 @@ class Footprint:
 
 
 def _could_replace_namesake(request: Request, earlier: Request) -> bool:
-    if not set(request.targets) & set(earlier.targets) or replace(request, to=()) == replace(earlier, to=()):
+    if not _outputs_of(request) & _outputs_of(earlier) or replace(request, to=()) == replace(earlier, to=()):
         return False
     if not request.publishes:
         return request.overwrite and not (request.output or earlier.output or earlier.publishes)
     # `run1/final` and `run2/final` are two models with one name, and so are two branches of a repo.
     is_other_source = (_place(request.source), request.revision) != (_place(earlier.source), earlier.revision)
     return _destination(request) == _destination(earlier) and (request.overwrite or is_other_source)
+
+
+def _outputs_of(request: Request) -> set[object]:
+    named = targets_among(name for name in request.to if name not in FITTED)
+    return {*named, *product(FITTED.keys() & request.to, request.fit)}
 
 
 def _destination(request: Request) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
+from hubconv.card.quality import figures_of
 from hubconv_core.markdown import printable
 from hubconv_core.receipt.records import OutputRecord
 
@@ -23,7 +24,7 @@ MAX_PANELS = 12
 
 def layers_picture(records: Sequence[OutputRecord]) -> bytes | None:
     panels = [
-        (record.target, record.error.layers)
+        (_caption(record), record.error.layers)
         for record in records
         if record.error and any(record.error.layers.values())
     ][:MAX_PANELS]
@@ -37,6 +38,10 @@ def layers_picture(records: Sequence[OutputRecord]) -> bytes | None:
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def _caption(record: OutputRecord) -> str:
+    return f"{record.title} ({figures_of(record.evaluation)})" if record.evaluation else record.title
 
 
 def _draw_panel(draw: ImageDraw.ImageDraw, y: int, target: str, layers: dict[str, float]) -> None:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import yaml
 
-from hubconv.card import tables
+from hubconv.card import quality, tables
 from hubconv.card.command import commands_for
 from hubconv.card.groups import alternatives, grouped, recommended
 from hubconv.card.metadata import metadata_for
@@ -19,7 +19,7 @@ from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, SourceRecord
 from hubconv_core.tables.containers import Container
 from hubconv_core.tables.loaders import LOADERS
-from hubconv_core.tables.targets import TARGETS, capitalized, label_of
+from hubconv_core.tables.targets import TARGETS, capitalized
 from hubconv_core.units import format_size
 
 CARD_NAME = "README.md"
@@ -55,7 +55,7 @@ def render_documents(
     """
     # A dry run renders nothing, and need not pay for importing Pillow.
     from hubconv.card.layers_picture import layers_picture
-    from hubconv.card.sizes_picture import sizes_picture
+    from hubconv.card.sizes_picture import measure_drawn, sizes_picture
 
     location = location or Location()
     by_size = sizes_picture(records)
@@ -70,7 +70,7 @@ def render_documents(
             "## Files",
             tables.choice_table(records, location),
             *_below_the_table(records),
-            *([f"![Weight error against size]({PICTURE_NAME})"] if by_size else []),
+            *([f"![{measure_drawn(records)} against size]({PICTURE_NAME})"] if by_size else []),
             *_running(records, location),
             "## Details",
             *_details(records, location, location, has_layers_picture=bool(picture and not by_size)),
@@ -96,7 +96,7 @@ def pull_request_description(records: Sequence[OutputRecord], location: Location
 
 def _opening(records: Sequence[OutputRecord]) -> Iterator[str]:
     names = dict.fromkeys(map(_model_name, records))
-    targets = dict.fromkeys(capitalized(label_of(record.target)) for record in records)
+    targets = dict.fromkeys(capitalized(record.label) for record in records)
     yield f"---\n{yaml.safe_dump(metadata_for(records), sort_keys=False, allow_unicode=True)}---"
     yield "# " + markdown.text(f"{', '.join(names)} ({', '.join(targets)})")
     yield " ".join([f"Converted from {_credits(records)} with hubconv.", *_summary(records)])
@@ -109,13 +109,14 @@ def _summary(records: Sequence[OutputRecord]) -> Iterator[str]:
         share = first.own_bytes / max(first.source_bytes, 1)
         yield markdown.text(f"{first.description[:1].upper()}{first.description[1:]}.")
         yield f"Its {weights} take {share:.0%} of the source's {format_size(first.source_bytes)}."
+        if first.evaluation:
+            yield f"Against the source: {markdown.text(quality.figures_of(first.evaluation))}."
     elif all(record.model == first.model for record in records):
         yield f"In the source, the {weights} take {format_size(max(each.source_bytes for each in records))}."
 
 
 def _below_the_table(records: Sequence[OutputRecord]) -> Iterator[str]:
-    if memory := tables.memory_note(records):
-        yield memory
+    yield from filter(None, [quality.method_note(records), tables.memory_note(records)])
     outdated = [_OUTDATED] if any(record.outdated for record in records) else []
     for note in (*outdated, *_common_notes(records)):
         yield f"> Note: {markdown.text(note)}"
@@ -139,7 +140,7 @@ def _running(records: Sequence[OutputRecord], location: Location) -> Iterator[st
         for kind in sorted(kinds, key=lambda kind: best not in kind):
             shown = best if best in kind else recommended(kind)
             usage = list(_usage(shown, location, has_siblings=len(kind) > 1))
-            yield "\n\n".join(usage) if shown is best else markdown.folded(f"With {shown.target}", usage)
+            yield "\n\n".join(usage) if shown is best else markdown.folded(f"With {shown.title}", usage)
 
 
 def _differs_only_by_name(record: OutputRecord) -> bool:
@@ -155,7 +156,7 @@ def _heading(record: OutputRecord) -> str:
 
 def _usage(record: OutputRecord, location: Location, *, has_siblings: bool) -> Iterator[str]:
     if has_siblings:
-        yield f"This takes {markdown.code(record.target)}. For another type, change the name."
+        yield f"This takes {markdown.code(record.title)}. For another type, change the name."
     yield loader_named(record.loader).usage(record, location)
     for name in other_readers(record):
         yield f"{LOADERS[name].title} reads the same files."

@@ -2,12 +2,14 @@
 
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from PIL import Image, ImageDraw, ImageFont
 
 from hubconv.card.groups import alternatives, recommended
+from hubconv.card.quality import agreement_text
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.units import format_size
 
@@ -27,6 +29,8 @@ _LEADER = "#9ca3af"
 _POINT = "#2563eb"
 _RECOMMENDED = "#d97706"
 _MOST_POINTS = 40
+_KL = "KL"
+_WEIGHT_ERROR = "Weight error"
 # Errors and sizes beyond these come only from a damaged receipt.
 _ERRORS = (1e-9, 10.0)
 _LARGEST_SIZE = 10**15
@@ -60,7 +64,8 @@ class _Axis:
 
 def sizes_picture(records: Sequence[OutputRecord]) -> bytes | None:
     """Draws the model that has the most formats. There is no picture unless two of them have an error."""
-    points = max(map(_points, alternatives(records)), key=len)
+    measure = measure_drawn(records)
+    points = max(map(_evaluated if measure == _KL else _by_weight_error, alternatives(records)), key=len)
     if len(points) < 2:
         return None
     image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
@@ -68,7 +73,7 @@ def sizes_picture(records: Sequence[OutputRecord]) -> bytes | None:
     draw.font = ImageFont.load_default(_FONT_SIZE)
     sizes = _Axis.around([point.size for point in points], _LEFT, _RIGHT)
     errors = _Axis.around([math.log10(point.error) for point in points], _BOTTOM, _TOP)
-    _draw_grid(draw, sizes, errors)
+    _draw_grid(draw, sizes, errors, measure)
     places = {point: (sizes.place(point.size), errors.place(math.log10(point.error))) for point in points}
     taken: list[Box] = [(x - _RADIUS, y - _RADIUS, x + _RADIUS, y + _RADIUS) for x, y in places.values()]
     dots = dict(zip(places, taken, strict=True))
@@ -81,25 +86,45 @@ def sizes_picture(records: Sequence[OutputRecord]) -> bytes | None:
     return buffer.getvalue()
 
 
-def _points(group: Sequence[OutputRecord]) -> list[_Point]:
+def measure_drawn(records: Sequence[OutputRecord]) -> str:
+    """Chooses KL, which says more, if two formats of a model have it from one text."""
+    has_kl = any(len(_evaluated(group)) > 1 for group in alternatives(records))
+    return _KL if has_kl else _WEIGHT_ERROR
+
+
+def _evaluated(group: Sequence[OutputRecord]) -> list[_Point]:
+    by_text = defaultdict(list)
+    for record in group:
+        if found := record.evaluation:
+            label = f"{_label(record)} ({agreement_text(found)})"
+            point = _Point(label, record.own_bytes, found.kl, record is recommended(group))
+            by_text[found.text_sha256].append(point)
+    return max(map(_drawable, by_text.values()), key=len, default=[])
+
+
+def _by_weight_error(group: Sequence[OutputRecord]) -> list[_Point]:
     best = recommended(group)
-    points = [
-        _Point(
-            record.target.removeprefix("gguf:").upper(),
-            record.own_bytes,
-            record.error.relative,
-            record is best,
-        )
+    return _drawable(
+        _Point(_label(record), record.own_bytes, record.error.relative, record is best)
         for record in group
         if record.error
-        and _ERRORS[0] < record.error.relative < _ERRORS[1]
-        and 0 < record.own_bytes < _LARGEST_SIZE
+    )
+
+
+def _label(record: OutputRecord) -> str:
+    return record.fit or record.target.removeprefix("gguf:").upper()
+
+
+def _drawable(points: Iterable[_Point]) -> list[_Point]:
+    sound = [
+        each for each in points if _ERRORS[0] < each.error < _ERRORS[1] and 0 < each.size < _LARGEST_SIZE
     ]
-    return points[:_MOST_POINTS]
+    return sound[:_MOST_POINTS]
 
 
-def _draw_grid(draw: ImageDraw.ImageDraw, sizes: _Axis, errors: _Axis) -> None:
-    draw.text((_LEFT, 30), "Weight error against size. Lower and further left is better.", _INK)
+def _draw_grid(draw: ImageDraw.ImageDraw, sizes: _Axis, errors: _Axis, measure: str) -> None:
+    brackets = " In brackets: the same top token." if measure == _KL else ""
+    draw.text((_LEFT, 30), f"{measure} against size. Lower and further left is better.{brackets}", _INK)
     draw.text((_RIGHT, 30), "Recommended", _RECOMMENDED, anchor="ra")
     for size in _round_steps(max(sizes.low, 0), sizes.high):
         x = sizes.place(size)
@@ -108,7 +133,8 @@ def _draw_grid(draw: ImageDraw.ImageDraw, sizes: _Axis, errors: _Axis) -> None:
     for error in _error_steps(errors):
         y = errors.place(math.log10(error))
         draw.line((_LEFT, y, _RIGHT, y), _GRID, 2)
-        draw.text((_LEFT - 14, y), f"{error * 100:.3g}%", _INK, anchor="rm")
+        figure = f"{error:.3g}" if measure == _KL else f"{error * 100:.3g}%"
+        draw.text((_LEFT - 14, y), figure, _INK, anchor="rm")
     draw.rectangle((_LEFT, _TOP, _RIGHT, _BOTTOM), outline=_LEADER, width=2)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 from hubconv.card.groups import alternatives, recommended
+from hubconv.card.quality import agreement_text, kl_text
 from hubconv_core import markdown
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import FileRecord, OutputRecord
@@ -14,9 +15,10 @@ from hubconv_core.tables.targets import format_of
 from hubconv_core.units import format_size
 
 _MAX_FILE_ROWS = 200
-_HEADING = ("Format", "Loader", "File", "Size", "Memory", "Bits per weight", "Weight error", "Remark")
+_QUALITY = ("KL", "Same top token", "Weight error")
+_HEADING = ("Format", "Loader", "File", "Size", "Memory", "Bits per weight", *_QUALITY, "Remark")
 # Whoever reviews a pull request compares it with the weights that the repo has.
-_HEADING_FOR_REVIEW = ("Format", "Loader", "Before", "After", "Weight error", "Memory", "File", "Remark")
+_HEADING_FOR_REVIEW = ("Format", "Loader", "Before", "After", *_QUALITY, "Memory", "File", "Remark")
 
 Row = dict[str, str]
 
@@ -76,7 +78,7 @@ def _row(record: OutputRecord, location: Location | None, *, is_recommended: boo
     if record.outdated:
         remarks.append("May be out of date")
     return {
-        "Format": markdown.code(record.target),
+        "Format": markdown.code(record.title),
         "Loader": markdown.text(record.loader),
         "File": ", ".join(_parts(record, location)),
         "Size": format_size(record.own_bytes),
@@ -84,6 +86,8 @@ def _row(record: OutputRecord, location: Location | None, *, is_recommended: boo
         "After": f"{format_size(record.own_bytes)} ({record.own_bytes / max(record.source_bytes, 1):.0%})",
         "Memory": format_size(record.weight_bytes + hints.cache_bytes) if hints.cache_context else "",
         "Bits per weight": markdown.text(hints.bits_per_weight),
+        "KL": markdown.text(kl_text(record.evaluation)) if record.evaluation else "",
+        "Same top token": agreement_text(record.evaluation) if record.evaluation else "",
         "Weight error": percent(record.error.relative) if record.error else "none",
         "Remark": ". ".join(remarks),
     }
@@ -128,7 +132,7 @@ def comparison_table(records: Sequence[OutputRecord], common_notes: Sequence[str
         )
         rows.append(
             {
-                "Format": markdown.code(record.target),
+                "Format": markdown.code(record.title),
                 "What it is": markdown.text(record.description),
                 "Tensor types": markdown.text(record.weight_files[0].format if record.weight_files else ""),
                 "Worst tensor": f"{markdown.code(worst[0])}, {percent(worst[1])}" if worst else "",

@@ -7,14 +7,15 @@ import sys
 from collections.abc import Iterator
 
 from hubconv.api.convert import convert
+from hubconv.card.quality import agreement_text, kl_text
 from hubconv.card.tables import percent
 from hubconv.cli.progress import PlainLines
 from hubconv.cli.reports import conversion_report
 from hubconv.cli.terminal import say
 from hubconv.job.failures import remarks_on
 from hubconv.job.process import prepare_process
-from hubconv.job.request import Request
-from hubconv.job.results import Result
+from hubconv.job.request import Request, long_option
+from hubconv.job.results import OutputResult, Result
 from hubconv_core import markdown
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.phrases import as_key
@@ -23,10 +24,14 @@ from hubconv_core.units import format_size
 
 
 def main() -> int:
+    if sys.argv[1:] == ["--extras"]:
+        print(_extras())
+        return 0
     prepare_process()
     try:
         token = os.environ.get("INPUT_TOKEN", "").strip() or None
-        result = convert(**vars(_request()), skip_done=True, token=token, progress=PlainLines())
+        request = Request.from_long_options(_given())
+        result = convert(**vars(request), skip_done=True, token=token, progress=PlainLines())
     except KeyboardInterrupt as interruption:
         say(["Interrupted.", *remarks_on(interruption)])
         return 130
@@ -54,7 +59,18 @@ def main() -> int:
     return 0
 
 
-def _request() -> Request:
+def _extras() -> str:
+    """Tells the installer whether the job runs a model. Wrong inputs are reported when the job starts."""
+    try:
+        given = {long_option(key): value for key, value in _given().items()}
+        deciding = {name: given.get(name) for name in ("fit", "imatrix", "evaluate")}
+        request = Request.from_long_options({"source": "any", "to": "gguf", **deciding})
+    except HubconvError:
+        return ""
+    return "measure" if request.measures or request.evaluate else ""
+
+
+def _given() -> dict[str, object]:
     try:
         options = dict(json.loads(os.environ.get("INPUT_JOB", "").strip() or "{}"))
     except (ValueError, TypeError):
@@ -65,7 +81,7 @@ def _request() -> Request:
             options[option.name] = [line for line in value.splitlines() if line.strip()]
         elif value:
             options[option.name] = value
-    return Request.from_long_options(options)
+    return options
 
 
 def _weight_sizes(result: Result) -> dict[tuple[object, ...], int]:
@@ -80,20 +96,28 @@ def _weight_sizes(result: Result) -> dict[tuple[object, ...], int]:
 
 def _summary(result: Result) -> Iterator[str]:
     yield f"## {markdown.text(result.source.name)}"
+    is_evaluated = any(output.evaluation for output in result.outputs)
     rows = [
         (
-            markdown.code(output.target),
+            markdown.code(output.title),
             output.loader,
             format_size(output.source_bytes),
             format_size(output.weight_bytes - output.projector_bytes),
+            *(_quality(output) if is_evaluated else ()),
             percent(output.error.relative) if output.error else "",
             f"[{output.outcome}]({output.url}), {output.visibility}" if output.url else output.outcome,
         )
         for output in result.outputs
     ]
-    yield markdown.table(("Format", "Loader", "Before", "After", "Weight error", "Result"), rows)
+    quality = ("KL", "Same top token") if is_evaluated else ()
+    yield markdown.table(("Format", "Loader", "Before", "After", *quality, "Weight error", "Result"), rows)
     for note in dict.fromkeys(note for output in result.outputs for note in output.remarks):
         yield f"> Note: {markdown.text(note)}"
+
+
+def _quality(output: OutputResult) -> tuple[str, str]:
+    found = output.evaluation
+    return (markdown.text(kl_text(found)), agreement_text(found)) if found else ("", "")
 
 
 def _append(variable: str, text: str) -> None:

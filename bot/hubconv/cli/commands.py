@@ -12,7 +12,13 @@ from hubconv.cli.terminal import emit, say, session
 from hubconv_core.errors import missing_extra
 from hubconv_core.tables.loaders import PROGRAMS, USUAL_LOADERS
 from hubconv_core.tables.option import options_of
-from hubconv_core.tables.options import CONVERT_GROUPS, PublishingOptions, SourceOptions
+from hubconv_core.tables.options import (
+    CONVERT_GROUPS,
+    ImatrixOptions,
+    MeasuringOptions,
+    PublishingOptions,
+    SourceOptions,
+)
 from hubconv_core.tables.targets import TARGETS
 
 app = typer.Typer(
@@ -79,6 +85,17 @@ def push(
 
         result = hubconv.push(folder, **options, progress=progress)
     emit(result, conversion_report(result), as_json=as_json, is_answer=options["dry_run"])
+
+
+@app.command()
+@taking(each for each in options_of(MeasuringOptions, ImatrixOptions, SourceOptions) if each.name != "for")
+def imatrix(as_json: Json = False, verbose: Verbose = False, **options: Any) -> None:
+    """Measure a language model's importance matrix, a layer at a time."""
+    with session(verbose=verbose) as progress:
+        from hubconv.cli.reports import imatrix_report
+
+        result = hubconv.imatrix(**options, progress=progress)
+    emit(result, imatrix_report(result), as_json=as_json, is_answer=False)
 
 
 @app.command(epilog=_LOADER_LIST)

@@ -4,8 +4,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
-from hubconv.job.results import OnProgress, Progress
+from hubconv.job.results import OPERATIONS, OnProgress, Progress
 from hubconv_core.units import format_size
 
 _SECONDS_BETWEEN_LINES = 10
@@ -16,13 +17,19 @@ def progress_display() -> Iterator[OnProgress]:
     if not sys.stderr.isatty():
         yield PlainLines()
         return
-    from rich import console, progress
+    from rich import console, progress, text
+
+    class Amount(progress.ProgressColumn):
+        def render(self, task: progress.Task) -> text.Text:
+            if task.fields["unit"] == OPERATIONS:
+                return text.Text(f"{task.percentage:.0f}%", "progress.percentage")
+            speed = progress.TransferSpeedColumn().render(task)
+            return text.Text(" ").join([progress.DownloadColumn().render(task), speed])
 
     columns = (
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        Amount(),
         progress.TimeRemainingColumn(),
     )
     lines = PlainLines()
@@ -30,11 +37,13 @@ def progress_display() -> Iterator[OnProgress]:
     with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
 
         def update(state: Progress) -> None:
-            if state.unit != "bytes":
+            if state.unit not in ("bytes", OPERATIONS):
                 lines(state)
                 return
             if state.stage not in tasks:
-                tasks[state.stage] = bar.add_task(state.stage.capitalize(), total=state.total)
+                tasks[state.stage] = bar.add_task(
+                    state.stage.capitalize(), total=state.total, unit=state.unit
+                )
             bar.update(tasks[state.stage], completed=state.done, total=state.total)
 
         yield update
@@ -56,10 +65,20 @@ class PlainLines:
         if not finished and now - printed_at < _SECONDS_BETWEEN_LINES:
             return
         self._printed[state.stage] = (now, state.done)
-        line = f"{state.stage.capitalize()}: {format_size(state.done)} of {format_size(state.total)}"
-        if state.unit != "bytes":
-            line = f"{state.stage.capitalize()}: {state.done} of {state.total} {state.unit}"
-        elif state.done and now > started:
-            speed = state.done / (now - started)
-            line += f", {format_size(speed)}/s, {(state.total - state.done) / speed:.0f} s left"
-        print(line, file=sys.stderr, flush=True)
+        print(f"{state.stage.capitalize()}: {_amount(state, now - started)}", file=sys.stderr, flush=True)
+
+
+def _amount(state: Progress, seconds: float) -> str:
+    if state.unit not in ("bytes", OPERATIONS):
+        return f"{state.done} of {state.total} {state.unit}"
+    if state.unit == OPERATIONS:
+        done = f"{100 * state.done // state.total}%"
+    else:
+        done = f"{format_size(state.done)} of {format_size(state.total)}"
+    if not state.done or not seconds:
+        return done
+    speed = state.done / seconds
+    left = (state.total - state.done) / speed
+    if state.unit == OPERATIONS:
+        return f"{done}, {timedelta(seconds=round(left))} left"
+    return f"{done}, {format_size(speed)}/s, {left:.0f} s left"

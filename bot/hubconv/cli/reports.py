@@ -1,10 +1,14 @@
 """Results as lines of text."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from hubconv.card.quality import figures_of
 from hubconv.job.results import (
     BatchResult,
     CalibrationResult,
+    ImatrixResult,
     OutputResult,
     Result,
     TensorGroup,
@@ -38,7 +42,8 @@ def conversion_report(result: Result) -> Iterator[str]:
         if output.projector_bytes:
             sizes += f" and an mmproj of {format_size(output.projector_bytes)}"
         error = f", weight error {output.error.relative * 100:.3g}%" if output.error else ""
-        yield f"{output.target} for {output.loader}: {sizes}{error}"
+        quality = f", {figures_of(output.evaluation)}" if output.evaluation else ""
+        yield f"{output.title} for {output.loader}: {sizes}{quality}{error}"
         if output.evidence:
             yield f"  Measured: {output.evidence}"
         if dry_run:
@@ -80,9 +85,24 @@ def _plan_lines(output: OutputResult) -> Iterator[str]:
         [row(f"Convert to {group.label}", group) for group in output.converted]
         + [row(f"Keep: {group.label}", group) for group in output.kept]
     )
+    yield from _type_lines(output)
     yield from columns([_file_row(file) for file in output.files if file.part])
     if others := [file.path for file in output.files if not file.part]:
         yield f"  With: {some_of(others, 8)}"
+
+
+def _type_lines(output: OutputResult) -> Iterator[str]:
+    """Shows the types that `--fit` chose, counted over the layers."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, kind in output.types.items():
+        counts[re.sub(r"\.\d+\.", ".*.", name)][kind] += 1
+    if counts:
+        yield "  Chosen types:"
+    rows = [
+        (name, ", ".join(f"{count} x {kind}" for kind, count in kinds.most_common()))
+        for name, kinds in counts.items()
+    ]
+    yield from columns(rows, "    ")
 
 
 def _file_row(file: FileRecord) -> tuple[str, ...]:
@@ -90,6 +110,13 @@ def _file_row(file: FileRecord) -> tuple[str, ...]:
     if file.estimated:
         size += " (estimate)"
     return file.path, size, file.format
+
+
+def imatrix_report(result: ImatrixResult) -> Iterator[str]:
+    weights = f"{result.entries:,} weights of {result.source.name}"
+    yield f"Measured {weights} on {result.tokens:,} tokens ({result.device})."
+    yield from (f"  Note: {note}" for note in result.notes)
+    yield f"  Written to {result.path}"
 
 
 def calibration_report(result: CalibrationResult) -> Iterator[str]:
@@ -124,6 +151,7 @@ def batch_report(result: BatchResult) -> Iterator[str]:
         for output in job.outputs:
             place = f"{output.url} ({output.visibility})" if output.url else str(output.path)
             size = format_size(output.weight_bytes)
-            rows.append((str(number), job.source, output.target, output.outcome, size, place))
-            yield from (f"Job {number}, {output.target}: {line}" for line in output.remarks)
+            rows.append((str(number), job.source, output.title, output.outcome, size, place))
+            figures = [f"{figures_of(output.evaluation)}."] if output.evaluation else []
+            yield from (f"Job {number}, {output.title}: {line}" for line in (*figures, *output.remarks))
     yield from columns(rows, "")

@@ -14,11 +14,17 @@ from hubconv.job.validation import checked_values
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase, Setting, argument_name
 from hubconv_core.source.tree import is_hidden, is_safe_path
+from hubconv_core.tables.fit import FITTED
 from hubconv_core.tables.ladder import targets_among
 from hubconv_core.tables.loaders import loader_for
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, Option, options_of
 from hubconv_core.tables.options import (
+    MEASURE_NOW,
+    NO_IMATRIX,
+    EvaluatingOptions,
+    ImatrixOptions,
+    MeasuringOptions,
     OutputOptions,
     PublishingOptions,
     Recipe,
@@ -69,6 +75,11 @@ class Selection(SourceOptions, _Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImatrixRequest(ImatrixOptions, MeasuringOptions, Selection):
+    """All the options of `hubconv imatrix`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Publishing(PublishingOptions, _Checked):
     """Says where on the Hub a result goes."""
 
@@ -103,7 +114,9 @@ def _repo_id(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions):
+class Request(
+    RunningOptions, MeasuringOptions, EvaluatingOptions, Recipe[str], Selection, Publishing, OutputOptions
+):
     """All the options of one conversion."""
 
     @classmethod
@@ -141,6 +154,22 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
         """Lists the targets, with every rung of a ladder. Planning chooses among those."""
         return targets_among(self.to)
 
+    @property
+    def imatrix_file(self) -> str | None:
+        """Gives the value of `--imatrix` if it names a file. One may be called `auto`."""
+        is_word = self.imatrix and self.imatrix.lower() in (MEASURE_NOW, NO_IMATRIX)
+        return None if is_word and not Path(str(self.imatrix)).is_file() else self.imatrix
+
+    @property
+    def asks_to_measure(self) -> bool:
+        return not self.imatrix_file and str(self.imatrix).lower() == MEASURE_NOW
+
+    @property
+    def measures(self) -> bool:
+        """Tells whether an importance matrix is measured, as it is for `--fit` unless one is named."""
+        is_implied = bool(self.fit) and not self.imatrix and self.scale_search is not False
+        return self.asks_to_measure or is_implied
+
     def for_model(self, source_name: str, suffix: str) -> Self:
         """Fills in the `{name}` of the output's path. That of a repo waits for each output's record."""
         return replace(self, output=self.output and Path(with_name(str(self.output), source_name, suffix)))
@@ -165,15 +194,31 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
             check_placeholders_in_path(Setting("output"), self.output)
         request = super()._consistent()._with_usual_names()
         request._check_against_targets()
+        request._check_fit()
+        if (self.text or self.device) and not (self.measures or self.evaluate):
+            idle = "text" if self.text else "device"
+            raise UsageError(
+                Phrase("{} does nothing by itself.", Setting(idle)),
+                Phrase("Add --imatrix=auto or --evaluate."),
+            )
         return request
 
     def _with_usual_names(self) -> Self:
         """Settles what guessed names mean, so that the request equals one with the tables' names."""
-        targets = find_targets(self.to, self.loader, self.output.suffix if self.output else "")
+        suffix = self.output.suffix if self.output else ""
+        targets = find_targets(self.to, self.loader, suffix, fits=bool(self.fit))
         loaders = {loader_for(self.loader, target) for target in targets}
         # An app's name stays only where the targets need several of its loaders.
         loader = loaders.pop() if len(loaders) == 1 else self.loader
         return replace(self, to=tuple(target.name for target in targets), loader=loader)
+
+    def _check_fit(self) -> None:
+        if self.fit and FITTED.keys().isdisjoint(self.to):
+            format = next(target.format for target in self.targets if target.format in FITTED)
+            raise UsageError(
+                Phrase("--fit chooses the types of GGUF or MLX, so it needs a format's name without a type."),
+                Phrase("Use --to={}.", format),
+            )
 
     def _check_against_targets(self) -> None:
         for option, value in self._values():
@@ -195,7 +240,9 @@ class Request(RunningOptions, Recipe[str], Selection, Publishing, OutputOptions)
         suffix = self.targets[0].container.value
         if not name.lower().endswith(suffix):
             raise UsageError(Phrase("For {}, --output must end in {}, or be a folder.", self.to[0], suffix))
-        if len(self.targets) > 1:
+        if len(self.fit) > 1:
+            raise UsageError("Several sizes do not fit in one file.", Phrase("Give a folder to --output."))
+        if len(self.targets) > 1 or len(self.to) > 1:
             raise UsageError("Several targets do not fit in one file.", Phrase("Give a folder to --output."))
         if is_hidden(name) or not is_safe_path(name):
             raise UsageError(f"{name!r} is hidden, or not a name on every platform.", "Choose another.")

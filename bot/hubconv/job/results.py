@@ -15,19 +15,23 @@ from hubconv_core.loaders.snippets import Location
 from hubconv_core.phrases import Phrase, Wording, as_flag
 from hubconv_core.receipt.records import (
     ErrorRecord,
+    Evaluation,
     FileRecord,
     LoraRecord,
     OutputRecord,
     Record,
     SourceRecord,
 )
-from hubconv_core.tables.targets import format_of
+from hubconv_core.tables.targets import format_of, title_of
 from hubconv_core.units import format_size
+
+# The unit of progress whose numbers mean nothing but their ratio.
+OPERATIONS = "operations"
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a stage, such as `converting`, `uploading` or `calibrating`, has come."""
+    """How far a stage, such as `converting`, `uploading` or `measuring`, has come."""
 
     stage: str
     done: int
@@ -62,7 +66,11 @@ class TensorGroup(Record):
 
 
 class OutputResult(Record):
+    # For an output of `fit`, this is the standard mix that it is named after.
     target: str
+    # The size that it was fitted to, and the type that each converted matrix then got.
+    fit: str | None = Field(default=None, exclude_if=lambda fit: fit is None)
+    types: dict[str, str] = Field(default={}, exclude_if=lambda types: not types)
     loader: str
     # The folder that the files' paths are relative to; None if they went to the Hub alone.
     path: Path | None
@@ -86,6 +94,7 @@ class OutputResult(Record):
     converted: list[TensorGroup] = []
     kept: list[TensorGroup] = []
     error: ErrorRecord | None
+    evaluation: Evaluation | None = Field(default=None, exclude_if=lambda evaluation: evaluation is None)
     # What calibrating measured by running the quantized model. None if there was no calibration.
     evidence: str | None = None
     notes: list[str]
@@ -102,6 +111,10 @@ class OutputResult(Record):
         result._record = record
         result._location = location
         return result
+
+    @property
+    def title(self) -> str:
+        return title_of(self.target, self.fit)
 
     @property
     def outcome(self) -> str:
@@ -122,6 +135,8 @@ class OutputResult(Record):
             include={"target", "loader", "description", "source_bytes", "files", "error", "notes"}
         )
         derived = {
+            "fit": record.fit,
+            "evaluation": record.evaluation,
             "family": record.hints.family,
             "weight_bytes": record.weight_bytes,
             "projector_bytes": record.weight_bytes - record.own_bytes,
@@ -160,6 +175,19 @@ class CalibrationResult(Record):
     checkpoints: list[Path]
     hf_checkpoint: Path | None
     onnx: list[Path]
+    notes: list[str]
+
+
+class ImatrixResult(Record):
+    source: SourceRecord
+    path: Path
+    tokens: int
+    chunks: int
+    device: str
+    # How many weights have an importance.
+    entries: int
+    # The experts that no token reached, by the number of their layer.
+    unreached_experts: dict[int, list[int]]
     notes: list[str]
 
 

@@ -23,11 +23,13 @@ class TargetPlan:
     refusal: HubconvError | None = None
 
 
-def plan_targets(plan: Plan, recipes: Sequence[tuple[Target, Recipe[Blob]]]) -> list[TargetPlan]:
+def plan_targets(
+    plan: Plan, recipes: Sequence[tuple[Target, Recipe[Blob]]], *, is_used_elsewhere: bool = False
+) -> list[TargetPlan]:
     """Plans each target. One that cannot use the matrix goes without it, provided that another uses it."""
     plans = [_plan_target(plan, target, recipe) for target, recipe in recipes]
     refusals = [each.refusal for each in plans if each.refusal]
-    if refusals and not any(each.has_imatrix for each in plans):
+    if refusals and not is_used_elsewhere and not any(each.has_imatrix for each in plans):
         raise refusals[0]
     return plans
 

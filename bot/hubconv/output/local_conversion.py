@@ -13,8 +13,14 @@ from hubconv.job.sources import Access, Source
 from hubconv.output.comparing import records_with_hashes, schedule_for
 from hubconv.output.local_folder import LocalFolder, check_disk
 from hubconv.output.occupancy import Changes, outdated_notes, with_changes
-from hubconv.output.opening import check_intact, files_of
-from hubconv.output.sameness import has_the_same_bytes, may_be_the_same, metadata_notes, will_be_the_same
+from hubconv.output.opening import Earlier, check_intact, files_of
+from hubconv.output.sameness import (
+    has_the_same_bytes,
+    lacks_evaluation,
+    may_be_the_same,
+    metadata_notes,
+    will_be_the_same,
+)
 from hubconv.output.staging import Staging
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.sink import Written
@@ -51,6 +57,15 @@ class LocalConversion:
         schedule = self._schedule()
         self._fetch_bytes = source.bytes_fetched + schedule.fetch_size
         self._scratch_bytes = schedule.scratch_size
+
+    def look(self) -> list[Earlier]:
+        """Lists the earlier outputs. Unless one of them might do, it refuses what is in the way."""
+        folders = dict.fromkeys(self.folders.values())
+        earlier = [Earlier(old, str(each.folder)) for each in folders for old in each.earlier_outputs()]
+        if not self._request.dry_run and not (self._skips_done and earlier):
+            for folder, members in self._pending().items():
+                folder.check_before_work([member.record for member in members], self._source)
+        return earlier
 
     def dry_run(self) -> Result:
         for folder, members in self._pending().items():
@@ -111,6 +126,8 @@ class LocalConversion:
     def _keep(self, member: PlannedOutput, old: OutputRecord) -> None:
         siblings = [other for other in self.folders[member].earlier_outputs() if other != old]
         notes = [*metadata_notes(old, member.record), *outdated_notes(siblings, old)]
+        if lacks_evaluation(old, member.record):
+            notes.append("Its receipt and card lack these figures. --overwrite adds them.")
         self.records[member] = old
         self._statuses[member] = "up to date"
         self._changes[member] = Changes(notes=notes)

@@ -67,7 +67,7 @@ class LocalFolder:
         if source.folder and not self._is_file and self.path.resolve() == source.folder.resolve():
             raise self._is_source()
         occupancy = self.assess(records)
-        protected = _source_files(source)
+        protected = source_files(source)
         if any(_entry(self.folder / path) in protected for path in (*paths, *occupancy.stale)):
             raise self._is_source()
         if self._overwrite:
@@ -76,7 +76,7 @@ class LocalFolder:
             raise self._already_exists(Phrase(", and holds {}", _described(*occupancy.displaced[0])))
         if occupancy.contests:
             contest = occupancy.contests[0]
-            raise self._already_exists(f", and holds another {contest.path}, for its {contest.old.target}")
+            raise self._already_exists(f", and holds another {contest.path}, for its {contest.old.title}")
         if occupancy.foreign:
             raise self._already_exists(f", and hubconv did not write {some_of(occupancy.foreign)}")
         return occupancy
@@ -159,7 +159,7 @@ def card_in(folder: Path) -> Blob | None:
 def _described(old: OutputRecord, new: OutputRecord) -> str | Phrase:
     if other := other_result(old, new):
         return other
-    described = f"{old.target} weights of {old.source.name}"
+    described = f"{old.title} weights of {old.source.name}"
     if will_be_the_same(old, new):
         return f"the same {described}"
     if new.hints.has_dynamic_inputs and not old.hints.has_dynamic_inputs:
@@ -172,7 +172,7 @@ def _entry(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _source_files(source: Source) -> set[Path]:
+def source_files(source: Source) -> set[Path]:
     model = source.model
     names = {path for part in model.parts for path in part.weights.paths} | {CARD_NAME}
     blobs = [*model.side_files.values(), *(source.tree.files.get(name) for name in names)]

@@ -1,9 +1,11 @@
 """What new outputs mean for the files already in a folder or repo."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from hubconv.card.command import words_for_targets
 from hubconv.job.results import OutputResult
 from hubconv.output.sameness import is_of_another_version
 from hubconv_core.errors import some_of
@@ -150,10 +152,9 @@ def outdated_notes(siblings: Sequence[OutputRecord], record: OutputRecord) -> li
     if not outdated:
         return []
     files = some_of((file.path for sibling in outdated for file in sibling.weight_files[:1]), 30)
-    targets = ",".join(dict.fromkeys(sibling.target for sibling in outdated))
     return [
         f"Files beside it were made from another version of {record.source.name}, and may be out of date: "
-        f"{files}. Convert again with --to {targets}."
+        f"{files}. Convert again with {shlex.join(words_for_targets(outdated))}."
     ]
 
 

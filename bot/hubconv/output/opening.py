@@ -1,6 +1,7 @@
 """Opens an earlier output by its receipt, on disk or on the Hub."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from hubconv.job.request import Selection
@@ -12,6 +13,15 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, read_receipt
 from hubconv_core.source.tree import Tree
 from hubconv_core.verifier.checker import Verifier
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """An output that is where a job's would go."""
+
+    record: OutputRecord
+    # The folder or `hf://` address that its files' paths start from.
+    place: str
 
 
 def receipt_beside(file: Path) -> Path:

@@ -37,6 +37,12 @@ def has_the_same_bytes(old: OutputRecord, finished: OutputRecord) -> bool:
     return old.identity == finished.identity and _hashes(old) == hashes
 
 
+def lacks_evaluation(old: OutputRecord, planned: OutputRecord) -> bool:
+    if planned.evaluation is None:
+        return False
+    return old.evaluation is None or old.evaluation.text_sha256 != planned.evaluation.text_sha256
+
+
 def _will_do(old: FileRecord, new: OutputRecord) -> bool:
     return new.earlier_config is not None and old.sha256 == new.earlier_config
 
@@ -51,7 +57,7 @@ def other_result(old: OutputRecord, new: OutputRecord) -> Phrase | None:
 
     An update has the same recipe. Only the source's version, hubconv's or the size of shards may differ.
     """
-    described = f"{old.target} weights of {old.source.name}"
+    described = f"{old.title} weights of {old.source.name}"
     if old.model != new.model:
         others = some_of(source.name for source in old.sources[1:])
         return Phrase("{} with {}", described, others) if others else Phrase("{}", described)
@@ -88,7 +94,7 @@ def _recipe(record: OutputRecord) -> dict[str | Setting, object]:
     for option in options_of(Recipe):
         if option.makes_another_result:
             value = getattr(recorded, option.argument)
-            recipe[Setting(option.name)] = value.sha256 if isinstance(value, GivenFile) else value
+            recipe[Setting(option.name)] = value.origin if isinstance(value, GivenFile) else value
     return recipe
 
 

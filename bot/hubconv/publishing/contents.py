@@ -87,7 +87,7 @@ class Contents:
             if not is_renewed_by(contest.old, contest.new):
                 raise HubconvError(
                     f"{repo} already holds another {join(self.folder, contest.path)}, for its "
-                    f"{contest.old.target}.",
+                    f"{contest.old.title}.",
                     Phrase("Choose another --repo, or pass --overwrite to replace it."),
                 )
         touched = {file.path for record in records for file in record.files} | set(occupancy.stale)

@@ -11,6 +11,7 @@ from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.sources import Access, Source
 from hubconv.output.comparing import records_with_hashes
 from hubconv.output.local_conversion import LocalConversion
+from hubconv.output.opening import Earlier
 from hubconv.output.sameness import may_be_the_same
 from hubconv.publishing.delivery import delivering, prepare
 from hubconv.publishing.from_disk import publish_from_disk, with_outcome
@@ -44,6 +45,15 @@ def convert_and_publish(
             stream.publish(access, progress, request.threads)
     outputs = [with_outcome(output, index, publications) for index, output in enumerate(result.outputs)]
     return result.model_copy(update={"outputs": outputs})
+
+
+def look_at_repos(request: Request, bundles: Sequence[Bundle], access: Access) -> list[Earlier]:
+    """Lists the outputs in the repos that these would go to, and refuses any that are in the way."""
+    account = Account(access.hub, access.account_name)
+    records = [record for bundle in bundles for record in bundle.records]
+    return [
+        each for publication in plan_publications(account, request, records) for each in publication.earlier
+    ]
 
 
 def _compare_with_first_release(

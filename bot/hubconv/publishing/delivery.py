@@ -62,7 +62,7 @@ def _what_is_left(publication: Publication, *, keeps_uploads: bool) -> list[str]
         with suppress(HubconvError, KeyboardInterrupt):
             publication.look()
     remarks = [
-        f"{outcome.record.target} {'was published to' if outcome.is_new else 'is up to date at'} "
+        f"{outcome.record.title} {'was published to' if outcome.is_new else 'is up to date at'} "
         f"{publication.url(index)} ({publication.visibility})."
         for index, outcome in publication.outcomes.items()
     ]

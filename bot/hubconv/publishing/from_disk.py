@@ -65,6 +65,7 @@ def with_outcome(result: OutputResult, index: int, publications: Sequence[Public
         ]
         facts |= {
             "error": record.error,
+            "evaluation": record.evaluation,
             "source_bytes": record.source_bytes,
             "weight_bytes": record.weight_bytes,
         }

@@ -12,7 +12,7 @@ from hubconv_core.receipt.records import OutputRecord, Receipt
 from hubconv_core.source.side_files import is_licence
 from hubconv_core.source.tree import join
 from hubconv_core.source.weight_sets import set_name
-from hubconv_core.tables.targets import TARGETS, format_of, label_of
+from hubconv_core.tables.targets import TARGETS, format_of
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -96,5 +96,5 @@ def variant_folder(record: OutputRecord) -> str:
         is_loader_implied = True
     loader = None if is_loader_implied else record.loader
     others = [other.name.rpartition("/")[2] for other in record.sources[1:]]
-    words = filter(None, (label_of(record.target), loader, source.component or file, *others))
+    words = filter(None, (record.label, loader, source.component or file, *others))
     return re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join(words)).strip(".")

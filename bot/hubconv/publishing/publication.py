@@ -14,7 +14,8 @@ from hubconv.job.bundles import default_name
 from hubconv.job.placeholders import with_name
 from hubconv.job.request import Publishing
 from hubconv.output.occupancy import Changes, outdated_notes
-from hubconv.output.sameness import has_the_same_bytes, metadata_notes, will_be_the_same
+from hubconv.output.opening import Earlier
+from hubconv.output.sameness import has_the_same_bytes, lacks_evaluation, metadata_notes, will_be_the_same
 from hubconv.publishing import pull_requests
 from hubconv.publishing.commit import Commit, Placed
 from hubconv.publishing.contents import Contents
@@ -27,7 +28,6 @@ from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.naming import lora_suffix
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
-from hubconv_core.tables.targets import label_of
 
 _HEAD_MOVED = (409, 412)
 # Each lost race means that another job's commit landed, so this many jobs can push to one repo at once.
@@ -88,8 +88,17 @@ class Publication:
 
     @property
     def earlier_outputs(self) -> list[OutputRecord]:
+        return [each.record for each in self.earlier]
+
+    @property
+    def earlier(self) -> list[Earlier]:
         places = [self._destination.main, *(pr.contents for pr in self._destination.pull_requests)]
-        return [output for contents in places for output in contents.whole_outputs]
+        return [
+            Earlier(output, join(f"hf://{self.repo}@{contents.snapshot.commit}", self.folder))
+            for contents in places
+            if contents.snapshot
+            for output in contents.whole_outputs
+        ]
 
     @property
     def branch(self) -> Branch:
@@ -197,7 +206,7 @@ class Publication:
         # Otherwise every later run would convert again.
         plan_must_match = not record.is_finished or (planned.key is not None and not planned.is_finished)
         for old in contents.whole_outputs:
-            if plan_must_match and not will_be_the_same(old, planned):
+            if lacks_evaluation(old, planned) or (plan_must_match and not will_be_the_same(old, planned)):
                 continue
             if not record.is_finished or has_the_same_bytes(old, self._placements[index].apply(record)):
                 return old
@@ -364,7 +373,7 @@ def _repo_for(record: OutputRecord, options: Publishing) -> str:
     if options.repo:
         return with_name(options.repo, record.source.name, suffix)
     if not options.pr:
-        return default_name(record.source.name, label_of(record.target), suffix)
+        return default_name(record.source.name, record.label, suffix)
     if record.source.repo is None:
         raise HubconvError(
             Phrase("The source is local, so --pr has no repo to go to."), Phrase("Name one with --repo.")

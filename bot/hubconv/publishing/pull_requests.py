@@ -41,7 +41,7 @@ class PullRequest:
 
 def title_for(records: Sequence[OutputRecord], folder: str, verb: str = "Add") -> str:
     """Gives the title of a commit or a pull request."""
-    targets = list(dict.fromkeys(record.target for record in records))
+    targets = list(dict.fromkeys(record.title for record in records))
     title = f"{verb} {', '.join(targets)}{_ending(folder)}"
     if len(title) > _MAX_TITLE_LENGTH:
         return f"{verb} {len(targets)} kinds of{_ending(folder)}"

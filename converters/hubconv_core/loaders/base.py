@@ -1,7 +1,7 @@
 """What each loader's module provides, as its `LOADER`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from importlib import import_module
 from typing import ClassVar
@@ -18,6 +18,7 @@ from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.targets import Target
 from hubconv_core.transforms.chain import LoaderTransforms
+from hubconv_core.writers.adjustable import Chosen
 from hubconv_core.writers.base import NewWriter, Writer
 from hubconv_core.writers.layout import Layout
 from hubconv_core.writers.order import Order
@@ -92,9 +93,14 @@ def loader_named(name: str) -> Loader:
 
 
 def writer_for(
-    model: Model, target: Target, loader: str, recipe: Recipe[Blob], file_name: str | None = None
+    model: Model,
+    target: Target,
+    loader: str,
+    recipe: Recipe[Blob],
+    file_name: str | None = None,
+    chosen: Sequence[Chosen] = (),
 ) -> Writer:
     own = loader_named(loader)
     if target.name not in own.writers:
         raise HubconvError(f"{loader} has no such format as {target.name}.", "Convert the source again.")
-    return own.writers[target.name](Order(model, target, loader, own.layout, recipe, file_name))
+    return own.writers[target.name](Order(model, target, loader, own.layout, recipe, file_name, chosen))

@@ -16,6 +16,8 @@ _SHARED = rf"(?:{_FEED_FORWARD}\.)?(?:shared?_experts?|shared_mlp)"
 _ROUTED = rf"(?:{_FEED_FORWARD}\.)?(?:experts(?:\.switch_glu|\.\d+)?|switch_mlp)"
 _QUERY_KEY_OR_VALUE = r"(?:[qkv]_proj|w[qkv]|qkv_proj|query_key_value|c_attn|Wqkv|wqkv|W_pack)"
 _GATE_OR_UP = r"(?:(?:gate|up|gate_up)_proj|w1|w3|fc1|c_fc(?:_[01])?|dense_h_to_4h|input_linear)"
+_GATE = r"(?:gate_proj|w1)"
+_FUSED = r"(?:gate_up_proj|input_linear)"
 _DOWN = r"(?:down_proj|w2|fc2|c_proj|dense_4h_to_h|output_linear)"
 _STATE_SPACE = r"(?:mamba|mixer)"
 
@@ -80,8 +82,32 @@ _LAYERS: dict[str, tuple[str, ...]] = {
     r"laurel\.linear_right": ("laurel_r",),
 }
 
+# A sensitivity describes a weight, and no other can stand in for it. These are the entries that hold the rows
+# of the layers which share an input. A fused layer has several, and the first names it if it stays whole.
+_OWN_ROWS: dict[str, tuple[str, ...]] = {
+    rf"{_ATTENTION}\.(?:q_proj|wq)": ("attn_q",),
+    rf"{_ATTENTION}\.(?:k_proj|wk)": ("attn_k",),
+    rf"{_ATTENTION}\.(?:v_proj|wv)": ("attn_v",),
+    rf"{_ATTENTION}\.{_QUERY_KEY_OR_VALUE}": ("attn_qkv", "attn_q", "attn_k", "attn_v"),
+    rf"{_ROUTED}\.{_GATE}|moe\.gate_proj": ("ffn_gate_exps",),
+    rf"{_ROUTED}\.{_FUSED}|block_sparse_moe\.input_linear": (
+        *("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"),
+    ),
+    r"shared_mlp\.input_linear": ("ffn_up_shexp", "ffn_gate_shexp"),
+    rf"{_SHARED}\.{_GATE}": ("ffn_gate_shexp",),
+    rf"{_FEED_FORWARD}\.{_GATE}": ("ffn_gate",),
+    rf"{_FEED_FORWARD}\.{_FUSED}": ("ffn_up", "ffn_gate"),
+    r"linear_attn\.in_proj_qkvz": ("attn_qkv", "attn_gate"),
+    r"linear_attn\.in_proj_z": ("attn_gate",),
+    r"linear_attn\.in_proj_a": ("ssm_alpha",),
+    r"linear_attn\.in_proj_b": ("ssm_beta",),
+    r"linear_attn\.in_proj_ba": ("ssm_ba",),
+}
+
 # llama-imatrix measures the head only with `--process-output`. A tied head has the embedding's name.
-HEAD_ENTRIES = ("output.weight", "token_embd.weight")
+HEAD_ENTRY = "output.weight"
+EMBEDDING_ENTRY = "token_embd.weight"
+HEAD_ENTRIES = (HEAD_ENTRY, EMBEDDING_ENTRY)
 # Blocks with such an entry predict further tokens, and are no layers of the model.
 EXTRA_BLOCK_ROLE = "nextn."
 
@@ -115,3 +141,10 @@ CYCLED_HEADS = {
 def entries_for(layer: str) -> tuple[str, ...]:
     """Gives the entries for a layer such as `self_attn.q_proj`, the best first."""
     return next((entries for pattern, entries in _LAYERS.items() if re.fullmatch(pattern, layer)), ())
+
+
+@lru_cache(maxsize=256)
+def own_entries_for(layer: str) -> tuple[str, ...]:
+    """Gives the entries that are about the layer's own weights, and not only about its input."""
+    listed = (entries for pattern, entries in _OWN_ROWS.items() if re.fullmatch(pattern, layer))
+    return next(listed, entries_for(layer)[:1])

@@ -89,7 +89,7 @@ def finished_record(
     files = [file.model_copy(update=facts.get(file.path)) for file in planned.files]
     key = planned.key or digest_of([planned.recipe, [file.sha256 for file in files]])
     error = _error_record(results)
-    notes = [*planned.notes, *(_error_notes(error) if error else ())]
+    notes = [*planned.notes, *(_error_notes(error, planned) if error else ())]
     changes = {"key": key, "inputs": None, "files": files, "error": error, "notes": notes}
     return planned.model_copy(update=changes)
 
@@ -141,9 +141,11 @@ def _rounded(deviation: Deviation) -> float:
     return float(f"{deviation.relative:.4g}")
 
 
-def _error_notes(error: ErrorRecord) -> Iterable[str]:
+def _error_notes(error: ErrorRecord, planned: OutputRecord) -> Iterable[str]:
     if error.clamped:
         yield f"{error.clamped:,} values were beyond the format's range and were clamped."
     name, worst = next(iter(error.worst.items()))
-    if worst > _ALARMING_ERROR:
+    # `--fit` leaves a large error on purpose, where it measured that the output does not depend on it.
+    is_intended = planned.fit and planned.options.imatrix
+    if worst > _ALARMING_ERROR and not is_intended:
         yield f"{name} has an error of {worst:.0%}. Test the model, or convert again with --keep."

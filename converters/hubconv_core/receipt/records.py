@@ -27,10 +27,10 @@ from hubconv_core.source.tree import is_hidden, is_safe_path
 from hubconv_core.tables.loaders import LOADERS
 from hubconv_core.tables.lora_syntax import join_lora
 from hubconv_core.tables.options import File, Recipe
-from hubconv_core.tables.targets import TARGETS
+from hubconv_core.tables.targets import TARGETS, label_of, title_of
 
 RECEIPT_NAME = "hubconv.json"
-_LATER_OPTIONS = ("group_size", "weights_only")
+_LATER_OPTIONS = ("fit", "group_size", "weights_only")
 
 
 def _inside_output(path: str) -> str:
@@ -82,13 +82,33 @@ class LoraRecord(Record):
         return join_lora(str(self.source.pinned), f"{self.strength:f}", self.component)
 
 
-class GivenFile(Record):
+class NamedFile(Record):
     """An input other than weights."""
 
     name: str
     sha256: str
     # Its `hf://` address, if it came from a public repo.
     address: str | None = None
+
+
+class Measured(Record):
+    # Equal keys mean the same model, text and method.
+    key: str
+    text_sha256: str
+    # None for hubconv's own text.
+    text: NamedFile | None = None
+
+
+class GivenFile(NamedFile):
+    """A file of the recipe."""
+
+    # For an importance matrix that `--imatrix auto` made: what it was measured on.
+    measured: Measured | None = Field(default=None, exclude_if=lambda measured: measured is None)
+
+    @property
+    def origin(self) -> str:
+        """Gives what tells two recipes apart. A measured file follows from the model and the text."""
+        return self.measured.text_sha256 if self.measured else self.sha256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +154,19 @@ class ErrorRecord(Record):
     layers: dict[str, Ratio]
 
 
+class Evaluation(Record):
+    """How the predictions of an output's weights differ from those of the source's."""
+
+    # The mean KL divergence for a token, in nats.
+    kl: Ratio
+    # The share of tokens for which both rank the same one first.
+    top_token_agreement: Annotated[float, Field(ge=0, le=1)]
+    tokens: int
+    text_sha256: str
+    # None for hubconv's own text.
+    text: NamedFile | None = None
+
+
 class OutputRecord(Record):
     # Equal keys mean equal bytes. It is None only in a plan that reads a local model.
     key: str | None
@@ -164,6 +197,7 @@ class OutputRecord(Record):
     source_bytes: int
     files: Annotated[list[FileRecord], FailFast()]
     error: ErrorRecord | None = None
+    evaluation: Evaluation | None = Field(default=None, exclude_if=lambda evaluation: evaluation is None)
     hints: Annotated[Hints, PlainValidator(_read_hints), PlainSerializer(Hints.as_stored)] = Hints()
     notes: list[str] = []
 
@@ -173,7 +207,20 @@ class OutputRecord(Record):
 
         Their options and the source's version may differ.
         """
-        return self.target, self.loader, *self.model
+        return self.title, self.loader, *self.model
+
+    @property
+    def fit(self) -> str | None:
+        """Gives the size that it was fitted to, if it was."""
+        return next(iter(self.options.fit), None)
+
+    @property
+    def title(self) -> str:
+        return title_of(self.target, self.fit)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.target, self.fit)
 
     @property
     def model(self) -> tuple[str | None, ...]:

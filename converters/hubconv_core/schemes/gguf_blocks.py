@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hubconv_core.dtypes import Bytes, Floats, is_in_blocks
+from hubconv_core.dtypes import Bytes, Floats, is_in_blocks, to_float32
 from hubconv_core.encoder import Cast, Chunk, Deviation, Encoded, Encoder, not_finite
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.gguf import ALIGNMENT
@@ -34,6 +34,10 @@ class GgufEncoder(Encoder):
         is_last = chunk.elements.stop == chunk.tensor.count
         padding = self.specs(chunk.tensor)[1].size if is_last else 0
         return (*pieces, np.zeros(padding, np.uint8)), deviation
+
+    def rounded(self, chunk: Chunk) -> Floats:
+        (stored,), _ = self._stored(chunk)
+        return to_float32(stored, self.dtype)
 
     def _stored(self, chunk: Chunk) -> Encoded:
         if self.dtype == chunk.tensor.read_dtype:

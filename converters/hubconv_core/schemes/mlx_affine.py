@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.dtypes import Bytes, Floats, to_float32
 from hubconv_core.encoder import Cast, Chunk, Deviation, Encoded, Encoder, beside, not_finite
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.imatrix import Importance
 from hubconv_core.phrases import Phrase
+from hubconv_core.schemes.in_groups import bit_stream
 from hubconv_core.schemes.scaling import shares_in_groups, stored_exactly
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Spec
 
@@ -114,6 +115,12 @@ class MlxAffine(Encoder):
             )
         by_spec = zip(*(piece.stored for piece in pieces), strict=True)
         return tuple(np.concatenate(parts) for parts in by_spec), deviation
+
+    def rounded(self, chunk: Chunk) -> Floats:
+        (codes, scales, biases), _ = self.encode(chunk)
+        dtype = _scale_dtype(chunk.tensor)
+        groups = bit_stream(self.bits).unpack(codes).reshape(-1, self.group_size)
+        return (groups * to_float32(scales, dtype)[:, None] + to_float32(biases, dtype)[:, None]).ravel()
 
     def _encoded(self, rows: Floats, expert: int, dtype: str) -> _Piece:
         """Encodes rows of one matrix."""

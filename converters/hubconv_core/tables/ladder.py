@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from hubconv_core.tables.containers import Container
+from hubconv_core.tables.fit import STANDARD_MIXES
 from hubconv_core.tables.targets import TARGETS, Target
 
 LADDER = Target("gguf:ladder", "The usual published set of GGUF types, from one read", Container.GGUF)
@@ -31,6 +32,7 @@ NEED_IMATRIX = frozenset(
 
 
 def targets_among(names: Iterable[str]) -> list[Target]:
-    """Gives each target that these names could lead to, once."""
-    listed = (RUNGS if name == LADDER.name else [TARGETS[name]] for name in names)
+    """Gives each target that these names could lead to, once. A fitted format counts as its widest mix."""
+    standing_for = {LADDER.name: RUNGS} | {format: mixes[:1] for format, mixes in STANDARD_MIXES.items()}
+    listed = (standing_for.get(name) or [TARGETS[name]] for name in names)
     return list(dict.fromkeys(target for targets in listed for target in targets))

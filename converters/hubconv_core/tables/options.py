@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
 from hubconv_core.tables.containers import Container
+from hubconv_core.tables.fit import FITTED, tidy_sizes
 from hubconv_core.tables.loader_names import find_loader
 from hubconv_core.tables.lora_syntax import split_lora
 from hubconv_core.tables.option import Kind, declare
@@ -18,6 +19,9 @@ from hubconv_core.tables.targets import Target
 
 # A given file is an address in a request, a blob for the planner, and a name with a hash in the receipt.
 File = TypeVar("File")
+# The values of `--imatrix` that are no files.
+MEASURE_NOW = "auto"
+NO_IMATRIX = "none"
 
 
 def split_tensor_type(text: str) -> tuple[str, str]:
@@ -49,6 +53,10 @@ def _tidy_tensor_types(entries: tuple[str, ...]) -> tuple[str, ...]:
 
 def _is_gguf(target: Target) -> bool:
     return target.container is Container.GGUF
+
+
+def _can_be_fitted(target: Target) -> bool:
+    return target.format in FITTED
 
 
 def _uses_importance(target: Target) -> bool:
@@ -137,6 +145,16 @@ class SourceOptions:
 class Recipe(Generic[File]):
     """How the weights are converted. These change an output's bytes, so the receipt records them."""
 
+    fit: tuple[str, ...] = declare(
+        Kind.TEXTS,
+        "With --to gguf or mlx: the best model of at most this size, such as 12GB or 4.5bpw. Repeat it, or "
+        "use commas, for several.",
+        metavar="SIZE",
+        tidy=tidy_sizes,
+        concerns=_can_be_fitted,
+        # It makes another output, as another target does.
+        makes_another_result=False,
+    )
     keep: tuple[str, ...] = declare(
         Kind.TEXTS, "Leave these tensors as they are.", metavar="GLOB", tidy=_tidy_globs
     )
@@ -158,7 +176,10 @@ class Recipe(Generic[File]):
         concerns=_is_gguf,
     )
     imatrix: File | None = declare(
-        Kind.GIVEN_FILE, "An importance matrix from llama-imatrix.", metavar="FILE", concerns=_uses_importance
+        Kind.GIVEN_FILE,
+        "An importance matrix, or `auto` to measure one now. Default: `auto` for --fit, and else `none`.",
+        metavar="FILE|auto|none",
+        concerns=_uses_importance,
     )
     calibration: File | None = declare(
         Kind.GIVEN_FILE,
@@ -190,6 +211,42 @@ class Recipe(Generic[File]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeasuringOptions:
+    """What a language model is run on, and where."""
+
+    text: str | None = declare(
+        Kind.GIVEN_FILE,
+        "The UTF-8 text to run the model on: a path, or a file on the Hub. Default: hubconv's own.",
+        metavar="FILE",
+    )
+    device: str | None = declare(
+        Kind.TEXT,
+        "Where the model runs: cpu, cuda, cuda:1 or mps. Default: a GPU, if there is one.",
+        metavar="NAME",
+        tidy=str.lower,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImatrixOptions:
+    """Where `hubconv imatrix` writes."""
+
+    output: Path | None = declare(
+        Kind.LOCAL_PATH, "The file to write. Default: ./NAME-imatrix.gguf.", metavar="FILE", short_flag="-o"
+    )
+    overwrite: bool = declare(Kind.FLAG, "Replace a file that is in the way.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluatingOptions:
+    """Whether the result's quality is measured."""
+
+    evaluate: bool = declare(
+        Kind.FLAG, "Run each output and the original, and give their KL and top-token agreement."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class PublishingOptions:
     """Where on the Hub a result goes, and whether anything may be written or replaced."""
 
@@ -215,4 +272,12 @@ class RunningOptions:
 
 
 # In the order that `--help` and the reference show them.
-CONVERT_GROUPS = (OutputOptions, SourceOptions, Recipe, PublishingOptions, RunningOptions)
+CONVERT_GROUPS = (
+    OutputOptions,
+    SourceOptions,
+    Recipe,
+    EvaluatingOptions,
+    MeasuringOptions,
+    PublishingOptions,
+    RunningOptions,
+)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
+from hubconv_core.tables.fit import FITTED
 from hubconv_core.tables.loaders import entries_of
 from hubconv_core.tables.spelling import squeezed
 from hubconv_core.tables.suggestions import ambiguous_width, unknown_target, usual_targets
@@ -21,11 +22,13 @@ from hubconv_core.tables.targets import TARGETS, Target
 _MOST_NAMES = 1000
 
 
-def find_targets(entries: Sequence[str], loader: str | None = None, suffix: str = "") -> list[Target]:
+def find_targets(
+    entries: Sequence[str], loader: str | None = None, suffix: str = "", *, fits: bool = False
+) -> list[Target]:
     """Finds each target once, in order. An entry may list several, with commas.
 
     A target's own name always means that target. A guessed one, such as `f16` or `4bit`, follows the name
-    before it, the loader, or the `suffix` of the output file.
+    before it, the loader, or the `suffix` of the output file. With `fits`, a format's bare name stays bare.
     """
     names = _split(entries)
     formats = [entry.own_format for entry in entries_of(loader) if entry.own_format]
@@ -33,6 +36,9 @@ def find_targets(entries: Sequence[str], loader: str | None = None, suffix: str 
         formats = [suffix.lower().removeprefix(".")]
     found: list[Target] = []
     for name in names:
+        if fits and squeezed(name) in FITTED:
+            found.append(FITTED[squeezed(name)])
+            continue
         carried = found[-1].format if found else _format_left_unsaid(names)
         found.append(_in_list(name, carried) or _find(name, loader, formats))
     return list(dict.fromkeys(found))

@@ -47,16 +47,23 @@ def format_of(target: str) -> str:
     return target.partition(":")[0]
 
 
-def label_of(target: str) -> str:
+def label_of(target: str, fit: str | None = None) -> str:
     """Gives the name that folders get. GGUF's types share `gguf`, and `mlx:4bit` has `mlx-4bit` to itself."""
     if TARGETS[target].container is Container.GGUF:
         return format_of(target)
+    if fit:
+        return f"{format_of(target)}-{fit}"
     return target.replace(":", "-")
 
 
+def title_of(target: str, fit: str | None) -> str:
+    """Names an output for people. One that was fitted has its target's type only by name."""
+    return f"{format_of(target)} in {fit}" if fit else target
+
+
 def capitalized(label: str) -> str:
-    """Spells a label as the names of repos do: `FP8`, `GGUF` or `MLX-4bit`."""
-    return label.upper().replace("BIT", "bit")
+    """Spells a label as the names of repos do: `FP8`, `GGUF`, `MLX-4bit` or `MLX-4.5bpw`."""
+    return label.upper().replace("BIT", "bit").replace("BPW", "bpw").replace("IB", "iB")
 
 
 def targets_for(scope: Scope) -> list[Target]:

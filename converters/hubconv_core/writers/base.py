@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hubconv_core.plan import Item, Output
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
+from hubconv_core.writers.adjustable import Adjustable
 from hubconv_core.writers.order import Order
 
 KEPT_BY_USER = "--keep"
@@ -41,6 +42,10 @@ class Writer(ABC):
     @abstractmethod
     def assign(self, part: Part, candidates: Iterable[Candidate]) -> list[Item]:
         """Gives each tensor its encoder, by the target and by options such as `--keep`."""
+
+    def adjustable(self, part: Part, candidates: Iterable[Candidate]) -> list[Adjustable]:
+        """Lists the tensors whose type `--fit` may choose. Only the writers that it serves have this."""
+        raise NotImplementedError
 
     @abstractmethod
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:

@@ -14,7 +14,7 @@ from gguf import GGML_QUANT_VERSION, Keys, LlamaFileType
 
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats import gguf
-from hubconv_core.formats.imatrix import ImportanceMatrix, read_imatrix
+from hubconv_core.formats.imatrix import MEASURE_THIS_MODEL, ImportanceMatrix, read_imatrix
 from hubconv_core.hints import Hints
 from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item, Output, PlannedFile, describe_types, typical_parts
@@ -22,6 +22,7 @@ from hubconv_core.source.model import Part
 from hubconv_core.source.weight_sets import STANDARD_STEMS
 from hubconv_core.tables.containers import Container
 from hubconv_core.tensor import Spec
+from hubconv_core.writers.adjustable import Adjustable
 from hubconv_core.writers.base import Candidate, Writer
 from hubconv_core.writers.common import (
     check_fits_output,
@@ -36,6 +37,7 @@ from hubconv_core.writers.gguf_facts.card_hints import with_card_hints
 from hubconv_core.writers.gguf_facts.imatrix import IMATRIX_PREFIX, copy_of_imatrix, imatrix_fields, is_guided
 from hubconv_core.writers.gguf_facts.sampling import Sampling, sampling_of
 from hubconv_core.writers.gguf_types import LayerRules, TypeAssignment, candidate_for
+from hubconv_core.writers.measured_model import check_block_count
 from hubconv_core.writers.order import Order
 
 _MAX_SHARDS = 10_000
@@ -134,12 +136,17 @@ class GgufWriter(Writer):
         self._notes_by_part[part] = list(assignment.notes())
         return items
 
+    def adjustable(self, part: Part, candidates: Iterable[Candidate]) -> list[Adjustable]:
+        assignment = TypeAssignment(self.order, part, self._rules(part), self.imatrix_for(part))
+        return list(filter(None, map(assignment.adjustable, candidates)))
+
     def package(self, assigned: Mapping[Part, Sequence[Item]]) -> Output:
         order = self.order
         files = [file for part, items in assigned.items() for file in self._files(part, items)]
         check_fits_output(order, files)
         notes = [*order.model.notes, *(note for part in assigned for note in self.notes_for(part))]
-        if order.recipe.imatrix and not self.mix.base.uses_importance and not order.recipe.tensor_type:
+        has_other_types = order.recipe.tensor_type or order.chosen
+        if order.recipe.imatrix and not self.mix.base.uses_importance and not has_other_types:
             notes.append(
                 f"{self._type_name} has no scale to search, so the importance matrix changed nothing."
             )
@@ -223,14 +230,16 @@ class GgufWriter(Writer):
         imatrix = read_imatrix(self.order.recipe.imatrix)
         if not any(name in imatrix.entries for name in self.parts[0].checkpoint.tensors):
             raise HubconvError(
-                f"{imatrix.name} names no tensor of {self.order.model.name}.",
-                "Run llama-imatrix on this model.",
+                f"{imatrix.name} names no tensor of {self.order.model.name}.", MEASURE_THIS_MODEL
             )
+        check_block_count(imatrix, self.parts[0])
         return imatrix
 
     def _files(self, part: Part, items: Sequence[Item]) -> Iterator[PlannedFile]:
         self._check_names(part, items)
-        name = file_name_from([*self.name_words(part), self._type_name], "-")
+        # The type comes last, where Ollama and the Hub look for it.
+        sizes = [f"fit{size}" for size in self.order.recipe.fit]
+        name = file_name_from([*self.name_words(part), *sizes, self._type_name], "-")
         limit = self.shard_limit(part)
         fields = self._all_fields(part, items)
         bare = self.header_fields(part)

@@ -114,6 +114,13 @@ class LanguageModelRules(UniformRules):
             return MXFP4
         return None
 
+    def is_adjustable(self, matrix: Tensor) -> bool:
+        return super().is_adjustable(matrix) and not _has_any(matrix.name, self._exceptions.eight_bit)
+
+    def uses_of(self, matrix: Tensor) -> list[str]:
+        is_head_too = matrix.name == _EMBEDDINGS[0] and _HEAD not in self._tensors
+        return [matrix.name, _HEAD] if is_head_too else [matrix.name]
+
     def needs_importance(self, matrix: Tensor) -> bool:
         return matrix.name not in (_HEAD, *_EMBEDDINGS)
 

@@ -14,9 +14,11 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.plan import Item
 from hubconv_core.schemes.gguf_blocks import GgufEncoder
 from hubconv_core.source.model import Part
+from hubconv_core.tables.fit import gguf_schemes_for
 from hubconv_core.tables.options import split_tensor_type
 from hubconv_core.tables.schemes import BF16, FP16, FP32, GGUF_SCHEMES, Q4_K, Scheme
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
+from hubconv_core.writers.adjustable import Adjustable
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate
 from hubconv_core.writers.order import Order
 
@@ -61,6 +63,14 @@ class LayerRules(ABC):
         """Tells whether llama-imatrix can measure the matrix."""
         return False
 
+    def is_adjustable(self, matrix: Tensor) -> bool:
+        """Tells whether `--fit` may give the matrix another scheme than the mix does."""
+        return self.scheme_to_keep(matrix) is None
+
+    def uses_of(self, matrix: Tensor) -> list[str]:
+        """Names the entries of an importance matrix whose sensitivities add up to that of this one."""
+        return [matrix.name]
+
     def check_scheme(self, scheme: Scheme) -> None:
         """Refuses a scheme from `--tensor-type` that the loader cannot unpack."""
         return
@@ -89,6 +99,7 @@ class TypeAssignment:
         self._part = part
         self._rules = rules
         self._imatrix = imatrix
+        self._fitted = order.chosen_for(part)
         pairs = map(split_tensor_type, reversed(order.recipe.tensor_type))
         self._overrides = [(Globs([glob]), GGUF_SCHEMES[dtype]) for glob, dtype in pairs]
         self._fallbacks: Counter[Scheme] = Counter()
@@ -108,7 +119,9 @@ class TypeAssignment:
         narrowest = self._rules.narrowest(tensor, obstacle) if obstacle else Narrowest.BLOCKS
         if self._order.keeps(self._part, tensor):
             return Item(tensor, GgufEncoder(_type_as_it_is(tensor, narrowest)), KEPT_BY_USER)
-        chosen = next((scheme for globs, scheme in self._overrides if globs.match(tensor.name)), None)
+        if tensor.name in self._fitted:
+            return Item(tensor, self._fitted[tensor.name])
+        chosen = self._override_for(tensor)
         if chosen and narrowest is Narrowest.BLOCKS:
             return Item(tensor, self._encoder(tensor, self._fitting(tensor, chosen)))
         if not obstacle:
@@ -116,6 +129,28 @@ class TypeAssignment:
         # F16 would lose range or precision that the user asked to keep.
         stays_wide = narrowest is Narrowest.F32 or (chosen or self._order.scheme) in (FP32, BF16)
         return Item(tensor, GgufEncoder(FP32.dtype if stays_wide else FP16.dtype), obstacle)
+
+    def adjustable(self, candidate: Candidate) -> Adjustable | None:
+        tensor = candidate.tensor
+        is_settled = candidate.obstacle or self._order.keeps(self._part, tensor) or self._override_for(tensor)
+        if is_settled or not self._rules.is_adjustable(tensor):
+            return None
+        importance = self._importance_of(tensor)
+        # The coarsest types ruin an embedding or a head by more than any estimate shows.
+        may_be_coarse = importance is not None and self._rules.needs_importance(tensor)
+        schemes = [
+            scheme
+            for scheme in gguf_schemes_for(tensor.shape[-1])
+            if (may_be_coarse or not scheme.needs_importance) and self._is_read(scheme)
+        ]
+        if not schemes:
+            return None
+        encoders = [GgufEncoder(scheme.dtype, importance) for scheme in schemes]
+        if self._imatrix is None:
+            return Adjustable(tensor, encoders)
+        weighted = self._imatrix.weighted_inputs(tensor.name)
+        sensitivity = sum(map(self._imatrix.sensitivity, self._rules.uses_of(tensor)))
+        return Adjustable(tensor, encoders, sensitivity, Importance(weighted) if weighted else None)
 
     def notes(self) -> Iterator[str]:
         for scheme, count in self._fallbacks.items():
@@ -127,11 +162,21 @@ class TypeAssignment:
             )
         if self._unmeasurable:
             yield (
-                f"llama-imatrix does not measure {some_of(self._unmeasurable)}, which got "
+                f"No importance matrix measures {some_of(self._unmeasurable)}, which got "
                 f"{_FOR_UNMEASURABLE.dtype} in place of a type that needs an importance matrix."
             )
         for scheme, count in self._kept.items():
             yield f"{count:,} tensors of experts are {scheme.dtype} in the source, and stay so, without loss."
+
+    def _override_for(self, tensor: Tensor) -> Scheme | None:
+        return next((scheme for globs, scheme in self._overrides if globs.match(tensor.name)), None)
+
+    def _is_read(self, scheme: Scheme) -> bool:
+        try:
+            self._rules.check_scheme(scheme)
+        except HubconvError:
+            return False
+        return True
 
     def _check_mix_is_used(self) -> None:
         """Refuses a mix for experts if the file would have none of the type that it is named for."""
@@ -185,12 +230,12 @@ class TypeAssignment:
         if self._imatrix is None:
             return HubconvError(
                 "IQ3_XS, IQ3_XXS and the IQ2 types would ruin this model without an importance matrix.",
-                Phrase("Run llama-imatrix on a GGUF of this model, and give its file to --imatrix."),
+                Phrase("Add --imatrix=auto, or give it a file from llama-imatrix."),
             )
         return HubconvError(
             f"{self._imatrix.name} has nothing for {tensor.name}, which {scheme.dtype} would then ruin.",
             Phrase(
-                "Run llama-imatrix on this model with more text, or use --tensor-type={}.",
+                "Measure this model with more text, or use --tensor-type={}.",
                 f"{tensor.name}={_FOR_UNMEASURABLE.name}",
             ),
         )

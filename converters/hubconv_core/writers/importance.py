@@ -4,19 +4,20 @@ The file has llama.cpp's names and layouts. The weights have those of transforme
 """
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from hubconv_core.errors import HubconvError, UsageError, some_of
-from hubconv_core.formats.imatrix import Importance, ImportanceMatrix, read_imatrix
+from hubconv_core.formats.imatrix import MEASURE_THIS_MODEL, Importance, ImportanceMatrix, read_imatrix
 from hubconv_core.models.imatrix_names import (
     CYCLED_HEADS,
-    EXTRA_BLOCK_ROLE,
+    EMBEDDING_ENTRY,
     HEAD_ENTRIES,
+    HEAD_ENTRY,
     CycledHeads,
     entries_for,
+    own_entries_for,
 )
 from hubconv_core.models.language_blocks import BlockLayer, LanguageBlocks, find_language_blocks
 from hubconv_core.models.settings import TEXT_CONFIG, TIE_FLAG, sub_config
@@ -24,12 +25,11 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import joined, reordered
+from hubconv_core.writers.measured_model import measured_depth, wrong_depth
 from hubconv_core.writers.order import Order
 
-_ENTRY = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
 # Where a config keeps its language model's settings.
 _TEXT_SECTIONS = (TEXT_CONFIG, f"thinker_config.{TEXT_CONFIG}", "llm_config", "")
-_MEASURE_THIS_MODEL = Phrase("Run llama-imatrix on a GGUF of this model, or leave --imatrix out.")
 
 
 class Importances:
@@ -52,13 +52,23 @@ class Importances:
         """Gives the importance of a matrix, or of a stack of experts."""
         if self._lookup is None:
             return None
-        if sums := self._lookup.sums_for(weight):
+        if sums := self._lookup.sums_for(weight, self._lookup.matrix.entries):
             self._is_used = True
             return Importance(sums)
         # Few files have the head, so its absence is not worth a note.
         if weight.name not in (self._lookup.blocks.head, self._lookup.blocks.embedding):
             self._without_entry[weight.name] = None
         return None
+
+    def sensitivity_of(self, weight: Tensor) -> float:
+        return self._lookup.sensitivity_of(weight) if self._lookup else 0.0
+
+    def column_weights_of(self, weight: Tensor) -> Importance | None:
+        """Gives the importance in which each token counts by its gradient, if the file has one."""
+        if self._lookup is None or self._lookup.matrix.measurement is None:
+            return None
+        sums = self._lookup.sums_for(weight, self._lookup.matrix.measurement.weighted_input_sums)
+        return Importance(sums) if sums else None
 
     def notes(self) -> list[str]:
         """Names the weights that had no entry, once all were asked for. It refuses a file that none used."""
@@ -68,7 +78,7 @@ class Importances:
         if not self._is_used:
             raise HubconvError(
                 f"{name} has nothing for any layer of {self._lookup.label} that is quantized.",
-                _MEASURE_THIS_MODEL,
+                MEASURE_THIS_MODEL,
             )
         if not self._without_entry:
             return []
@@ -91,21 +101,37 @@ class _Lookup:
     def __init__(self, matrix: ImportanceMatrix, part: Part) -> None:
         self.matrix = matrix
         self.label = part.weights.label
-        self.blocks = _language_blocks(part)
+        self.blocks = language_blocks_of(part)
         self._configs = [sub_config(part.config, path) for path in _TEXT_SECTIONS]
         self._check_depth()
 
-    def sums_for(self, weight: Tensor) -> Tensor | None:
+    def sums_for(self, weight: Tensor, entries: Mapping[str, Tensor]) -> Tensor | None:
         if self._is_head(weight.name):
-            sums = next(filter(None, map(self.matrix.entries.get, HEAD_ENTRIES)), None)
+            sums = next(filter(None, map(entries.get, HEAD_ENTRIES)), None)
             return self._sized(sums, weight, 1) if sums else None
         place = self.blocks.layer_of(weight.name)
         if place is None:
             return None
         for role in entries_for(place.layer):
-            if sums := self.matrix.entries.get(f"blk.{place.block}.{role}.weight"):
+            if sums := entries.get(f"blk.{place.block}.{role}.weight"):
                 return self._arranged(sums, weight, place)
         return None
+
+    def sensitivity_of(self, weight: Tensor) -> float:
+        place = self.blocks.layer_of(weight.name)
+        if place is None:
+            uses = [HEAD_ENTRY] if self._is_head(weight.name) else []
+            if weight.name == self.blocks.embedding:
+                uses.append(EMBEDDING_ENTRY)
+            return sum(map(self.matrix.sensitivity, uses))
+
+        def of_role(role: str) -> float:
+            return self.matrix.sensitivity(f"blk.{place.block}.{role}.weight")
+
+        if own := sum(map(of_role, own_entries_for(place.layer))):
+            return own
+        # The file has it fused with others, or under another name.
+        return next(filter(None, map(of_role, entries_for(place.layer))), 0.0)
 
     def _is_head(self, name: str) -> bool:
         if self.blocks.head:
@@ -142,29 +168,25 @@ class _Lookup:
             raise HubconvError(
                 f"{self.matrix.name} has {sums.count:,} values for {weight.name} {list(weight.shape)}, "
                 f"and not {expected:,}, so it was made for another model.",
-                _MEASURE_THIS_MODEL,
+                MEASURE_THIS_MODEL,
             )
         return sums
 
     def _check_depth(self) -> None:
-        measured = _measured_depth(self.matrix)
+        measured = measured_depth(self.matrix)
         # A checkpoint may hold more blocks than its config counts, which predict further tokens.
         stated = self._count("num_hidden_layers") or self.blocks.depth
         fewest, most = sorted((stated, self.blocks.depth))
         # No real model has a single block, so such a file is only incomplete.
         if measured > most or 1 < measured < fewest:
-            raise HubconvError(
-                f"{self.matrix.name} measures {measured:,} layers and {self.label} has {stated:,}, so it was "
-                "made for another model.",
-                _MEASURE_THIS_MODEL,
-            )
+            raise wrong_depth(self.matrix, self.label, stated)
 
     def _count(self, key: str) -> int | None:
         value = next((config[key] for config in self._configs if key in config), None)
         return value if type(value) is int and value > 0 else None
 
 
-def _language_blocks(part: Part) -> LanguageBlocks:
+def language_blocks_of(part: Part) -> LanguageBlocks:
     blocks = None
     if not part.match.is_denoiser:
         blocks = find_language_blocks(part.checkpoint.tensors, set(_tower_tensors(part)))
@@ -181,9 +203,3 @@ def _tower_tensors(part: Part) -> Iterator[str]:
     for placed in part.placement.sections if part.placement else ():
         if placed.is_tower:
             yield from (name for names in placed.names.values() for name in names)
-
-
-def _measured_depth(matrix: ImportanceMatrix) -> int:
-    entries = [(int(found[1]), found[2]) for name in matrix.entries if (found := _ENTRY.fullmatch(name))]
-    extra = {block for block, role in entries if role.startswith(EXTRA_BLOCK_ROLE)}
-    return 1 + max((block for block, _ in entries if block not in extra), default=-1)

@@ -13,6 +13,7 @@ from hubconv_core.tables.options import Recipe, split_tensor_type
 from hubconv_core.tables.schemes import Scheme
 from hubconv_core.tables.targets import Target
 from hubconv_core.tensor import Tensor
+from hubconv_core.writers.adjustable import Chosen
 from hubconv_core.writers.layout import Layout
 
 
@@ -27,6 +28,8 @@ class Order:
     recipe: Recipe[Blob]
     # If set, the output is this one weights file, with nothing beside it.
     file_name: str | None = None
+    # What `--fit` chose for each primary part, in place of the target's own types.
+    chosen: Sequence[Chosen] = ()
 
     @property
     def scheme(self) -> Scheme:
@@ -40,6 +43,9 @@ class Order:
         if not self.recipe.exclude:
             return tensors
         return [each for each in tensors if not self._exclude.match(each.name, part.match.prefix)]
+
+    def chosen_for(self, part: Part) -> Chosen:
+        return dict(zip(self.model.primary_parts, self.chosen, strict=False)).get(part, {})
 
     def keeps(self, part: Part, tensor: Tensor) -> bool:
         """Tells whether `--keep` names the tensor."""

@@ -14,7 +14,10 @@ import yaml
 from hubconv.job.request import Request
 from hubconv_core.tables.option import options_of
 from tests.hub import ALICE
+from tests.support.cards import first_table
 from tests.support.files import cli, contents, write
+from tests.support.llama_cpp import save_model
+from tests.support.measuring import short_text
 from tests.support.programs import ROOT, program
 
 FOLDER = ROOT / ".github/actions/convert"
@@ -61,6 +64,37 @@ def test_it_installs_without_torch(runner_temp):
     installed = {path.name for path in runner_temp.glob("hubconv/lib/*/site-packages/*")}
     assert "numba" in installed
     assert not installed & {"torch", "gradio", "ray"}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "extras"),
+    [
+        ({"fit": "12GB"}, "measure"),
+        ({"imatrix": "AUTO"}, "measure"),
+        ({"job": '{"evaluate": true}'}, "measure"),
+        ({"fit": "12GB", "imatrix": "none", "evaluate": "false"}, ""),
+        ({"job": "no JSON"}, ""),
+    ],
+)
+def test_only_a_job_that_runs_a_model_asks_for_torch(inputs, extras, monkeypatch):
+    for name, value in INSTALL["env"].items():
+        monkeypatch.setenv(name, inputs.get(value.removeprefix("${{ inputs.").removesuffix(" }}"), ""))
+    command = [sys.executable, "-m", "hubconv.cli.action", "--extras"]
+    assert subprocess.check_output(command, text=True).strip() == extras
+
+
+@pytest.mark.slow
+def test_a_fitted_and_evaluated_job_has_kl_in_its_summary(monkeypatch):
+    save_model("source", "llama")
+    inputs = {"SOURCE": "source", "TO": "gguf", "FIT": "6bpw\n7bpw", "EVALUATE": "true", "TEXT": short_text()}
+    for name, value in inputs.items():
+        monkeypatch.setenv(f"INPUT_{name}", str(value))
+    for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY"):
+        monkeypatch.setenv(name, name)
+    subprocess.run([sys.executable, "-m", "hubconv.cli.action"], check=True, capture_output=True)
+    rows = first_table(Path("GITHUB_STEP_SUMMARY").read_text())
+    assert [row["Format"] for row in rows] == ["gguf in 6bpw", "gguf in 7bpw"]
+    assert float(rows[0]["KL"]) > float(rows[1]["KL"]) > 0
 
 
 def test_every_option_is_an_input():

@@ -51,6 +51,7 @@ SAMPLE_VALUES = {
 }
 # For the options whose text must have a certain form.
 FORMED_VALUES = {
+    "fit": ["1GB", "4.5bpw"],
     "to": ["fp8", "bf16"],
     "for": "comfyui",
     "tensor-type": ["*.a=Q8_0"],
@@ -127,6 +128,9 @@ def test_each_option_survives_a_matrix_entry_and_a_command(option):
     target = next(name for name, target in TARGETS.items() if option.applies_to(target))
     value = FORMED_VALUES.get(option.name, SAMPLE_VALUES[option.kind])
     given = {"source": "lab/model", "to": target, "push": option.name != "pr", option.name: value}
+    given |= {"fit": {"to": "gguf"}, "text": {"evaluate": True}, "device": {"evaluate": True}}.get(
+        option.name, {}
+    )
     request = Request.from_long_options(given)
     assert getattr(request, option.argument) != option.default
     assert Request.from_long_options(json.loads(json.dumps(request.as_long_options()))) == request

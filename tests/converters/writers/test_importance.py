@@ -148,7 +148,7 @@ TWO_EXPERTS = {f"model.layers.0.mlp.experts.{number}.up_proj.weight": (8, 16) fo
         (up_projections(2), up_entries(3), "measures 3 layers and .* has 2, so it was made for another"),
         (up_projections(3), up_entries(2), "measures 2 layers and .* has 3"),
         (TWO_EXPERTS, {"blk.0.ffn_up_exps": uneven(4, 16)}, "64 values for .* and not 32"),
-        (up_projections(1), {"blk.0.attn_q": uneven(16)}, "nothing for any layer.*Run llama-imatrix"),
+        (up_projections(1), {"blk.0.attn_q": uneven(16)}, "nothing for any layer.*Measure this model"),
         ({"vision.layers.0.mlp.up_proj.weight": (8, 16)}, up_entries(1), "finds none.*Leave --imatrix out"),
         (up_projections(1), {"blk.0.ffn_up": -uneven(16)}, "negative or non-finite"),
     ],

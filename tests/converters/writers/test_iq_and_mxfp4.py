@@ -58,7 +58,7 @@ def test_llama_cpp_runs_each_and_hubconv_reads_it_back():
 
 def test_the_coarsest_types_need_an_entry_for_each_layer():
     source = small_llama("tiny.gguf", layers=2)
-    advice = "would ruin this model without an importance matrix. Run llama-imatrix .* --imatrix"
+    advice = "would ruin this model without an importance matrix. Add --imatrix auto"
     refused(advice, source, "gguf:iq2_m")
     refused(advice, source, "gguf:q8_0", tensor_type="*.ffn_up=iq3_xxs")
     refusals = {each.target: each.refusal for each in hubconv.inspect(source).targets}
@@ -76,7 +76,7 @@ def test_the_coarsest_types_need_an_entry_for_each_layer():
 def test_layers_that_only_draft_tokens_get_a_type_that_needs_no_entry():
     source = small_llama("tiny.gguf", layers=2, nextn_predict_layers=1)
     notes = convert(source, "iq2_xs", imatrix=imatrix_for(source, "imatrix.gguf", without=["blk.1."]))
-    assert "llama-imatrix does not measure blk.1." in notes
+    assert "No importance matrix measures blk.1." in notes
     assert [types_of("out.gguf")[f"blk.{layer}.ffn_up.weight"] for layer in (0, 1)] == ["IQ2_XS", "Q4_K"]
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -26,6 +27,9 @@ _MAX_LISTED_RUNS = MAX_EXPERTS
 
 
 class Change(ABC):
+    # Whether it leaves each value as it is, and at most puts it in another place.
+    only_moves: ClassVar[bool] = True
+
     @abstractmethod
     def apply(self, tensor: Tensor) -> Tensor: ...
 
@@ -67,6 +71,7 @@ class ColumnOrder(Change):
 class Affine(Change):
     """Adds `shift`, and then multiplies by `scale`."""
 
+    only_moves = False
     shift: float = 0
     scale: float = 1
 
@@ -79,6 +84,8 @@ class Affine(Change):
 
 class NegatedExponential(Change):
     """Turns the logarithm that a recurrent layer trains into its rate of decay."""
+
+    only_moves = False
 
     def apply(self, tensor: Tensor) -> Tensor:
         return mapped(tensor, lambda logarithms: -np.exp(logarithms))

@@ -41,6 +41,16 @@ def with_changes(tensors: Iterable[Tensor], architecture: Architecture) -> dict[
     return by_new_name((each.name, each) for tensor in tensors for each in _changed(tensor, changes, cuts))
 
 
+def only_moved(tensors: Iterable[Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    """Arranges tensors as `with_changes` does, and changes no value."""
+    moves: Changes = {
+        role: [change for change in changes if change.only_moves]
+        for role, changes in architecture.changes().items()
+    }
+    cuts = architecture.cuts()
+    return {each.name: each for tensor in tensors for each in _changed(tensor, moves, cuts)}
+
+
 def changes_for(name: str, changes: Changes) -> Sequence[Change]:
     _, role, suffix = split_name(name)
     return changes.get(role + suffix, changes.get(role, ()))

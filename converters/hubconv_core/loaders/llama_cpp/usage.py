@@ -81,7 +81,9 @@ def _in_ollama(record: OutputRecord, location: Location, use: str) -> Iterator[s
         yield "Ollama does not read a split GGUF."
     elif location.repo and not location.folder:
         kind = record.target.partition(":")[2].upper()
-        tag = kind if first.path.endswith(f"-{kind}.gguf") else first.path
+        # Several fitted files may be named after one type.
+        is_known_by_type = first.path.endswith(f"-{kind}.gguf") and not record.fit
+        tag = kind if is_known_by_type else first.path
         yield "Or with Ollama:"
         yield shell(["ollama", _OLLAMA_VERBS[use], f"hf.co/{location.repo}:{tag}"])
     else:

@@ -25,6 +25,7 @@ from hubconv_core.tensor import Tensor
 from hubconv_core.tensor_views import stored_as
 from hubconv_core.transforms.to_mlx import rules_for
 from hubconv_core.transforms.to_mlx.tensors import mlx_names
+from hubconv_core.writers.adjustable import Adjustable
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate, NewWriter
 from hubconv_core.writers.importance import Importances
 from hubconv_core.writers.linear import with_model_type, with_shapes
@@ -101,6 +102,7 @@ class _AffineWriter(_FolderWriter):
         self._bits = _BITS[order.scheme.name]
         self._eight_bits = Globs(self.rules.eight_bits)
         self._importances = Importances(order, self.part)
+        self._fitted = order.chosen_for(self.part)
         self._misfits: list[Tensor] = []
         self._group_size = order.scheme.group_sizes[0]
         if order.recipe.calibration:
@@ -160,7 +162,25 @@ class _AffineWriter(_FolderWriter):
         dtype = self._computing_type.dtype
         # The scales take the tensor's type.
         weight = tensor if tensor.dtype == dtype else stored_as(tensor, dtype)
-        return Item(weight, replace(encoder, importance=self._importances.of(tensor)))
+        usual = replace(encoder, importance=self._importances.of(tensor))
+        return Item(weight, self._fitted.get(tensor.name, usual))
+
+    def adjustable(self, part: Part, candidates: Iterable[Candidate]) -> list[Adjustable]:
+        items = self.assign(part, candidates)
+        twins = self._twins_among(items)
+        adjustable = []
+        for item in items:
+            tensor = item.tensor
+            if not isinstance(item.encoder, MlxAffine) or self._eight_bits.match(tensor.name):
+                continue
+            if item in twins[1:]:
+                continue
+            copies = [each.tensor for each in twins] if item in twins else [tensor]
+            sensitivity = sum(map(self._importances.sensitivity_of, copies))
+            weights = self._importances.column_weights_of(tensor)
+            encoders = self._encoders_up_to(item.encoder, tensor)
+            adjustable.append(Adjustable(tensor, encoders, sensitivity, weights, len(copies)))
+        return adjustable
 
     def config_for(self, part: Part, items: Sequence[Item]) -> Mapping[str, Any]:
         usual = {"group_size": self._group_size, "bits": self._bits}
@@ -193,10 +213,25 @@ class _AffineWriter(_FolderWriter):
         is_fp16 = max(counts, key=counts.__getitem__) == FP16.dtype
         return FP16 if is_fp16 and not self.part.family.overflows_in_fp16 else BF16
 
+    def _encoders_up_to(self, widest: MlxAffine, tensor: Tensor) -> list[MlxAffine]:
+        asked_for = self.order.recipe.group_size
+        sizes = [asked_for] if asked_for else self.order.scheme.group_sizes
+        encoders = [replace(widest, bits=bits, group_size=size) for bits in MLX_SCHEMES for size in sizes]
+        return [
+            each
+            for each in encoders
+            if not each.misfit(tensor) and (each.bits < widest.bits or each.group_size >= widest.group_size)
+        ]
+
+    def _twins_among(self, items: Sequence[Item]) -> list[Item]:
+        """Gives the embedding and the head, if MLX gives one's codes the other's scales."""
+        if self.rules.ties != "twice":
+            return []
+        return [item for item in items if item.tensor.name in (self.rules.embedding, self.rules.head)]
+
     def _with_equal_twins(self, items: list[Item]) -> list[Item]:
-        """Stores the head as the embedding is stored, if MLX gives one's codes the other's scales."""
-        twins = [item for item in items if item.tensor.name in (self.rules.embedding, self.rules.head)]
-        if self.rules.ties != "twice" or not twins:
+        twins = self._twins_among(items)
+        if not twins:
             return items
         chosen = next((item for item in twins if item.kept), twins[0])
         return [
