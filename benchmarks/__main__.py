@@ -12,6 +12,7 @@ from benchmarks.census.denoiser_report import denoiser_census
 from benchmarks.census.gguf_report import gguf_census
 from benchmarks.census.mlx_report import mlx_census
 from benchmarks.census.report import census
+from benchmarks.fitting import fit_quality, imatrix_agreement, imatrix_memory
 from benchmarks.gguf_targets import gguf_quality, iq_kernels, iq_memory, iq_quality, kernels, llama
 from benchmarks.hostile_files import hostile_files
 from benchmarks.mlx_targets import mlx_quality, mlx_speed
@@ -46,6 +47,9 @@ BENCHMARKS = {
         gguf_quality,
         iq_quality,
         iq_memory,
+        fit_quality,
+        imatrix_agreement,
+        imatrix_memory,
         calibration,
         real_repos,
         census,
