@@ -15,6 +15,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from hubconv.measuring.subject import CannotRun
 from hubconv_core.dtypes import FULL_PRECISION, Bytes
 from hubconv_core.errors import HubconvError
 from hubconv_core.loaders.llama_cpp.architectures import architecture_for
@@ -52,6 +53,7 @@ class Matrix:
 
 class Arrangement:
     def __init__(self, part: Part) -> None:
+        self.part = part
         tensors = part.checkpoint.tensors
         matrices = [each for each in tensors.values() if len(each.shape) > 1 and each.dtype in FULL_PRECISION]
         # In this order, the experts of a layer are evenly spaced.
@@ -67,6 +69,8 @@ class Arrangement:
             for name, each in arranged.items()
             if each.read_dtype == _NUMBERS and each.computed and len(each.shape) in (2, 3) and each.count
         }
+        if not any(name.startswith("blk.") for name in self.tensors):
+            raise CannotRun(f"hubconv cannot give the layers of {part.weights.label} llama.cpp's names.")
 
     def saved_name(self, name: str) -> str:
         return self._saved[self._index_of(self._first_number(name, 0))].name
@@ -149,6 +153,8 @@ def _as_llama_cpp_has_them(part: Part, tensors: Mapping[str, Tensor]) -> dict[st
 def _by_usual_names(part: Part, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Names the matrices of a model that hubconv does not write as GGUF. Other formats find them so."""
     blocks = language_blocks_of(part)
+    if blocks is None:
+        return {}
     found: dict[str, dict[int | None, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         place = blocks.layer_of(name)

@@ -14,7 +14,6 @@ from hubconv_core.blob import Blob
 from hubconv_core.dtypes import Floats
 from hubconv_core.formats import gguf, imatrix
 from hubconv_core.models.imatrix_names import EMBEDDING_ENTRY, HEAD_ENTRY
-from hubconv_core.source.model import Part
 from hubconv_core.tensor import Reader, Spec
 from hubconv_core.writers.measured_model import embedding_in, rows_to_sample
 
@@ -23,16 +22,20 @@ _EXPERTS_COUNTS = re.compile(rf"blk\.([0-9]+)\.\w+_exps\.weight{re.escape(imatri
 Entry = dict[str, Floats]
 
 
-def write_imatrix(path: Path, part: Part, findings: Findings, keys: Mapping[str, gguf.Value]) -> None:
+def write_imatrix(
+    path: Path, arrangement: Arrangement, findings: Findings, keys: Mapping[str, gguf.Value]
+) -> None:
     arrays = {
-        name + suffix: array for name, entry in _entries(part, findings) for suffix, array in entry.items()
+        name + suffix: array
+        for name, entry in _entries(arrangement, findings)
+        for suffix, array in entry.items()
     }
     fields: dict[str, gguf.Value] = {
         Keys.General.TYPE: GGUFType.IMATRIX,
         **keys,
         imatrix.VERSION_KEY: imatrix.VERSION,
     }
-    if embedding := embedding_in(part.checkpoint.tensors):
+    if embedding := embedding_in(arrangement.part.checkpoint.tensors):
         rows = rows_to_sample(embedding)
         width = embedding.shape[-1]
         sample = embedding.values(Reader(), range(rows.start * width, rows.stop * width))
@@ -59,10 +62,10 @@ def unreached_experts(file: Blob) -> dict[int, list[int]]:
 class BlankImatrix(Blob):
     """Stands for a file that is yet to be measured, so that a job can be planned. All its sums are 1."""
 
-    def __init__(self, name: str, part: Part, text_name: str) -> None:
+    def __init__(self, name: str, arrangement: Arrangement, text_name: str) -> None:
         specs = [
             Spec(entry + imatrix.INPUT_SUMS, "F32", (*tensor.shape[:-2], tensor.shape[-1]))
-            for entry, tensor in Arrangement(part).tensors.items()
+            for entry, tensor in arrangement.tensors.items()
             if entry.startswith("blk.")
         ]
         # A GGUF repeats these, and so they count toward its size.
@@ -76,8 +79,7 @@ class BlankImatrix(Blob):
         buffer[:] = (from_head + ones)[: len(buffer)]
 
 
-def _entries(part: Part, findings: Findings) -> Iterator[tuple[str, Entry]]:
-    arrangement = Arrangement(part)
+def _entries(arrangement: Arrangement, findings: Findings) -> Iterator[tuple[str, Entry]]:
     head = _head_entry(findings.head)
     yield HEAD_ENTRY, head
     for name in arrangement.tensors:

@@ -13,7 +13,8 @@ from gguf import Keys
 from hubconv.job.placeholders import safe_name
 from hubconv.job.results import OPERATIONS, OnProgress, reporter
 from hubconv.job.sources import Access, Source
-from hubconv.measuring.imatrix_file import unreached_experts, write_imatrix
+from hubconv.measuring.arrangement import Arrangement
+from hubconv.measuring.imatrix_file import BlankImatrix, unreached_experts, write_imatrix
 from hubconv.measuring.subject import check_runnable, language_model_in, tokenizer_files_of
 from hubconv.measuring.texts import Text
 from hubconv_core.blob import Blob, LocalBlob, sha256_of
@@ -42,6 +43,7 @@ class Measurer:
     def __init__(self, source: Source, text: Text, access: Access) -> None:
         self.model = language_model_in(source.planner, source.name)
         self.text = text
+        self._arrangement = Arrangement(self.model.primary_parts[0])
         self._source = source
         self._access = access
 
@@ -65,6 +67,9 @@ class Measurer:
         from huggingface_hub import constants
 
         return Path(constants.HF_ASSETS_CACHE, "hubconv", "imatrix", f"{self.key[:32]}.gguf")
+
+    def blank(self) -> Blob:
+        return BlankImatrix(self.file_name, self._arrangement, self.text.name)
 
     def kept(self) -> Blob | None:
         """Gives the file from an earlier run, unless it is gone or damaged."""
@@ -94,7 +99,7 @@ class Measurer:
             imatrix.TEXT_HASH_KEY: self.text.sha256,
             imatrix.MEASUREMENT_KEY: self.key,
         }
-        write_imatrix(path, self.model.primary_parts[0], found.findings, keys)
+        write_imatrix(path, self._arrangement, found.findings, keys)
         return Extent(found.chunks, found.chunks * found.chunk_tokens, found.device)
 
     def measure_and_keep(self, device: str | None, progress: OnProgress | None) -> Blob:

@@ -13,7 +13,6 @@ from hubconv.job.request import Request
 from hubconv.job.results import OnProgress
 from hubconv.job.sources import Access, Source
 from hubconv.measuring.evaluation import Evaluator, with_evaluation
-from hubconv.measuring.imatrix_file import BlankImatrix
 from hubconv.measuring.importance import Measurer, notes_on_experts
 from hubconv.measuring.subject import CannotRun, check_runnable
 from hubconv.measuring.texts import Text, evaluation_text, given_text, measuring_text
@@ -83,7 +82,7 @@ class MeasuringPlanner:
         file = measurer.kept()
         if file is None:
             check_runnable(measurer.model)
-            blank = BlankImatrix(measurer.file_name, measurer.model.primary_parts[0], measurer.text.name)
+            blank = measurer.blank()
             record = GivenFile(name=blank.name, sha256="", measured=measured)
             bundles = self._planned(SuppliedImatrix(blank, record, is_blank=True))
             if not any(member.gains_from_imatrix for bundle in bundles for member in bundle.members):

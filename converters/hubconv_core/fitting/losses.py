@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hubconv_core.dtypes import Bytes, Floats, to_float32
 from hubconv_core.encoder import Chunk, Deviation
 from hubconv_core.engine.reading import read_chunks
-from hubconv_core.tensor import Tensor
+from hubconv_core.tensor import CHUNK_ELEMENTS, Tensor
 from hubconv_core.tensor_views import joined
 from hubconv_core.writers.adjustable import Adjustable
 
@@ -18,6 +18,8 @@ Losses = NDArray[np.float64]
 # A type's relative error is nearly the same in all rows, so a few are enough to find it.
 _RUNS = 4
 _RUN_ELEMENTS = 8192
+# A few columns may hold most of the weight, and each row gives one sample of their errors.
+_LEAST_RUN_ROWS = 8
 
 
 def measured_losses(tensors: Sequence[Adjustable], watch: Callable[[int, int], None]) -> list[Losses]:
@@ -68,9 +70,9 @@ def _weighted_errors(adjustable: Adjustable, chunk: Chunk) -> list[Deviation]:
 
 
 def _sampled_runs(tensor: Tensor) -> list[range]:
-    """Gives runs of whole rows, spread over the tensor. Each lies in one expert."""
+    """Gives runs of whole rows, spread over the tensor. Each lies in one expert, and is one chunk."""
     rows, columns = tensor.shape[-2:]
-    length = min(max(_RUN_ELEMENTS // columns, 1), rows)
+    length = min(max(_RUN_ELEMENTS // columns, _LEAST_RUN_ROWS), max(CHUNK_ELEMENTS // columns, 1), rows)
     starts = []
     for number in range(_RUNS):
         matrix, row = divmod((2 * number + 1) * (tensor.count // columns) // (2 * _RUNS), rows)

@@ -101,7 +101,7 @@ class _Lookup:
     def __init__(self, matrix: ImportanceMatrix, part: Part) -> None:
         self.matrix = matrix
         self.label = part.weights.label
-        self.blocks = language_blocks_of(part)
+        self.blocks = _language_blocks(part)
         self._configs = [sub_config(part.config, path) for path in _TEXT_SECTIONS]
         self._check_depth()
 
@@ -186,10 +186,14 @@ class _Lookup:
         return value if type(value) is int and value > 0 else None
 
 
-def language_blocks_of(part: Part) -> LanguageBlocks:
-    blocks = None
-    if not part.match.is_denoiser:
-        blocks = find_language_blocks(part.checkpoint.tensors, set(_tower_tensors(part)))
+def language_blocks_of(part: Part) -> LanguageBlocks | None:
+    if part.match.is_denoiser:
+        return None
+    return find_language_blocks(part.checkpoint.tensors, set(_tower_tensors(part)))
+
+
+def _language_blocks(part: Part) -> LanguageBlocks:
+    blocks = language_blocks_of(part)
     if blocks is None:
         raise HubconvError(
             f"An importance matrix measures a language model's blocks, and hubconv finds none in "
