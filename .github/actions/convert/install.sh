@@ -4,13 +4,17 @@ set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../../.." && pwd)
 venv="$RUNNER_TEMP/hubconv"
+
+install() {
+    "$venv/bin/uv" pip install --quiet --no-config --python "$venv/bin/python" "$@"
+}
+
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
-"$venv/bin/uv" pip install --quiet --no-config --python "$venv/bin/python" "$root"
+install "$root"
 
 extras=$("$venv/bin/python" -I -m hubconv.cli.action --extras)
 if [[ -n $extras ]]; then
-    # uv chooses torch's small build for the CPU, unless the runner has a GPU.
-    UV_TORCH_BACKEND=${UV_TORCH_BACKEND:-auto} \
-        "$venv/bin/uv" pip install --quiet --no-config --python "$venv/bin/python" "${root}[$extras]"
+    # PyTorch's own index has a small build for a runner with no GPU. One behind a mirror cannot reach it.
+    install --torch-backend auto "${root}[$extras]" || install "${root}[$extras]"
 fi
