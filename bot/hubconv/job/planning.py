@@ -57,10 +57,19 @@ def plan_bundles(
     """Plans every target. All the outputs that can share a folder form one bundle."""
     options = _Options.of(request, access)
     measured = options.with_imatrix(supplied) if supplied else options
-    # The matrix that `--fit` measures unasked changes no other target.
-    named = measured if request.asks_to_measure else options
+    # The matrix that `--fit` measures unasked serves only to choose types, and changes no other output.
+    others = measured if request.asks_to_measure else options
     report = reporter("choosing types", progress, access.cancel, OPERATIONS)
-    members = [*_fitted(request, source, measured, report), *_named(request, source, named)]
+    members = []
+    for format in filter(FITTED.__contains__, request.to):
+        for member in _fitted(request, source, format, measured, report):
+            if member.gains_from_imatrix or others is measured:
+                members.append(member)
+            else:
+                members += _fitted(
+                    replace(request, fit=member.record.options.fit), source, format, others, report
+                )
+    members += _named(request, source, others)
     if measured.imatrix and any(member.record.options.imatrix for member in members):
         imatrix = read_imatrix(measured.imatrix)
         if imatrix.measurement:
@@ -135,22 +144,25 @@ def _searches_scales(output: Output) -> bool:
 
 
 def _fitted(
-    request: Request, source: Source, options: _Options, report: Callable[[int, int], None]
+    request: Request,
+    source: Source,
+    format: str,
+    options: _Options,
+    report: Callable[[int, int], None],
 ) -> Iterator[PlannedOutput]:
-    for format in filter(FITTED.__contains__, request.to):
-        target = STANDARD_MIXES[format][0]
-        recipe = options.recipe_for(target)
-        widest = _plan(request, source.planner, target, recipe)
-        for fitted in plan_sizes(
-            source.planner,
-            widest,
-            replace(recipe, fit=request.fit),
-            request.file_name,
-            report,
-            awaits_sensitivities=options.is_imatrix_blank,
-        ):
-            member = _recorded(request, source, options, fitted.output, {"fit": (fitted.size,)})
-            yield replace(member, gains_from_imatrix=fitted.has_a_choice)
+    target = STANDARD_MIXES[format][0]
+    recipe = options.recipe_for(target)
+    widest = _plan(request, source.planner, target, recipe)
+    for fitted in plan_sizes(
+        source.planner,
+        widest,
+        replace(recipe, fit=request.fit),
+        request.file_name,
+        report,
+        awaits_sensitivities=options.is_imatrix_blank,
+    ):
+        member = _recorded(request, source, options, fitted.output, {"fit": (fitted.size,)})
+        yield replace(member, gains_from_imatrix=fitted.has_a_choice)
 
 
 def _recorded(

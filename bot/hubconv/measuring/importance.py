@@ -1,5 +1,6 @@
 """Measures a source's importance matrix, and keeps it in the Hub's cache of assets for the next run."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,8 @@ from hubconv.measuring.arrangement import Arrangement
 from hubconv.measuring.imatrix_file import BlankImatrix, unreached_experts, write_imatrix
 from hubconv.measuring.subject import check_runnable, language_model_in, tokenizer_files_of
 from hubconv.measuring.texts import Text
-from hubconv_core.blob import Blob, LocalBlob, sha256_of
+from hubconv.output.staging import scratch_folder
+from hubconv_core.blob import Blob, LocalBlob, MemoryBlob, sha256_of
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf, imatrix
@@ -103,6 +105,10 @@ class Measurer:
         return Extent(found.chunks, found.chunks * found.chunk_tokens, found.device)
 
     def measure_and_keep(self, device: str | None, progress: OnProgress | None) -> Blob:
+        if not self._can_be_kept():
+            with scratch_folder() as folder:
+                self.measure_into(folder / self.file_name, device, progress)
+                return MemoryBlob(self.file_name, memoryview((folder / self.file_name).read_bytes()))
         with self._keeping() as staged:
             # Another job may have measured it while this one waited.
             if not self.kept():
@@ -114,6 +120,12 @@ class Measurer:
         with suppress(OSError), self._keeping() as staged:
             if not self.kept():
                 shutil.copyfile(path, staged)
+
+    def _can_be_kept(self) -> bool:
+        """Makes the cache's folder. A home folder may be read-only."""
+        with suppress(OSError):
+            self.kept_path.parent.mkdir(parents=True, exist_ok=True)
+        return os.access(self.kept_path.parent, os.W_OK)
 
     @contextmanager
     def _keeping(self) -> Iterator[Path]:

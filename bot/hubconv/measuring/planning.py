@@ -6,7 +6,6 @@ Running takes long, so all that could refuse the job is asked before it, and ear
 from collections.abc import Callable, Sequence
 
 from hubconv.job.bundles import Bundle
-from hubconv.job.failures import add_remarks
 from hubconv.job.given_files import open_given_file
 from hubconv.job.planning import SuppliedImatrix, plan_bundles
 from hubconv.job.request import Request
@@ -19,7 +18,7 @@ from hubconv.measuring.texts import Text, evaluation_text, given_text, measuring
 from hubconv.output.opening import Earlier
 from hubconv.output.sameness import will_be_the_same
 from hubconv_core.blob import Blob, sha256_of
-from hubconv_core.errors import Cancelled, HubconvError
+from hubconv_core.errors import Cancelled, HubconvError, UsageError
 from hubconv_core.formats.imatrix import read_imatrix
 from hubconv_core.phrases import Phrase, Setting, as_flag
 from hubconv_core.receipt.records import Evaluation, GivenFile, Measured, OutputRecord
@@ -99,14 +98,11 @@ class MeasuringPlanner:
     def _measure(self, measurer: Measurer) -> Blob:
         try:
             return measurer.measure_and_keep(self._request.device, self._progress)
-        except (Cancelled, CannotRun):
-            raise
         except HubconvError as error:
-            if not self._request.asks_to_measure:
-                add_remarks(
-                    error, ["With `none` for the importance matrix, a size is met without measuring."]
-                )
-            raise
+            if self._request.asks_to_measure or isinstance(error, Cancelled | CannotRun | UsageError):
+                raise
+            without = Phrase("With --imatrix=none, the size is met without measuring.")
+            raise HubconvError(error.cause, *error.remedies, without) from error
 
     def _beside_earlier_outputs(self, measurer: Measurer, earlier: Sequence[Earlier]) -> Blob | None:
         """Finds the copy that an earlier run wrote or published. A new machine has no cache."""

@@ -48,6 +48,11 @@ class Fitter:
 
         With `awaits_sensitivities`, it accepts any size that could be reached once they are measured.
         """
+        if not parts:
+            raise HubconvError(
+                Phrase("--fit is for a model's own file, and this output is only a companion of it."),
+                Phrase("Leave --component out, or name a type with --to."),
+            )
         self._format = format_of(widest.target)
         self._widest = widest
         self._parts = parts

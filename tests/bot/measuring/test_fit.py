@@ -14,7 +14,7 @@ from hubconv.batch.running import run_batch
 from hubconv.cli.reports import conversion_report
 from hubconv_core.source.gguf_names import type_in
 from tests.hub import ALICE
-from tests.support import mlx_models
+from tests.support import mlx_models, vision_models
 from tests.support.cards import commands_in, first_table
 from tests.support.files import failing, ltx2, refused, save, write
 from tests.support.gguf_models import imatrix_for
@@ -131,6 +131,20 @@ def test_with_room_for_8_bits_nothing_is_measured(model):
     stages, (output,) = stages_of("source", "gguf", fit="12GB")
     assert (stages, set(output.types.values())) == (["converting"], {"Q8_0"})
     assert "more bits would gain nothing" in output.notes[0]
+
+
+def test_a_size_with_room_for_8_bits_is_the_same_output_beside_a_measured_one(model):
+    fitted("mlx", fit="12GB", output="out/mlx-12GB")
+    outputs = fitted("mlx", fit="12GB,5bpw", skip_done=True)
+    assert [output.status for output in outputs] == ["up to date", "converted"]
+
+
+def test_a_vision_models_mmproj_comes_on_top():
+    vision_models.save_model("source", vision_models.CASES["smolvlm"])
+    (output,) = fitted(fit="7bpw")
+    assert output.projector_bytes > 0
+    assert any("Those beside it add" in note for note in output.notes)
+    refused("only a companion", to="gguf", fit="1MB", component="mmproj", output="other")
 
 
 def test_keep_and_tensor_type_hold_and_the_rest_makes_room(model):

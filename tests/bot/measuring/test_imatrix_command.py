@@ -191,6 +191,13 @@ def test_auto_measures_once_for_all_targets_and_keeps_the_file(model):
     assert "--imatrix auto --text path/to/text.txt" in Path("first/int8/README.md").read_text()
 
 
+def test_auto_works_without_a_cache_that_can_be_written(model, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(write("a file", "")))
+    stages, _ = stages_of("source", "gguf:q4_0", imatrix="auto", text=short_text(), output="out")
+    assert stages == ["measuring", "converting"]
+    assert Path("out/source-imatrix.gguf").read_bytes() == measured().path.read_bytes()
+
+
 def test_a_kept_file_serves_only_its_own_model_and_text(model):
     def measures(**options):
         stages, _ = stages_of("source", "gguf:q4_0", imatrix="auto", overwrite=True, **options)
