@@ -17,7 +17,7 @@ class Statistics:
     # The same, with each token counted by the squared norm of the other.
     weighted_inputs: Floats
     weighted_outputs: Floats
-    # For each output: the KL that a relative squared error of 1 in its weights would cost.
+    # For each output: the KL that errors with the mean square of its weights would cost.
     sensitivities: Floats
     # Whether the weight has a row for each input, as GPT-2's have.
     is_transposed: bool

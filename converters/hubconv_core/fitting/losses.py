@@ -60,12 +60,14 @@ def _weighted_errors(adjustable: Adjustable, chunk: Chunk) -> list[Deviation]:
         expert = chunk.elements.start // (rows * columns)
         weights = adjustable.column_weights.of_matrix(expert, columns).astype(np.float64)
 
-    def weighted_squares(values: Floats) -> float:
-        return float(np.square(values, dtype=np.float64).reshape(-1, columns).sum(axis=0) @ weights)
+    def squares_by_column(values: Floats) -> NDArray[np.float64]:
+        return np.asarray(np.square(values, dtype=np.float64).reshape(-1, columns).sum(axis=0))
 
     values = to_float32(chunk.raw, chunk.tensor.read_dtype)
-    noises = [weighted_squares(encoder.rounded(chunk) - values) for encoder in adjustable.encoders]
-    signal = weighted_squares(values)
+    errors = (squares_by_column(encoder.rounded(chunk) - values) for encoder in adjustable.encoders)
+    noises = [float(np.average(each, weights=weights)) for each in errors]
+    # The signal is not weighted. A column with huge inputs and weights would make any error look small.
+    signal = float(squares_by_column(values).mean())
     return [Deviation(noise, signal) for noise in noises]
 
 

@@ -39,11 +39,9 @@ class Sums:
 
     def settle(self, expert: int, slices: Iterable[tuple[slice, torch.Tensor]]) -> None:
         """Works out the sensitivities so far, from slices of the weight that have a row for each output."""
-        weighted = self._arrays["weighted_inputs"][expert]
-        shares = weighted / weighted.sum().clamp(min=torch.finfo().tiny)
         for rows, weights in slices:
             outputs = self._arrays["weighted_outputs"][expert, rows]
-            self._arrays["sensitivities"][expert, rows] = outputs * (weights.square() @ shares)
+            self._arrays["sensitivities"][expert, rows] = outputs * weights.square().mean(dim=1)
 
     def settle_whole(self, weight: torch.Tensor) -> None:
         for expert, stored in enumerate(weight.reshape(-1, *weight.shape[-2:])):
