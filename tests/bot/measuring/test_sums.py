@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from tokenizers import pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 import hubconv
@@ -11,7 +12,7 @@ from hubconv_core.tensor import Reader
 from tests.support.files import llama_lora, write
 from tests.support.importance import distance, importances_of
 from tests.support.language_models import CASES
-from tests.support.llama_cpp import PROSE, run, save_model, tensors_of
+from tests.support.llama_cpp import PROSE, byte_level_tokenizer, run, save_model, tensors_of
 from tests.support.measuring import CHUNK, SHORT_CONTEXT, WholeModel, arrays_in, chunks_of, measured, sums_in
 
 pytestmark = pytest.mark.usefixtures("_library_in_this_process")
@@ -137,6 +138,24 @@ def test_each_block_is_read_at_most_twice_and_alone(case, monkeypatch):
     monkeypatch.setattr(layers.LayeredModel, "_fill", watched)
     assert measured().chunks > 10
     assert max(map(loads.count, loads)) == 2
+
+
+def test_the_text_is_cut_as_tokenizer_json_and_llama_imatrix_cut_it():
+    saved("llama", **SHORT_CONTEXT)
+    tokenizer = byte_level_tokenizer()
+    # transformers' class for GPT-2 would drop this first step, which SmolLM2 has.
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save("source/tokenizer.json")
+    write("source/tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>"})
+    measured(text=write("text.txt", PROSE.read_text()[:600] + " It was 1234." * 30))
+    hubconv.convert("source", "gguf:f32", output="wide.gguf")
+    run("llama-imatrix", "-m", "wide.gguf", "-f", "text.txt", "-c", CHUNK, "-b", CHUNK, "-o", "theirs.gguf")
+    ours, theirs = (
+        sums_in(path, ".in_sum2")["blk.0.attn_q.weight"] for path in ("imatrix.gguf", "theirs.gguf")
+    )
+    assert_near(ours, theirs, 1e-4)
 
 
 def test_several_passes_give_the_sums_of_one(monkeypatch):

@@ -31,7 +31,7 @@ def chunks_of(text: Text, model: Model, context: int, *, overlapping: bool = Fal
     tokenizer = _tokenizer_of(model)
     tokens = tokenizer.encode(rendered(text, tokenizer), add_special_tokens=False)
     start = tokenizer.encode("a")[:1]
-    opening = start if start == [tokenizer.bos_token_id] else []
+    opening = start if start != tokenizer.encode("a", add_special_tokens=False)[:1] else []
     tokens = torch.tensor(opening + tokens)
     length = min(CHUNK_TOKENS, context, len(tokens))
     if len(tokens) < _LEAST_TOKENS:
@@ -59,10 +59,11 @@ def _tokenizer_of(model: Model) -> Any:
                 content = json_file.dump(_without_paths(harmless(json_file.read_object(blob))))
             Path(folder, name).write_bytes(content)
         Path(folder, "config.json").write_bytes(json_file.dump(harmless(model.primary_parts[0].config)))
+        # A model's own class may rebuild parts of tokenizer.json. llama.cpp takes it as it is.
+        has_whole_file = Path(folder, "tokenizer.json").exists()
+        kind = transformers.PreTrainedTokenizerFast if has_whole_file else transformers.AutoTokenizer
         try:
-            return transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
+            return kind.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:
             # A stranger's files can make it fail in any way.
             raise CannotRun.because(
