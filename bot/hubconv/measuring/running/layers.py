@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from hubconv.blueprints.exact import without_weights
 from hubconv.blueprints.limits import in_proportion_to
 from hubconv.measuring.running.disk_matrix import DiskMatrix, scratch_for
+from hubconv.measuring.running.freed_memory import Trimmer
 from hubconv.measuring.running.saved_weights import SavedWeights
 from hubconv.measuring.subject import CannotRun
 from hubconv_core.engine.reading import Watch
@@ -68,6 +69,7 @@ class LayeredModel:
         self.device = device
         self.scratch = scratch
         self._watch = watch
+        self._trimmer = Trimmer()
         self._loaded: Layer | None = None
         self._matrices: dict[Tensor, DiskMatrix] = {}
         with self._in_transformers("build"), in_proportion_to(part.checkpoint.tensors):
@@ -136,6 +138,7 @@ class LayeredModel:
         """Runs any layer but the head with transformers' code."""
         layer = call.layer
         self.load(layer)
+        self._trimmer.count(self.work_of(layer))
         lookup = _LookingUpOnDisk(self.matrix_of(layer)) if layer.table else nullcontext()
         with self._in_transformers("run"), lookup:
             return type(layer.module).forward(layer.module, *call.args, **call.kwargs)
@@ -143,6 +146,7 @@ class LayeredModel:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Runs the head, a slice of the vocabulary at a time."""
         self.load(self.head)
+        self._trimmer.count(self.work_of(self.head))
         matrix = self.matrix_of(self.head)
         logits = hidden.new_empty((*hidden.shape[:-1], matrix.rows))
         for rows, weights in matrix.slices():
