@@ -148,18 +148,18 @@ def imatrix_agreement(folder: Path, _rounds: int) -> None:
 
 
 def imatrix_memory(folder: Path, _rounds: int) -> None:
-    """Uses Llama 3.2 1B's sizes. Memory depends on the number of chunks, so the first row has them all."""
+    """Uses Llama 3.2 1B's sizes. The first row shows what a long text adds, and the others what depth does."""
     out = folder / "out"
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     short = folder / "short.txt"
     short.write_text(PROSE.read_text("utf-8"), "utf-8")
-    print("| Llama's layers | Parameters | Text | Minutes | Peak memory |\n|---|---|---|---|---|")
-    for layers, text in ((16, None), (16, short), (64, short)):
+    print("| Llama's layers | Parameters | Text | Peak memory |\n|---|---|---|---|")
+    for layers, text in ((2, None), (16, short), (64, short)):
         source = llama_folder(folder / "llama", layers)
         tokenizer.save_pretrained(source)
         command = [*HUBCONV, "imatrix", source, "-o", out, *(["--text", text] if text else [])]
-        seconds, megabytes = measure(["env", f"HF_ASSETS_CACHE={out}", *command], out)
+        _, megabytes = measure(["env", f"HF_ASSETS_CACHE={out}", *command], out)
         parameters = (source / "model.safetensors").stat().st_size / 2e9
-        label = "2 chunks" if text else "hubconv's own"
-        print(f"| {layers} | {parameters:.1f}B | {label} | {seconds / 60:.0f} | {megabytes:,.0f} MB |")
+        label = "1,024 tokens" if text else "hubconv's own"
+        print(f"| {layers} | {parameters:.1f}B | {label} | {megabytes:,.0f} MB |")
         shutil.rmtree(source)
