@@ -148,7 +148,7 @@ def imatrix_agreement(folder: Path, _rounds: int) -> None:
 
 
 def imatrix_memory(folder: Path, _rounds: int) -> None:
-    """Uses Llama 3.2 1B's sizes. The first row shows what a long text adds, and the others what depth does."""
+    """Uses Llama 3.2 1B's sizes. The first row shows what a long text adds, and the rest what depth does."""
     out = folder / "out"
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     short = folder / "short.txt"
