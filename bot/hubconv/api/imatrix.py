@@ -52,21 +52,22 @@ def imatrix(
         with Staging(path, is_file=True) as staging:
             _check_is_free(path, request, opened)
             staged = staging.new_file()
-            extent = measurer.measure_into(staged, request.device, progress)
+            run = measurer.measure_into(staged, request.device, progress)
             # Again, since a file may have arrived in the meantime.
             _check_is_free(path, request, opened)
             staging.commit({path.name: staged}, ())
         measurer.keep_copy_of(path)
         written = LocalBlob(path.name, path)
+        unreached = unreached_experts(written)
         return ImatrixResult(
             source=opened.record,
             path=path,
-            tokens=extent.tokens,
-            chunks=extent.chunks,
-            device=extent.device,
+            tokens=run.chunks * run.chunk_tokens,
+            chunks=run.chunks,
+            device=run.device,
             entries=len(read_imatrix(written).entries),
-            unreached_experts=unreached_experts(written),
-            notes=[*opened.notes, *notes_on_experts(written)],
+            unreached_experts=unreached,
+            notes=[*opened.notes, *notes_on_experts(unreached)],
         )
 
 

@@ -93,11 +93,12 @@ def measure_drawn(records: Sequence[OutputRecord]) -> str:
 
 
 def _evaluated(group: Sequence[OutputRecord]) -> list[_Point]:
+    best = recommended(group)
     by_text = defaultdict(list)
     for record in group:
         if found := record.evaluation:
             label = f"{_label(record)} ({agreement_text(found)})"
-            point = _Point(label, record.own_bytes, found.kl, record is recommended(group))
+            point = _Point(label, record.own_bytes, found.kl, record is best)
             by_text[found.text_sha256].append(point)
     return max(map(_drawable, by_text.values()), key=len, default=[])
 

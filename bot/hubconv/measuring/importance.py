@@ -2,9 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from hubconv.job.placeholders import safe_name
 from hubconv.job.results import OPERATIONS, OnProgress, reporter
 from hubconv.job.sources import Access, Source
 from hubconv.measuring.arrangement import Arrangement
-from hubconv.measuring.imatrix_file import BlankImatrix, unreached_experts, write_imatrix
+from hubconv.measuring.imatrix_file import BlankImatrix, write_imatrix
+from hubconv.measuring.statistics import Run
 from hubconv.measuring.subject import check_runnable, language_model_in, tokenizer_files_of
 from hubconv.measuring.texts import Text
 from hubconv.output.staging import scratch_folder
@@ -28,15 +28,6 @@ from hubconv_core.source.gguf_names import is_imatrix_name
 
 # Raise it whenever the same model and text come to give other sums. Kept files are then measured again.
 _REVISION = 1
-
-
-@dataclass(frozen=True)
-class Extent:
-    """How much was measured, and where."""
-
-    chunks: int
-    tokens: int
-    device: str
 
 
 class Measurer:
@@ -87,7 +78,7 @@ class Measurer:
             return False
         return measurement is not None and measurement.key == self.key
 
-    def measure_into(self, path: Path, device: str | None, progress: OnProgress | None) -> Extent:
+    def measure_into(self, path: Path, device: str | None, progress: OnProgress | None) -> Run:
         check_runnable(self.model)
         # Only a job that runs a model pays for importing torch.
         from hubconv.measuring.running.jobs import measure
@@ -102,7 +93,7 @@ class Measurer:
             imatrix.MEASUREMENT_KEY: self.key,
         }
         write_imatrix(path, self._arrangement, found.findings, keys)
-        return Extent(found.chunks, found.chunks * found.chunk_tokens, found.device)
+        return found
 
     def measure_and_keep(self, device: str | None, progress: OnProgress | None) -> Blob:
         if not self._can_be_kept():
@@ -147,8 +138,7 @@ class Measurer:
             lock.release()
 
 
-def notes_on_experts(file: Blob) -> list[str]:
-    unreached = unreached_experts(file)
+def notes_on_experts(unreached: Mapping[int, Sequence[int]]) -> list[str]:
     if not unreached:
         return []
     places = [f"{some_of(map(str, experts), 8)} in layer {layer}" for layer, experts in unreached.items()]

@@ -12,6 +12,7 @@ from hubconv.job.request import Request
 from hubconv.job.results import OnProgress
 from hubconv.job.sources import Access, Source
 from hubconv.measuring.evaluation import Evaluator, with_evaluation
+from hubconv.measuring.imatrix_file import unreached_experts
 from hubconv.measuring.importance import Measurer, notes_on_experts
 from hubconv.measuring.subject import CannotRun, check_runnable
 from hubconv.measuring.texts import Text, evaluation_text, given_text, measuring_text
@@ -93,7 +94,7 @@ class MeasuringPlanner:
         file.digest = file.digest or sha256_of(file)
         record = GivenFile(name=file.name, sha256=file.digest, measured=measured)
         kept = [f"The importance matrix is kept in {measurer.kept_path}."] if measurer.kept() else []
-        return self._planned(SuppliedImatrix(file, record), *notes_on_experts(file), *kept)
+        return self._planned(SuppliedImatrix(file, record), *notes_on_experts(unreached_experts(file)), *kept)
 
     def _measure(self, measurer: Measurer) -> Blob:
         try:

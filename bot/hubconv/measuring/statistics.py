@@ -42,3 +42,13 @@ class Findings:
     # These two go by the names of the saved tensors. The second has the sensitivity of each embedding.
     matrices: dict[str, Statistics] = field(default_factory=dict)
     lookups: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What was found, on how much text, and where."""
+
+    findings: Findings
+    chunks: int
+    chunk_tokens: int
+    device: str

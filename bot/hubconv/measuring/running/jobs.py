@@ -4,7 +4,6 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,7 +14,7 @@ from hubconv.measuring.running.layers import LayeredModel
 from hubconv.measuring.running.passes import Meter
 from hubconv.measuring.running.predictions import Comparison, Reference, work_to_predict
 from hubconv.measuring.running.tokens import chunks_of
-from hubconv.measuring.statistics import Findings
+from hubconv.measuring.statistics import Run
 from hubconv.measuring.texts import Text
 from hubconv.output.staging import scratch_folder
 from hubconv_core.errors import HubconvError, UsageError
@@ -28,21 +27,13 @@ Report = Callable[[int, int], None]
 OpenOutput = Callable[[Path], Model]
 
 
-@dataclass(frozen=True)
-class Measurement:
-    findings: Findings
-    chunks: int
-    chunk_tokens: int
-    device: str
-
-
-def measure(model: Model, text: Text, device_name: str | None, report: Report) -> Measurement:
+def measure(model: Model, text: Text, device_name: str | None, report: Report) -> Run:
     device = _device(device_name)
     meter = Meter(report)
     with _running(model), scratch_folder() as scratch:
         layered = LayeredModel(model.primary_parts[0], device, scratch, meter.watch)
         chunks = chunks_of(text, model, layered.context)
-        return Measurement(gather(layered, chunks, meter), len(chunks), len(chunks[0]), str(device))
+        return Run(gather(layered, chunks, meter), len(chunks), len(chunks[0]), str(device))
 
 
 def compare(
