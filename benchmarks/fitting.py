@@ -14,11 +14,12 @@ import numpy as np
 from transformers import AutoTokenizer
 
 import hubconv
-from benchmarks.measuring import HUBCONV, measure, program
+from benchmarks.measuring import HUBCONV, measure
 from benchmarks.models import llama_folder
 from benchmarks.quality import MIXED_TEXT, PROSE, SMOLLM2
 from hubconv.measuring.running.tokens import rendered
 from hubconv.measuring.texts import measuring_text
+from tests.support.llama_cpp import run
 
 # auto-round holds transformers at an older version, so it has an environment of its own.
 _AUTO_ROUND = [
@@ -72,8 +73,7 @@ class _Judge:
 
 
 def _run(name: str, *arguments: object) -> str:
-    command = [program(name), *map(str, arguments)]
-    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
+    return run(name, *arguments, timeout=None).stdout
 
 
 def _scored_texts(folder: Path) -> list[Path]:

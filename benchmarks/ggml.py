@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -10,6 +9,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+
+from tests.support.llama_cpp import run
 
 # ggml aborts if these get no importance.
 DEMANDING_IMPORTANCE = ("IQ2_XS", "IQ2_XXS")
@@ -43,18 +44,10 @@ def quantize(
     return out
 
 
-def divergences(
-    llama_perplexity: str, original: Path, models: list[Path], text: Path, chunks: int
-) -> list[float]:
+def divergences(original: Path, models: list[Path], text: Path, chunks: int) -> list[float]:
     """Each model's mean KL divergence from the original, on the second halves of chunks of 256 tokens."""
     with tempfile.TemporaryDirectory() as folder:
-
-        def run(model: Path, *options: str | Path) -> str:
-            command = [llama_perplexity, "-m", model, "-c", "256", "--chunks", str(chunks), *options]
-            command += ["--kl-divergence-base", f"{folder}/logits"]
-            return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
-
-        run(original, "-f", text)
-        return [
-            float(re.findall(r"Mean +KLD: +([\d.]+)", run(model, "--kl-divergence"))[0]) for model in models
-        ]
+        common = ["-c", 256, "--chunks", chunks, "--kl-divergence-base", f"{folder}/logits"]
+        run("llama-perplexity", "-m", original, "-f", text, *common)
+        reports = [run("llama-perplexity", "-m", model, "--kl-divergence", *common) for model in models]
+    return [float(re.findall(r"Mean +KLD: +([\d.]+)", report.stdout)[0]) for report in reports]

@@ -162,7 +162,7 @@ def _print_quality(folder: Path, mixes: Sequence[str], only_weighted: Sequence[s
         subprocess.run(
             [program("llama-quantize"), *options, wide, files[1], mix], check=True, capture_output=True
         )
-        ours, theirs = ggml.divergences(program("llama-perplexity"), wide, files, PROSE, 4)
+        ours, theirs = ggml.divergences(wide, files, PROSE, 4)
         size = files[0].stat().st_size / files[1].stat().st_size
         print(
             f"| {mix} | {'yes' if importance else 'no'} | {ours:.4f} | {theirs:.4f} | "

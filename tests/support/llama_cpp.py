@@ -1,6 +1,7 @@
 """llama.cpp's programs, gguf-py's reader, and tiny language models to give them."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from tokenizers import pre_tokenizers
 from tests.support import transformers_models
 from tests.support.files import write
 from tests.support.programs import free_port, program, wait_until
+from tests.support.whole_log import whole_log_settings
 
 PROSE = Path(__file__).with_name("prose.txt")
 MIXED_TEXT = (
@@ -29,10 +31,11 @@ VOCABULARY = 608
 _EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 512, "-t", 1, "--no-warmup")
 
 
-def run(name, *arguments, **options):
+def run(name, *arguments, env=os.environ, timeout=300, **options):
     command = [program(name), *map(str, arguments)]
+    env = {**env, **whole_log_settings()}
     result = subprocess.run(
-        command, capture_output=True, encoding="utf-8", errors="replace", timeout=300, **options
+        command, capture_output=True, encoding="utf-8", errors="replace", env=env, timeout=timeout, **options
     )
     assert result.returncode == 0, result.stderr[-1500:]
     return result

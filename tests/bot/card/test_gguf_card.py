@@ -25,6 +25,9 @@ from tests.support.language_models import CASES
 from tests.support.llama_cpp import run, save_model
 from tests.support.programs import free_port, program, wait_until
 
+# A random model may answer with half a character, which llama-cli's parser crashes on.
+ONE_TURN = ["-st", "-p", "Hello", "-n", 2, "--grammar", "root ::= [a-z]+"]
+
 
 def card_for(source, to="gguf:q8_0", **options):
     hubconv.convert(source, to, output="out", **options)
@@ -44,7 +47,7 @@ def run_commands(card, **options):
             request = next((each[1:] for each in commands if each[0] == "curl"), None)
             printed[name] = served(words, request, **options)
         elif name.startswith("llama-"):
-            one_turn = ["-st", "-p", "Hello", "-n", 2] if name == "llama-cli" else []
+            one_turn = ONE_TURN if name == "llama-cli" else []
             printed[name] = run(name, *words, *one_turn, "-t", 1, stdin=subprocess.DEVNULL, **options).stdout
     return printed
 

@@ -78,9 +78,7 @@ def test_the_figures_are_those_of_llama_perplexity(case):
     (output,) = evaluated("gguf:q4_0", output="small.gguf")
     common = ("-c", CHUNK, "-b", CHUNK, "-t", 1, "--kl-divergence-base", "logits")
     run("llama-perplexity", "-m", "wide.gguf", "-f", "text.txt", *common)
-    # On a busy machine it sometimes exits before its logging thread has printed the summary.
-    tries = (run("llama-perplexity", "-m", "small.gguf", "--kl-divergence", *common).stdout for _ in range(5))
-    printed = next(each for each in tries if "Same top p:" in each)
+    printed = run("llama-perplexity", "-m", "small.gguf", "--kl-divergence", *common).stdout
     assert output.evaluation.kl == pytest.approx(
         float(re.search(r"Mean +KLD: +([\d.]+)", printed)[1]), rel=0.05
     )

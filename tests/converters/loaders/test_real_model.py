@@ -133,5 +133,5 @@ def test_q4_k_m_is_as_close_to_f16_as_llama_quantizes(ggufs):
     wide, ours = ggufs
     run("llama-quantize", wide, "theirs.gguf", "Q4_K_M", 2)
     assert types_of(ours) == types_of("theirs.gguf")
-    kl, theirs = ggml.divergences(program("llama-perplexity"), wide, [ours, Path("theirs.gguf")], PROSE, 2)
+    kl, theirs = ggml.divergences(wide, [ours, Path("theirs.gguf")], PROSE, 2)
     assert 0 < kl <= 1.05 * theirs
