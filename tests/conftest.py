@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from hubconv.garbage import collect_garbage_rarely
-from hubconv.hub import client
+from hubconv.hub import patience
 from tests.hub import LoopbackHub
 from tests.support.files import llama_folder
 
@@ -54,12 +54,15 @@ def hub(_server, monkeypatch, tmp_path_factory):
         "HF_HUB_DOWNLOAD_TIMEOUT": 10,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    # A lasting fault then ends a job after six quick tries.
+    monkeypatch.setenv("HUBCONV_PATIENCE", "0")
+    monkeypatch.setattr(patience, "_endpoints_that_answered", set())
     monkeypatch.setattr(hf_api.api, "endpoint", _server.url)
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(patience, "FIRST_WAIT_SECONDS", 0.001)
     yield _server
     # A failed job does not wait for its last reads, and they must not show in the next test's log.
     for thread in threading.enumerate():
-        if "_fetch_blocks" in thread.name:
+        if thread.name == "hubconv-background":
             thread.join(0.5)
 
 

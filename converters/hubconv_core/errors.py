@@ -40,6 +40,10 @@ class InvalidFile(HubconvError):
     """A file was read, and is not what its name says."""
 
 
+class PassingFailure(HubconvError):
+    """Something outside the job failed, so the same job may well succeed later."""
+
+
 class Cancelled(HubconvError):
     """The caller asked to stop."""
 

@@ -1,10 +1,16 @@
-"""Byte counts as people write them."""
+"""Byte counts and durations as people write them."""
 
 import re
 
 from hubconv_core.errors import UsageError
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) *(?:([kmgt])(i?))?b?")
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *([a-z]*)")
+_SECONDS_IN = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+}
 
 
 def parse_size(text: str) -> int:
@@ -23,3 +29,17 @@ def format_size(size: float) -> str:
         if size >= factor:
             return f"{size / factor:.{2 if factor >= 1e9 else 1}f} {unit}"
     return f"{size:.0f} B"
+
+
+def parse_duration(text: str) -> int:
+    """Reads a duration such as `90s`, `15m` or `2 hours`, in whole seconds. A bare number is seconds."""
+    found = _DURATION.fullmatch(text.strip().lower())
+    if not found or found[2] not in _SECONDS_IN:
+        raise UsageError(f"{text[:100]!r} is not a duration.", "Write one such as 90s, 15m or 2h.")
+    return round(float(found[1]) * _SECONDS_IN[found[2]])
+
+
+def format_duration(seconds: float) -> str:
+    if seconds >= 90 * 60:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"

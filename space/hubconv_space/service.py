@@ -34,7 +34,7 @@ class Visitor:
         return cls(token or False, request.session_hash, address or str(request.session_hash))
 
     def identity(self) -> str:
-        return f"user {Account(Hub(self.token)).name}" if self.token else f"guest {self.origin}"
+        return f"user {Account(Hub(self.token, patience=0)).name}" if self.token else f"guest {self.origin}"
 
 
 def build_request(destination: str, repo: str, visibility: str, **options: Any) -> Request:

@@ -16,6 +16,7 @@ from typing import Any
 
 import hubconv
 from hubconv.card.render import CARD_NAME, PICTURE_NAME
+from hubconv.hub.patience import default_seconds
 from hubconv.job.failures import remarks_on
 from hubconv.job.process import prepare_process
 from hubconv.job.request import Request
@@ -32,6 +33,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_server, daemon=True).start()
     request = Request.from_long_options(order["request"])
     options: dict[str, Any] = vars(request) | {"output": None if request.publishes else OUTPUT_FOLDER}
+    options["patience"] = default_seconds()
     try:
         result = hubconv.convert(
             **options,

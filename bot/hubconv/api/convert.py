@@ -54,6 +54,7 @@ def convert(
     gated: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
+    patience: str | int | None = None,
     threads: int | None = None,
     skip_done: bool = False,
     hub_only: bool = False,
@@ -71,7 +72,8 @@ def convert(
     nothing is left half-written.
     """
     request = Request.of_arguments(locals())
-    return carry_out(request, Access(token, cancel, hub_only=hub_only), progress, skip_done=skip_done)
+    access = Access(token, cancel, hub_only=hub_only, patience=request.patience)
+    return carry_out(request, access, progress, skip_done=skip_done)
 
 
 @explaining_os_errors()

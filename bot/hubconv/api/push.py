@@ -29,13 +29,14 @@ def push(
     gated: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
+    patience: str | int | None = None,
     token: str | bool | None = None,
     progress: OnProgress | None = None,
     cancel: threading.Event | None = None,
 ) -> Result:
     """Publishes a folder or file that `convert` wrote, after checking it against its receipt."""
     options = Publishing.of_arguments({**locals(), "push": not pr})
-    access = Access(token, cancel)
+    access = Access(token, cancel, patience=options.patience)
     path = Path(folder).expanduser().absolute()
     with explaining_os_errors():
         if not path.exists():

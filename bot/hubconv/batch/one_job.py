@@ -33,7 +33,9 @@ def run_job(
 ) -> JobResult:
     if caller.failure and needs_account_name(request):
         return failed(request, caller.failure)
-    access = Access(caller.token, account_name=caller.name, waits_for_lock=waits_for_lock)
+    access = Access(
+        caller.token, account_name=caller.name, waits_for_lock=waits_for_lock, patience=request.patience
+    )
     try:
         result = carry_out(request, access, progress, skip_done=True)
     except HubconvError as error:

@@ -18,6 +18,7 @@ from hubconv_core.tables.options import (
     MeasuringOptions,
     PublishingOptions,
     SourceOptions,
+    WaitingOptions,
 )
 from hubconv_core.tables.targets import TARGETS
 
@@ -72,7 +73,7 @@ def convert(as_json: Json = False, verbose: Verbose = False, **options: Any) -> 
 
 
 @app.command()
-@taking(option for option in options_of(PublishingOptions) if option.name != "push")
+@taking(option for option in options_of(PublishingOptions, WaitingOptions) if option.name != "push")
 def push(
     folder: Annotated[str, typer.Argument(help="A folder or file that hubconv wrote.")],
     as_json: Json = False,

@@ -20,6 +20,7 @@ _TYPES: dict[Kind, Any] = {
     Kind.GIVEN_FILE: str | None,
     Kind.LOCAL_PATH: str | None,
     Kind.SIZE: str | None,
+    Kind.DURATION: str | None,
     Kind.TEXTS: list[str] | None,
     Kind.PLACES: list[str] | None,
     Kind.FLAG: bool,

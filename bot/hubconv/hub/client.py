@@ -5,30 +5,30 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from itertools import count
+from contextvars import ContextVar
 from typing import TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_session, get_token
-from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from hubconv.hub.failures import is_passing, is_passing_status, status_of
+from hubconv.hub.patience import Outage, Patience, default_seconds, note_that_the_hub_answered
 from hubconv_core import __version__
-from hubconv_core.errors import Cancelled, HubconvError
+from hubconv_core.errors import HubconvError, PassingFailure
 from hubconv_core.phrases import Phrase
 
 # A token, None for the one that `hf auth login` or HF_TOKEN gives, or False for none.
 Token = str | bool | None
 Returned = TypeVar("Returned")
 
-ATTEMPTS = 6
-FIRST_WAIT_SECONDS = 0.5
-MAX_WAIT_SECONDS = 330
-_PASSING_STATUSES = frozenset((408, 429, 500, 502, 503, 504))
 NETWORK_ERRORS = (httpx2.RequestError, ConnectionError)
 
+# What this thread is doing on the Hub, or None outside hubconv's own calls. It completes 'while ...'.
+_doing: ContextVar[str | None] = ContextVar("doing", default=None)
 
-class HubUnreachable(HubconvError):
+
+class HubUnreachable(PassingFailure):
     """The Hub gave no answer at all, so a cached copy may stand in."""
 
 
@@ -37,9 +37,12 @@ class NotFound(HubconvError):
 
 
 class Hub:
-    def __init__(self, token: Token, cancel: threading.Event | None = None) -> None:
+    def __init__(
+        self, token: Token, cancel: threading.Event | None = None, patience: float | None = None
+    ) -> None:
         self._given = token
         self.cancel = cancel or threading.Event()
+        self.patience = Patience(default_seconds() if patience is None else patience, self.cancel)
 
     @property
     def token(self) -> str | None:
@@ -59,7 +62,7 @@ class Hub:
         With HF_OIDC_RESOURCE set, the client trades the CI job's identity for a token, which can fail.
         """
         try:
-            return self.retry(get_token)
+            return self._patiently(get_token)
         except errors.OIDCError as error:
             raise HubconvError("Signing in with OIDC failed.", str(error)) from None
         except httpx2.HTTPError as error:
@@ -73,11 +76,19 @@ class Hub:
             ) from None
 
     @property
-    def api(self) -> HfApi:
+    def session(self) -> httpx2.Client:
+        """Gives the library's HTTP client, which it makes anew whenever a connection fails."""
         session = get_session()
+        if _raise_passing_failure not in session.event_hooks["response"]:
+            session.event_hooks["response"].append(_raise_passing_failure)
         if session.timeout.read is None:
             # The library's client would wait for ever, and most of its calls take no timeout.
             session.timeout = httpx2.Timeout(max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 1) * 12, connect=10)
+        return session
+
+    @property
+    def api(self) -> HfApi:
+        _ = self.session
         return HfApi(token=self.token or False, library_name="hubconv", library_version=__version__)
 
     @property
@@ -86,32 +97,37 @@ class Hub:
             token=self.token or False, library_name="hubconv", library_version=__version__
         )
 
-    def retry(self, call: Callable[[], Returned], attempts: int = ATTEMPTS) -> Returned:
-        """Makes a call that is safe to repeat, and tries again after a failure that may pass."""
-        for attempt in count(1):
-            try:
-                return call()
-            except Exception as error:
-                if attempt >= attempts or not is_passing(error):
-                    raise
-                self.wait_after(error, attempt)
-        raise AssertionError
+    def retry(self, call: Callable[[], Returned]) -> Returned:
+        """Makes a call to the Hub that is safe to repeat, and waits out failures that may pass."""
+        returned = self._patiently(call)
+        note_that_the_hub_answered()
+        return returned
 
-    def wait_after(self, error: Exception, attempt: float) -> None:
-        seconds = max(FIRST_WAIT_SECONDS * 2 ** (attempt - 1), _requested_wait(error))
-        if seconds > MAX_WAIT_SECONDS:
-            raise error
-        if self.cancel.wait(seconds):
-            raise Cancelled
+    def outage(self) -> Outage:
+        return Outage(self.patience, _doing.get() or "signing in")
+
+    def _patiently(self, call: Callable[[], Returned]) -> Returned:
+        outage = self.outage()
+        while True:
+            try:
+                returned = call()
+            except httpx2.HTTPError as error:
+                outage.wait_after(error)
+            else:
+                outage.end()
+                return returned
 
     @contextmanager
     def explaining(self, repo: str, doing: str) -> Iterator[None]:
         """Turns the client's errors into ours. `doing` completes 'while ...'."""
+        outer = _doing.set(doing)
         try:
             yield
         except (httpx2.HTTPError, errors.OfflineModeIsEnabled, ConnectionError) as error:
             # Not chained: the client's own text can hold signed URLs, or a token that a proxy echoed.
             raise _kind_of(error)(*self._explain(error, self.redact(repo), self.redact(doing))) from None
+        finally:
+            _doing.reset(outer)
 
     def redact(self, text: str) -> str:
         token = self.token
@@ -145,7 +161,7 @@ class Hub:
                 f"The Hub's rate limit was reached while {doing} ({detail}).",
                 "Try again in a few minutes.",
             )
-        if status in _PASSING_STATUSES:
+        if is_passing_status(status):
             return f"The Hub kept failing while {doing} ({detail}).", "Try again later."
         return (
             f"The Hub refused while {doing} ({detail}).",
@@ -159,29 +175,12 @@ def _kind_of(error: Exception) -> type[HubconvError]:
     # A gated repo raises a subclass, and does exist.
     if type(error) is errors.RepositoryNotFoundError:
         return NotFound
-    return HubconvError
+    # A token can expire during a long job.
+    return PassingFailure if is_passing(error) or status_of(error) == 401 else HubconvError
 
 
-def status_of(error: BaseException) -> int | None:
-    response = getattr(error, "response", None)
-    return response.status_code if isinstance(response, httpx2.Response) else None
-
-
-def is_passing(error: Exception) -> bool:
-    return isinstance(error, httpx2.TransportError) or status_of(error) in _PASSING_STATUSES
-
-
-def _requested_wait(error: Exception) -> float:
-    response = getattr(error, "response", None)
-    if not isinstance(response, httpx2.Response):
-        return 0
-    if (after := response.headers.get("Retry-After", "")).isdecimal():
-        return float(after)
-    limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
-    return limit.reset_in_seconds if limit else 0
-
-
-@cache
-def range_client() -> httpx2.Client:
-    """Gives the client for ranges. The library closes its own under other threads when a connection fails."""
-    return httpx2.Client(follow_redirects=True, headers={"Accept-Encoding": "identity"})
+def _raise_passing_failure(response: httpx2.Response) -> None:
+    """Keeps the library from waiting out a failure itself, which it does in silence and cannot be stopped."""
+    if _doing.get() and is_passing_status(response.status_code):
+        response.read()
+        hf_raise_for_status(response)

@@ -1,19 +1,34 @@
 """A file in a Hub repo, read by HTTP ranges."""
 
 import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import httpx2
-from huggingface_hub import constants, hf_hub_url
-from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub import hf_hub_url
+from urllib3 import BaseHTTPResponse
 
-from hubconv.hub.client import ATTEMPTS, Hub, is_passing, range_client
+from hubconv.hub import ranges
+from hubconv.hub.client import Hub
+from hubconv.hub.failures import is_passing_status
+from hubconv.hub.patience import Outage
 from hubconv_core.blob import Blob
 from hubconv_core.errors import HubconvError
 
 # From a server that ignores Range, a file this small can still be read from its start each time.
 _MAX_BYTES_WITHOUT_RANGES = 16 << 20
-_MAX_REDIRECTS = 5
+_MAX_REDIRECTS = 10
+# It stays in the CPU's cache between the socket and the buffer.
+_BYTES_AT_ONCE = 512 << 10
+# A connection that breaks after fewer bytes has got nowhere.
+_HEADWAY_BYTES = 1 << 16
+# A link that is refused this often in a row, though it is new each time, has not just expired.
+_MOST_REFUSALS = 5
+
+
+class LinkRefused(httpx2.ReadError):
+    """The storage behind the Hub did not accept a signed link."""
 
 
 @dataclass
@@ -41,22 +56,31 @@ class RemoteBlob(Blob):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         transfer = _Transfer(offset, buffer)
-        failures = 0
-        with self._hub.explaining(self._repo, f"reading {self.name}"):
+        doing = f"reading {self.name}"
+        outage = Outage(self._hub.patience, doing)
+        refusals = 0
+        with self._hub.explaining(self._repo, doing):
             while transfer.buffer:
                 position = transfer.offset
                 try:
                     self._receive(transfer)
                 except httpx2.HTTPError as error:
-                    failures = 1 if transfer.offset - position >= 1 << 16 else failures + 1
-                    if failures >= ATTEMPTS or not is_passing(error):
+                    refusals = refusals + 1 if isinstance(error, LinkRefused) else 0
+                    if refusals >= _MOST_REFUSALS:
                         raise
-                    self._hub.wait_after(error, failures)
+                    if transfer.offset - position >= _HEADWAY_BYTES:
+                        outage.end()
+                    outage.wait_after(error)
+        outage.end()
         self.bytes_read += len(buffer)
 
     @property
     def _origin(self) -> httpx2.URL:
         return httpx2.URL(hf_hub_url(self._repo, self.name, revision=self._commit))
+
+    def _is_on_the_hub(self, url: httpx2.URL) -> bool:
+        origin = self._origin
+        return (url.scheme, url.netloc) == (origin.scheme, origin.netloc)
 
     def _signed_link(self) -> httpx2.URL | None:
         """Gives the file's download link, or None if the Hub serves the file itself.
@@ -74,48 +98,51 @@ class RemoteBlob(Blob):
 
         It sends no Range, since the CDN would bind the link to that one range.
         """
-        url = origin = self._origin
+        url = self._origin
         # A mirror may first redirect within itself.
         for _ in range(_MAX_REDIRECTS):
-            with range_client().stream(
-                "GET", url, headers=self._hub.headers, timeout=_timeout(), follow_redirects=False
-            ) as response:
-                if response.is_success:
+            with ranges.get(url, self._hub.headers) as response:
+                following = _redirect(url, response)
+                if following is None:
+                    if response.status >= 400:
+                        ranges.raise_for_status(url, response)
                     return None
-                response.read()
-                if not response.next_request:
-                    hf_raise_for_status(response)
-                    return None
-            url = response.next_request.url
-            if (url.scheme, url.netloc) != (origin.scheme, origin.netloc):
+            url = following
+            if not self._is_on_the_hub(url):
                 return url
         return None
 
+    @contextmanager
+    def _get(self, link: httpx2.URL | None, headers: Mapping[str, str]) -> Iterator[BaseHTTPResponse]:
+        url = link or self._origin
+        for _ in range(_MAX_REDIRECTS):
+            is_on_the_hub = self._is_on_the_hub(url)
+            credentials = self._hub.headers if is_on_the_hub else {}
+            with ranges.get(url, {**credentials, **headers}) as response:
+                if following := _redirect(url, response):
+                    url = following
+                    continue
+                if response.status >= 400:
+                    if not is_on_the_hub and not is_passing_status(response.status):
+                        self._forget(link)
+                        raise LinkRefused(f"HTTP {response.status}")
+                    ranges.raise_for_status(url, response)
+                yield response
+                return
+        raise httpx2.TooManyRedirects(self.name)
+
     def _receive(self, transfer: _Transfer) -> None:
-        link = self._signed_link()
         wanted = f"{transfer.offset}-{transfer.offset + len(transfer.buffer) - 1}"
-        headers = {**({} if link else self._hub.headers), "Range": f"bytes={wanted}"}
-        with range_client().stream(
-            "GET", link or self._origin, headers=headers, timeout=_timeout()
-        ) as response:
-            if response.is_error:
-                response.read()
-                is_signed = link or response.url.netloc != self._origin.netloc
-                if is_signed and response.is_client_error and response.status_code != 429:
-                    self._forget(link)
-                    raise httpx2.ReadError("The signed link has expired.")
-                hf_raise_for_status(response)
+        with self._get(self._signed_link(), {"Range": f"bytes={wanted}"}) as response:
             skip = self._bytes_to_skip(response, transfer, wanted)
-            for piece in response.iter_bytes():
-                useful = memoryview(piece)[skip : skip + len(transfer.buffer)]
-                skip = max(0, skip - len(piece))
-                transfer.buffer[: len(useful)] = useful
-                transfer.offset += len(useful)
-                transfer.buffer = transfer.buffer[len(useful) :]
-                if not transfer.buffer and response.status_code == 200:
-                    return
-        if transfer.buffer:
-            raise httpx2.ReadError("The response ended early.")
+            if skip and len(response.read(skip)) < skip:
+                raise httpx2.ReadError("The response ended early.")
+            while transfer.buffer:
+                count = response.readinto(transfer.buffer[:_BYTES_AT_ONCE])
+                if not count:
+                    raise httpx2.ReadError("The response ended early.")
+                transfer.offset += count
+                transfer.buffer = transfer.buffer[count:]
 
     def _forget(self, expired: httpx2.URL | None) -> None:
         with self._resolving:
@@ -123,14 +150,11 @@ class RemoteBlob(Blob):
             if self._link is expired:
                 self._link = None
 
-    def _bytes_to_skip(self, response: httpx2.Response, transfer: _Transfer, wanted: str) -> int:
-        if (
-            response.status_code == 206
-            and response.headers.get("Content-Range") == f"bytes {wanted}/{self.size}"
-        ):
+    def _bytes_to_skip(self, response: BaseHTTPResponse, transfer: _Transfer, wanted: str) -> int:
+        if response.status == 206 and response.headers.get("Content-Range") == f"bytes {wanted}/{self.size}":
             return 0
         length = None if "Content-Encoding" in response.headers else response.headers.get("Content-Length")
-        whole_file = response.status_code == 200 and length in (None, str(self.size))
+        whole_file = response.status == 200 and length in (None, str(self.size))
         if whole_file and self.size <= _MAX_BYTES_WITHOUT_RANGES:
             return transfer.offset
         raise HubconvError(
@@ -140,5 +164,9 @@ class RemoteBlob(Blob):
         )
 
 
-def _timeout() -> httpx2.Timeout:
-    return httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT, pool=None)
+def _redirect(url: httpx2.URL, response: BaseHTTPResponse) -> httpx2.URL | None:
+    location = response.get_redirect_location()
+    if not location:
+        return None
+    response.drain_conn()
+    return url.join(location)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+import httpx2
 from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.hf_api import RepoFile, RepoFolder
+from huggingface_hub.hf_api import ModelInfo, RepoFile, RepoFolder
 
 from hubconv.hub.client import Hub, HubUnreachable
+from hubconv.hub.patience import has_the_hub_answered
 from hubconv.hub.remote_blob import RemoteBlob
 from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, UsageError
@@ -43,8 +45,7 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
     try:
         cached_commit = _cached_commit(repo, revision or "main") if use_cache else None
         with hub.explaining(repo, f"looking up {repo}"):
-            # With a copy at hand, a dead network is not worth waiting for.
-            info = hub.retry(lambda: hub.api.model_info(repo, revision=revision), 2 if cached_commit else 4)
+            info = hub.retry(lambda: _look_up(hub, repo, revision, has_copy=bool(cached_commit)))
     except HFValidationError:
         raise UsageError(f"{repo} is not a valid repo ID.", "Give one such as org/model.") from None
     except HubUnreachable:
@@ -84,6 +85,16 @@ def open_snapshot(hub: Hub, repo: str, revision: str | None, *, use_cache: bool 
         tree=Tree(files, withheld),
         hashes=hashes,
     )
+
+
+def _look_up(hub: Hub, repo: str, revision: str | None, *, has_copy: bool) -> ModelInfo:
+    try:
+        return hub.api.model_info(repo, revision=revision)
+    except httpx2.TransportError:
+        # With a copy at hand, a network that never worked is not worth waiting for.
+        if has_copy and not has_the_hub_answered():
+            raise HubUnreachable("The Hub could not be reached.") from None
+        raise
 
 
 def _list_files(hub: Hub, repo: str, commit: str) -> list[RepoFile | RepoFolder]:

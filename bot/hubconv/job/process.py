@@ -6,6 +6,8 @@ import sys
 from typing import Any, TextIO
 
 from hubconv.garbage import collect_garbage_rarely
+from hubconv.notices import show_notices
+from hubconv_core.markdown import printable
 
 
 class SafeStream:
@@ -47,6 +49,7 @@ def prepare_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     collect_garbage_rarely()
+    show_notices(lambda notice: print(printable(notice), file=sys.stderr, flush=True))
 
 
 def _stop_cleanly_on_signals() -> None:

@@ -30,6 +30,7 @@ from hubconv_core.tables.options import (
     Recipe,
     RunningOptions,
     SourceOptions,
+    WaitingOptions,
 )
 from hubconv_core.tables.target_names import find_targets
 from hubconv_core.tables.targets import TARGETS, Target
@@ -80,7 +81,7 @@ class ImatrixRequest(ImatrixOptions, MeasuringOptions, Selection):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Publishing(PublishingOptions, _Checked):
+class Publishing(WaitingOptions, PublishingOptions, _Checked):
     """Says where on the Hub a result goes."""
 
     @property

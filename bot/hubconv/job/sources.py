@@ -56,13 +56,17 @@ class Access:
     account_name: str | None = None
     # For jobs that run at once: wait for an output that another is writing, and do not fail.
     waits_for_lock: bool = False
+    # The seconds to wait out the Hub's failures for, if not the default.
+    patience: int | None = None
 
     @cached_property
     def hub(self) -> "Hub":
         # A local conversion never pays for importing the Hub client.
         from hubconv.hub.client import Hub
 
-        return Hub(self.token, self.cancel)
+        # A server has a visitor waiting for the answer, unless it says otherwise.
+        patience = 0 if self.hub_only and self.patience is None else self.patience
+        return Hub(self.token, self.cancel, patience)
 
 
 @dataclass(frozen=True)

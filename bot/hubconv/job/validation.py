@@ -19,7 +19,7 @@ from pydantic import (
 from hubconv_core.errors import UsageError, first_problem
 from hubconv_core.phrases import Phrase, Setting, option_name
 from hubconv_core.tables.option import Kind, Option
-from hubconv_core.units import parse_size
+from hubconv_core.units import parse_duration, parse_size
 
 _MAX_LENGTH = 4096
 _MAX_LISTED_LENGTH = 1000
@@ -54,6 +54,10 @@ def _as_size(value: object) -> object:
     return parse_size(value) if isinstance(value, str) else value
 
 
+def _as_seconds(value: object) -> object:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
 # A local path may hold bytes that are not UTF-8, which pydantic's own constraints refuse.
 _PathOrAddress = Annotated[str, AfterValidator(_short_enough)]
 Place = Annotated[_PathOrAddress | None, BeforeValidator(_stripped)]
@@ -75,6 +79,7 @@ def _annotation(option: Option) -> Any:
         Kind.SWITCH: bool | None,
         Kind.COUNT: Annotated[int, Field(gt=0, le=option.most)] | None,
         Kind.SIZE: Annotated[Annotated[int, Field(gt=0)] | None, BeforeValidator(_as_size)],
+        Kind.DURATION: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_as_seconds)],
     }
     # `checked_values` refuses any other number, and names the choices.
     return int | None if option.choices else annotations[option.kind]

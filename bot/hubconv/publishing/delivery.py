@@ -24,6 +24,7 @@ def delivering(publications: Sequence[Publication], progress: OnProgress | None)
                 publication.close_duplicates()
             yield uploader
     except BaseException as error:
+        publications[0].account.hub.patience.end()
         was_stopped = isinstance(error, Cancelled | KeyboardInterrupt)
         for publication in publications:
             # Deleting a repo drops its uploads, which a rerun after a failure would rather not repeat.

@@ -8,7 +8,7 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, constants
 
 from hubconv.card.render import CARD_NAME, render_documents
-from hubconv.hub.client import ATTEMPTS, is_passing, status_of
+from hubconv.hub.failures import got_no_connection, is_passing, status_of
 from hubconv.hub.snapshot import open_snapshot
 from hubconv.job.bundles import default_name
 from hubconv.job.placeholders import with_name
@@ -225,7 +225,7 @@ class Publication:
     def _commit_until_landed(
         self, uploads: Mapping[int, Mapping[str, CommitOperationAdd]], before: int | None = None
     ) -> None:
-        failures = 0
+        outage = self._hub.outage()
         lost_races = 0
         while self.pending:
             try:
@@ -233,35 +233,35 @@ class Publication:
             except httpx2.HTTPError as error:
                 if status_of(error) in _HEAD_MOVED:
                     lost_races += 1
-                    self._wait_for_turn(error, lost_races)
+                    self._wait_for_turn(lost_races)
                     self.look(before)
                     continue
                 if not is_passing(error):
                     raise
-                failures += 1
-                self._wait_for_landing(error, failures, before)
-                if self.pending and failures >= ATTEMPTS:
-                    raise
+                outage.wait_after(error)
+                self._wait_for_landing(error, before)
+        outage.end()
 
-    def _wait_for_turn(self, error: Exception, lost_races: int) -> None:
+    def _wait_for_turn(self, lost_races: int) -> None:
         if lost_races >= _MOST_LOST_RACES:
             raise HubconvError(
                 f"Other commits to {self.repo} came first {lost_races} times.",
                 "Run again when it is quieter; what was uploaded is not sent twice.",
             ) from None
         # At random, or jobs that collided once would collide every time.
-        self._hub.wait_after(error, random.uniform(-2, min(lost_races, 4)))
+        self._hub.patience.back_off(random.uniform(-2, min(lost_races, 4)))
 
-    def _wait_for_landing(self, error: Exception, failures: int, before: int | None) -> None:
+    def _wait_for_landing(self, error: Exception, before: int | None) -> None:
         """Looks for a commit that failed, in case it landed anyway.
 
         On a branch, `parent_commit` stops a second landing. Nothing stops a second pull request.
         """
         looks = 1
-        if self.branch.revision is None and status_of(error) != 429:
+        if self.branch.revision is None and self.may_have_landed:
             looks = _LOOKS_AFTER_TIMEOUT if status_of(error) in _TIMEOUTS else _LOOKS_AFTER_FAILURE
         for look in range(1, looks + 1):
-            self._hub.wait_after(error, max(failures, min(look, _LOOKS_AFTER_FAILURE)))
+            if look > 1:
+                self._hub.patience.back_off(min(look, _LOOKS_AFTER_FAILURE))
             self.look(before)
             if not self.pending:
                 return
@@ -288,7 +288,8 @@ class Publication:
         try:
             opened = commit.send(self._hub, base.snapshot.commit)
         except httpx2.HTTPError as error:
-            if status_of(error) not in _TIMEOUTS and int(status_of(error) or 0) < 500:
+            was_refused = status_of(error) not in _TIMEOUTS and int(status_of(error) or 0) < 500
+            if was_refused or got_no_connection(error):
                 self.may_have_landed = was_in_doubt
             raise
         self.may_have_landed = was_in_doubt

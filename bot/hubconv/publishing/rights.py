@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from huggingface_hub import CommitOperationAdd, constants, get_session
+from huggingface_hub import CommitOperationAdd, constants
 from huggingface_hub.errors import HfHubHTTPError
 
-from hubconv.hub.client import Hub, status_of
+from hubconv.hub.client import Hub
+from hubconv.hub.failures import status_of
 from hubconv.hub.snapshot import Snapshot
 from hubconv.job.request import Publishing
 from hubconv_core.errors import HubconvError
@@ -57,7 +58,7 @@ class Account:
         def validate() -> None:
             url = f"{constants.ENDPOINT}/api/validate-yaml"
             request = {"content": card, "repoType": "model"}
-            response = get_session().post(url, json=request, headers=self.hub.headers)
+            response = self.hub.session.post(url, json=request, headers=self.hub.headers)
             if response.status_code == 400:
                 raise HubconvError(
                     "The Hub rejects the card's metadata, which comes from the source's card: "
@@ -83,11 +84,11 @@ class Account:
 
     def has_discussions(self, repo: str) -> bool:
         with self.hub.explaining(repo, f"looking at {repo}"):
-            return self.hub.retry(lambda: any(self.hub.api.get_repo_discussions(repo)), attempts=2)
+            return self.hub.retry(lambda: any(self.hub.api.get_repo_discussions(repo)))
 
     def delete(self, repo: str) -> None:
         with self._refusing(repo, f"delete {repo}", "Delete it in the repo's settings."):
-            self.hub.retry(lambda: self.hub.api.delete_repo(repo, missing_ok=True), attempts=2)
+            self.hub.retry(lambda: self.hub.api.delete_repo(repo, missing_ok=True))
 
     def set_visibility(self, repo: str, visibility: str) -> None:
         gated = "manual" if visibility == "gated" else False

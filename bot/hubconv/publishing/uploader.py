@@ -103,7 +103,7 @@ class Uploader:
                     self.check()
                 upload = self._queue[0]
                 with self._hub.explaining(upload.branch.repo, f"uploading {upload.operation.path_in_repo}"):
-                    self._hub.retry(partial(self._send, upload), attempts=2)
+                    self._hub.retry(partial(self._send, upload))
                 with self._changed:
                     self._sent += upload.operation.upload_info.size
                     self._sending = 0

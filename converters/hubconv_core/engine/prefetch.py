@@ -14,6 +14,7 @@ import numpy as np
 
 from hubconv_core.blob import Blob, Extent, read_directly
 from hubconv_core.dtypes import Bytes
+from hubconv_core.engine.workers import start_in_background
 from hubconv_core.errors import Cancelled
 
 BLOCK_BYTES = 8 << 20
@@ -135,9 +136,9 @@ class Prefetcher:
         self._waiting = 0
         self._failure: BaseException | None = None
         self._spill = _Spill(scratch)
+        self._stop = threading.Event()
         for _ in range(min(CONNECTIONS, len(plan.order))):
-            # Daemons, so that a stalled connection cannot hold up Ctrl-C.
-            threading.Thread(target=self._fetch_blocks, daemon=True).start()
+            start_in_background(self._fetch_blocks, self._stop)
 
     def close(self) -> None:
         self._fail(Cancelled())
@@ -227,6 +228,7 @@ class Prefetcher:
     def _fail(self, error: BaseException) -> None:
         with self._changed:
             self._failure = self._failure or error
+            self._stop.set()
             self._changed.notify_all()
 
 

@@ -1,19 +1,25 @@
-"""Runs a stream of tasks on all cores, in order of their start, while the caller's thread watches."""
+"""Runs work on other threads, and lets those that are waiting know when nobody needs them any more."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from typing import TypeVar
 
+from hubconv_core.engine.cores import usable_cores
 from hubconv_core.errors import Cancelled
 
 Task = Callable[[], None]
+Given = TypeVar("Given")
+Returned = TypeVar("Returned")
 MAX_THREADS = 32
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+_stop_of_this_thread: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
 def run_tasks(
@@ -34,12 +40,12 @@ def run_tasks(
                 return
             task()
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=_stop_of_this_thread.set, initargs=(stop,)) as pool:
         try:
             watch()
             workers = {pool.submit(work) for _ in range(threads)}
             while workers:
-                done, workers = wait(workers, timeout=0.1, return_when=FIRST_EXCEPTION)
+                done, workers = wait(workers, timeout=_SECONDS_BETWEEN_LOOKS, return_when=FIRST_EXCEPTION)
                 for worker in done:
                     worker.result()
                 watch()
@@ -47,6 +53,40 @@ def run_tasks(
             stop.set()
             abort()
             raise
+
+
+def map_on_threads(
+    function: Callable[[Given], Returned], values: Iterable[Given], threads: int
+) -> Iterator[Returned]:
+    """Yields the results in order. After a failure or Ctrl-C, the other calls are given up."""
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(threads, initializer=_stop_of_this_thread.set, initargs=(stop,))
+    try:
+        yield from pool.map(function, values)
+    finally:
+        stop.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def start_in_background(task: Task, stop: threading.Event) -> threading.Thread:
+    """Starts a daemon, so that a stalled connection cannot hold up Ctrl-C. `stop` ends its pauses."""
+
+    def work() -> None:
+        _stop_of_this_thread.set(stop)
+        task()
+
+    thread = threading.Thread(target=work, name="hubconv-background", daemon=True)
+    thread.start()
+    return thread
+
+
+def pause(seconds: float, cancel: threading.Event) -> None:
+    """Sleeps, and raises `Cancelled` if the caller cancels or this thread's work is given up."""
+    while seconds > 0:
+        cancel.wait(min(seconds, _SECONDS_BETWEEN_LOOKS))
+        seconds -= _SECONDS_BETWEEN_LOOKS
+        check_cancel(cancel)
+        check_cancel(_stop_of_this_thread.get())
 
 
 def check_cancel(cancel: threading.Event | None) -> None:

@@ -4,12 +4,12 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from hubconv_core.blob import Blob
+from hubconv_core.engine.workers import map_on_threads
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import json_file
 from hubconv_core.formats.headers import read_header
@@ -89,14 +89,11 @@ class WeightSet:
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
         fields: dict[str, bytes] = {}
-        pool = ThreadPoolExecutor(16 if self.tree.files[self.label].remote else 1)
-        try:
-            for shard in pool.map(self._read, (self.tree.files[path] for path in self._shards)):
-                metadata = {**shard.metadata, **metadata}
-                fields = {**shard.fields, **fields}
-                self._add_shard(tensors, shard)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        threads = 16 if self.tree.files[self.label].remote else 1
+        for shard in map_on_threads(self._read, (self.tree.files[path] for path in self._shards), threads):
+            metadata = {**shard.metadata, **metadata}
+            fields = {**shard.fields, **fields}
+            self._add_shard(tensors, shard)
         # mlx-vlm copied the index of the model that it converted, with that model's shards and names.
         if metadata.get("format") != MLX_FORMAT:
             self._check_index(tensors)

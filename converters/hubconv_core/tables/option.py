@@ -27,6 +27,8 @@ class Kind(Enum):
     COUNT = auto()
     # A number of bytes, or a text such as `5GB`.
     SIZE = auto()
+    # A number of seconds, or a text such as `15m`.
+    DURATION = auto()
 
 
 _DEFAULTS = {Kind.TEXTS: (), Kind.PLACES: (), Kind.FLAG: False}

@@ -263,6 +263,17 @@ class PublishingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WaitingOptions:
+    """How the Hub's failures are met."""
+
+    patience: int | None = declare(
+        Kind.DURATION,
+        "How long to wait out an outage of the Hub, such as 90s or 2h. Default: HUBCONV_PATIENCE, or 15m.",
+        metavar="TIME",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunningOptions:
     """How the work is done. These change no output."""
 
@@ -279,5 +290,6 @@ CONVERT_GROUPS = (
     EvaluatingOptions,
     MeasuringOptions,
     PublishingOptions,
+    WaitingOptions,
     RunningOptions,
 )

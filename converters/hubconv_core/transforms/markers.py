@@ -5,11 +5,11 @@ The rules are those of `convert_old_quants` in comfy/utils.py and of its callers
 
 import json
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from hubconv_core.blob import Extent, MemoryBlob, read_directly
 from hubconv_core.dtypes import FULL_PRECISION
+from hubconv_core.engine.workers import map_on_threads
 from hubconv_core.errors import InvalidFile
 from hubconv_core.formats import json_file
 from hubconv_core.formats.safetensors import QUANTIZATION_METADATA
@@ -91,9 +91,8 @@ def contents_of(tensors: Collection[Tensor]) -> dict[Tensor, bytes]:
             runs[-1].append(tensor)
         else:
             runs.append([tensor])
-    with ThreadPoolExecutor(16) as pool:
-        for found in pool.map(_read_together, runs):
-            contents.update(found)
+    for found in map_on_threads(_read_together, runs, 16):
+        contents.update(found)
     return contents
 
 

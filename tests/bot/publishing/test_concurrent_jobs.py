@@ -69,7 +69,7 @@ def land_the_first_commit(hub):
 
 
 def test_a_timed_out_commit_is_awaited_for_over_half_a_minute(hub, tiny, monkeypatch):
-    monkeypatch.setattr("hubconv.hub.client.FIRST_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr("hubconv.hub.patience.FIRST_WAIT_SECONDS", 0.5)
     waited = []
 
     class Clock(threading.Event):

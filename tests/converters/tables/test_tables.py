@@ -48,6 +48,7 @@ SAMPLE_VALUES = {
     Kind.SWITCH: False,
     Kind.COUNT: 3,
     Kind.SIZE: "2GB",
+    Kind.DURATION: "2m",
 }
 # For the options whose text must have a certain form.
 FORMED_VALUES = {

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hubconv_core.dtypes import Bytes, Floats
+from hubconv_core.engine.workers import map_on_threads
 from hubconv_core.schemes.imported.decoded import Decoded, damaged, found_among
 from hubconv_core.tensor import Computed, Reader, Tensor
 from hubconv_core.tensor_views import Run, edited, stored_as
@@ -63,11 +63,9 @@ class _FourBits(Computed):
 
 def layers_in(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], dtype: str) -> Iterator[Decoded]:
     states = [tensor for name, tensor in tensors.items() if _STATE in name]
-    if states:
-        # Only these small tensors hold the layers' shapes, so planning has to read them.
-        with ThreadPoolExecutor(16) as pool:
-            for state, values in zip(states, pool.map(_read_state, states), strict=True):
-                yield _four_bits(tensors, state, values, dtype)
+    # Only these small tensors hold the layers' shapes, so planning has to read them.
+    for state, values in zip(states, map_on_threads(_read_state, states, 16), strict=True):
+        yield _four_bits(tensors, state, values, dtype)
     for name, scales in tensors.items():
         if name.endswith(".SCB") and (layer := _eight_bits(tensors, scales, dtype)):
             yield layer
