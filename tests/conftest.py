@@ -10,6 +10,7 @@ from hubconv.garbage import collect_garbage_rarely
 from hubconv.hub import patience
 from tests.hub import LoopbackHub
 from tests.support.files import llama_folder
+from tests.support.ray_cluster import cluster, ray_home, watched  # noqa: F401
 
 # A shell ignores Ctrl-C in its background jobs, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -73,6 +74,30 @@ def scratch(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
+
+
+@pytest.fixture
+def notices(caplog):
+    """Gives what jobs in this process have said so far."""
+    caplog.set_level("INFO", "hubconv")
+    return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "hubconv")
+
+
+@pytest.fixture
+def xet(monkeypatch, tmp_path_factory):
+    """Uploads go through Xet, in this process too."""
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path_factory.mktemp("xet")))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+
+@pytest.fixture(params=["lfs", "xet"])
+def route(request):
+    """Runs a test once for each way of uploading."""
+    if request.param == "xet":
+        request.getfixturevalue("xet")
+    return request.param
 
 
 @pytest.fixture

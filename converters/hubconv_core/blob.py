@@ -25,6 +25,11 @@ class Blob(ABC):
         self.name = name
         self.size = size
 
+    @property
+    def stamp(self) -> str | None:
+        """Gives a text that changes whenever the content does, or None if there is no telling."""
+        return self.digest
+
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills the whole buffer, or raises."""
@@ -43,6 +48,9 @@ class MemoryBlob(Blob):
         super().__init__(name, len(content))
         self._content = content
 
+    def __reduce__(self) -> tuple[Callable[[str, bytes], "MemoryBlob"], tuple[str, bytes]]:
+        return _memory_blob_of, (self.name, bytes(self._content))
+
     @cached_property
     def digest(self) -> str:  # type: ignore[override]
         return hashlib.sha256(self._content).hexdigest()
@@ -51,12 +59,23 @@ class MemoryBlob(Blob):
         buffer[:] = self._content[offset : offset + len(buffer)]
 
 
+def _memory_blob_of(name: str, content: bytes) -> MemoryBlob:
+    """Unpickles one. A memoryview cannot be pickled."""
+    return MemoryBlob(name, memoryview(content))
+
+
 class LocalBlob(Blob):
     def __init__(self, name: str, path: Path) -> None:
         status = path.stat()
         super().__init__(name, status.st_size)
         self.path = path
         self._modified = status.st_mtime_ns
+        # Unlike the time of modification, no program can set this one back.
+        self._changed_at = status.st_ctime_ns
+
+    @property
+    def stamp(self) -> str:
+        return self.digest or f"{self.name} {self.size} {self._modified} {self._changed_at}"
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         # A handle per read works on every platform, and a model in 1,000 shards holds none open.

@@ -40,8 +40,8 @@ class InvalidFile(HubconvError):
     """A file was read, and is not what its name says."""
 
 
-class PassingFailure(HubconvError):
-    """Something outside the job failed, so the same job may well succeed later."""
+class OutsideFailure(HubconvError):
+    """The Hub or a cluster failed or refused. The job itself is sound, and may well succeed later."""
 
 
 class Cancelled(HubconvError):

@@ -7,7 +7,7 @@ import gradio as gr
 from gradio.utils import get_space
 
 from hubconv import HubconvError
-from hubconv.output.staging import scratch_folder
+from hubconv.output.scratch import scratch_folder
 from hubconv_space.api import add_endpoints
 from hubconv_space.jobs import JobQueue
 from hubconv_space.limits import Limits

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
 import time
@@ -34,6 +35,8 @@ class Call:
     body: bytes = field(repr=False)
     token: str | None
     sent: int = 0
+    # The client's, which tells connections apart.
+    port: int = 0
 
     @property
     def account(self):
@@ -46,7 +49,11 @@ class Call:
 
 @dataclass
 class Fault:
-    """`kind` is an HTTP status, `cut`, `stall`, `ignore range`, `lose reply`, or a function of the call."""
+    """`kind` is an HTTP status, a function of the call, or one of these words.
+
+    `drop` hangs up before the request is carried out, and `lose reply` after. `cut` and `stall` send half
+    the answer. `ignore range` sends the whole file.
+    """
 
     pattern: str
     kind: object
@@ -54,6 +61,11 @@ class Fault:
     skip: int
     headers: dict
     fired: int = 0
+    until: float = math.inf
+
+
+class Dropped(ConnectionError):
+    """Makes the handler hang up."""
 
 
 class LoopbackHub:
@@ -78,6 +90,7 @@ class LoopbackHub:
         self.accounts = ACCOUNTS
         # Raising it expires every signed link given so far.
         self.link_epoch = 0
+        self.part_bytes = 5_000_000
         self.sha256 = lru_cache(None)(lambda data: hashlib.sha256(data).hexdigest())
 
     def close(self):
@@ -99,6 +112,18 @@ class LoopbackHub:
         self.faults.append(Fault(pattern, kind, times, skip, headers or {}))
         return self.faults[-1]
 
+    def go_down_at(self, pattern, kind, seconds, skip=0):
+        """Spoil every request for that long, from the first that matches."""
+        outage = Fault(".", kind, math.inf, 0, {}, until=0)
+
+        def begin(_call):
+            outage.until = time.monotonic() + seconds
+            raise Dropped if kind == "drop" else Refusal(kind, "The Hub is down")
+
+        self.faults.append(outage)
+        self.fail(pattern, begin, skip=skip)
+        return outage
+
     def matching(self, pattern):
         return [call for call in self.calls if re.search(pattern, f"{call.method} {call.path}")]
 
@@ -117,7 +142,8 @@ class LoopbackHub:
         with self.lock:
             self.calls.append(call)
             for fault in self.faults:
-                if fault.fired < fault.times and re.search(fault.pattern, f"{call.method} {call.path}"):
+                is_on = fault.fired < fault.times and time.monotonic() < fault.until
+                if is_on and re.search(fault.pattern, f"{call.method} {call.path}"):
                     fault.skip -= 1
                     if fault.skip < 0:
                         fault.fired += 1
@@ -166,12 +192,15 @@ class _Handler(BaseHTTPRequestHandler):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         headers = {name.lower(): value for name, value in self.headers.items()}
         call = Call(self.command, url.path, dict(parse_qsl(url.query)), headers, self._body(), token)
+        call.port = self.client_address[1]
         fault = hub.fault_for(call)
         kind = fault and fault.kind
         time.sleep(hub.latency)
         if kind == "ignore range":
             call.headers.pop("range", None)
         try:
+            if kind == "drop":
+                raise Dropped
             if callable(kind):
                 kind(call)
             if isinstance(kind, int):

@@ -8,7 +8,6 @@ import yaml
 from tests.hub.reading import MODEL, REPO
 from tests.hub.state import Commit, PullRequest, Refusal, Repo, git_oid, is_lfs
 
-PART_BYTES = 5_000_000
 DATE = "2026-01-01T00:00:00.000Z"
 
 
@@ -88,15 +87,21 @@ def lfs_batch(hub, call, repo_id):
     objects = []
     for wanted in call.json["objects"]:
         href = f"{hub.cdn}/upload/{wanted['oid']}"
-        upload = {"href": href}
-        if wanted["size"] > PART_BYTES:
-            parts = {str(n + 1): f"{href}/{n + 1}" for n in range(-(-wanted["size"] // PART_BYTES))}
-            upload["header"] = {"chunk_size": str(PART_BYTES), **parts}
+        signature = f"?signed={hub.link_epoch}"
+        upload = {"href": href + signature}
+        if wanted["size"] > hub.part_bytes:
+            numbers = range(1, -(-wanted["size"] // hub.part_bytes) + 1)
+            parts = {f"{number:05}": f"{href}/{number}{signature}" for number in numbers}
+            upload["header"] = {"chunk_size": str(hub.part_bytes), **parts}
         objects.append(wanted if wanted["oid"] in hub.objects else {**wanted, "actions": {"upload": upload}})
     return 200, {}, {"transfer": "basic", "objects": objects}
 
 
 def put_object(hub, call, oid, part):
+    if call.token or "transfer-encoding" in call.headers:
+        raise Refusal(400, "S3 takes neither a token nor a body of unknown length")
+    if call.query["signed"] != str(hub.link_epoch):
+        raise Refusal(403, "Request has expired")
     if part:
         hub.parts[oid, int(part)] = call.body
     else:

@@ -68,8 +68,14 @@ inputs:
     description: true to report the plan and convert nothing
   overwrite:
     description: true to always do the work, and replace files that are in the way
+  patience:
+    description: How long to wait out an outage of the Hub, such as 90s or 2h. The default is 15m.
   threads:
     description: The number of workers
+  max-scratch:
+    description: The most disk space to use when publishing without an output, such as 5GB
+  ray:
+    description: The address of a Ray cluster to hand the shards to
   job:
     description: One entry of `hubconv batch --matrix`, as JSON. Other inputs override it.
   token:
@@ -149,6 +155,9 @@ runs:
         INPUT_GATED: ${{ inputs.gated }}
         INPUT_DRY_RUN: ${{ inputs.dry-run }}
         INPUT_OVERWRITE: ${{ inputs.overwrite }}
+        INPUT_PATIENCE: ${{ inputs.patience }}
         INPUT_THREADS: ${{ inputs.threads }}
+        INPUT_MAX_SCRATCH: ${{ inputs.max-scratch }}
+        INPUT_RAY: ${{ inputs.ray }}
         INPUT_JOB: ${{ inputs.job }}
         INPUT_TOKEN: ${{ inputs.token }}

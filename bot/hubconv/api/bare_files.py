@@ -7,11 +7,11 @@ from pathlib import Path
 
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.results import OnProgress, reporter
-from hubconv.output.local_conversion import StagingStore
-from hubconv.output.local_folder import check_disk
+from hubconv.output.scratch import check_disk
 from hubconv.output.staging import Staging
 from hubconv_core.blob import LocalBlob
 from hubconv_core.engine.run import Schedule, run
+from hubconv_core.engine.store import PathStore
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
 from hubconv_core.planner import Planner
@@ -66,10 +66,11 @@ def write_bare_files(
     with ExitStack() as stack:
         stagings = [stack.enter_context(Staging(path, is_file=True)) for path in paths]
         check_disk(paths[0].parent, sum(file.size for file in output.files), "choose another output")
-        store = StagingStore(dict(zip(output.files, stagings, strict=True)))
+        staged = {file: staging.new_file() for file, staging in zip(output.files, stagings, strict=True)}
+        store = PathStore(stagings[0].folder, staged)
         written = run(schedule, store, watch=lambda done: report(done, schedule.size))
         for file, path in zip(output.files, paths, strict=True):
-            store.place(file).replace(path)
+            staged[file].replace(path)
     origin = Origin(SourceRecord(name=model.name), None, [], {})
     record = finished_record(planned_record(output, origin, RecordedRecipe()), output, written)
     error = f", weight error {record.error.relative * 100:.3g}%" if record.error else ""

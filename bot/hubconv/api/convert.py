@@ -6,15 +6,19 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from hubconv.cluster.connection import check_ray_is_installed
 from hubconv.job.bundles import Bundle
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.planning import plan_bundles
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result
 from hubconv.job.sources import Access, Source, open_source
+from hubconv.output.kept_work import Spread
 from hubconv.output.local_conversion import LocalConversion
 from hubconv.output.opening import Earlier
 from hubconv.output.staging import OutputBusy
+from hubconv_core.errors import UsageError
+from hubconv_core.phrases import Phrase
 
 _SECONDS_BETWEEN_TRIES = 2
 
@@ -56,6 +60,8 @@ def convert(
     overwrite: bool = False,
     patience: str | int | None = None,
     threads: int | None = None,
+    max_scratch: str | int | None = None,
+    ray: str | None = None,
     skip_done: bool = False,
     hub_only: bool = False,
     token: str | bool | None = None,
@@ -69,7 +75,7 @@ def convert(
 
     `token` is a Hub token, None for the logged-in user's, or False for none. `progress` is called in the
     calling thread. Setting `cancel` raises `Cancelled`; any other failure raises `HubconvError`. Either way
-    nothing is left half-written.
+    nothing looks finished that is not, and the same call goes on from the pieces that were.
     """
     request = Request.of_arguments(locals())
     access = Access(token, cancel, hub_only=hub_only, patience=request.patience)
@@ -80,23 +86,39 @@ def convert(
 def carry_out(
     request: Request, access: Access, progress: OnProgress | None = None, *, skip_done: bool = False
 ) -> Result:
+    if request.ray:
+        _check_ray(access)
     source = open_source(request, access)
+    imatrix = None
     request = request.for_model(source.record.name, source.suffix)
     if request.measures or request.evaluate:
         # Most jobs run no model, and need not pay for importing all that does.
         from hubconv.measuring.planning import MeasuringPlanner
 
         look = partial(_earlier_outputs, request, source, access, skip_done=skip_done)
-        bundles = MeasuringPlanner(request, source, access, progress, look).plan()
+        planner = MeasuringPlanner(request, source, access, progress, look)
+        bundles = planner.plan()
+        imatrix = planner.imatrix
     else:
         bundles = plan_bundles(request, source, access, progress)
+    spread = None
+    if request.ray:
+        from hubconv.cluster.spreading import Spreader
+
+        spread = Spreader(request, access, imatrix, progress)
     while True:
         try:
-            return _write(request, source, bundles, access, progress, skip_done=skip_done)
+            return _write(request, source, bundles, access, progress, spread, skip_done=skip_done)
         except OutputBusy:
             if not access.waits_for_lock:
                 raise
             time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _check_ray(access: Access) -> None:
+    if access.hub_only:
+        raise UsageError(Phrase("This server does not take --ray."), "Use hubconv on a machine of your own.")
+    check_ray_is_installed()
 
 
 def _earlier_outputs(
@@ -120,6 +142,7 @@ def _write(
     bundles: Sequence[Bundle],
     access: Access,
     progress: OnProgress | None,
+    spread: Spread | None,
     *,
     skip_done: bool,
 ) -> Result:
@@ -127,6 +150,6 @@ def _write(
         # A local conversion never pays for importing the Hub client.
         from hubconv.publishing.converting import convert_and_publish
 
-        return convert_and_publish(request, source, bundles, access, progress)
+        return convert_and_publish(request, source, bundles, access, progress, spread)
     work = LocalConversion(request, source, bundles, skip_done=skip_done)
-    return work.dry_run() if request.dry_run else work.run(access, progress)
+    return work.dry_run() if request.dry_run else work.run(access, progress, spread)

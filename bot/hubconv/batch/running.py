@@ -1,30 +1,26 @@
 """Runs jobs one after another, or hands them to Ray."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from importlib.util import find_spec
 
 from hubconv.batch.one_job import Announce, Caller, needs_account_name, run_job
+from hubconv.cluster.connection import check_ray_is_installed
 from hubconv.job.request import Request
 from hubconv.job.results import BatchResult, OnProgress
 from hubconv.job.sources import Access
-from hubconv_core.errors import HubconvError, missing_extra
+from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import as_key
 
 
 def run_batch(
     requests: Sequence[Request], ray_address: str | None, progress: OnProgress, announce: Announce
 ) -> BatchResult:
-    if ray_address and not find_spec("ray"):
-        raise missing_extra("ray", "--ray")
+    if ray_address:
+        check_ray_is_installed()
     caller = _find_caller(requests)
     if ray_address:
         from hubconv.batch.on_ray import run_on_ray
 
-        # Ray prints its own warnings on stdout, which is for the result alone.
-        with redirect_stdout(sys.stderr):
-            return BatchResult(jobs=run_on_ray(requests, ray_address, caller, announce))
+        return BatchResult(jobs=run_on_ray(requests, ray_address, caller, announce))
     results = []
     for number, request in enumerate(requests, 1):
         announce(f"Job {number} of {len(requests)}: {request.source} to {', '.join(request.to)}")

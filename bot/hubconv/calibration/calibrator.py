@@ -30,7 +30,7 @@ from hubconv.calibration.subjects import (
 from hubconv.job.request import Selection
 from hubconv.job.results import CalibrationResult, OnProgress, reporter
 from hubconv.job.sources import Access, open_source
-from hubconv.output.staging import scratch_folder
+from hubconv.output.scratch import scratch_folder
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats.calibration_file import PICTURE, CalibrationRecord, difference_from

@@ -12,10 +12,10 @@ import httpx2
 from huggingface_hub import HfApi, constants, errors, get_session, get_token
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from hubconv.hub.failures import is_passing, is_passing_status, status_of
+from hubconv.hub.failures import is_passing_status, status_of
 from hubconv.hub.patience import Outage, Patience, default_seconds, note_that_the_hub_answered
 from hubconv_core import __version__
-from hubconv_core.errors import HubconvError, PassingFailure
+from hubconv_core.errors import HubconvError, OutsideFailure
 from hubconv_core.phrases import Phrase
 
 # A token, None for the one that `hf auth login` or HF_TOKEN gives, or False for none.
@@ -28,11 +28,11 @@ NETWORK_ERRORS = (httpx2.RequestError, ConnectionError)
 _doing: ContextVar[str | None] = ContextVar("doing", default=None)
 
 
-class HubUnreachable(PassingFailure):
+class HubUnreachable(OutsideFailure):
     """The Hub gave no answer at all, so a cached copy may stand in."""
 
 
-class NotFound(HubconvError):
+class NotFound(OutsideFailure):
     """The repo does not exist, or is hidden from this token."""
 
 
@@ -64,19 +64,18 @@ class Hub:
         try:
             return self._patiently(get_token)
         except errors.OIDCError as error:
-            raise HubconvError("Signing in with OIDC failed.", str(error)) from None
+            raise OutsideFailure("Signing in with OIDC failed.", str(error)) from None
         except httpx2.HTTPError as error:
             status = status_of(error)
             cause = f"HTTP {status}" if status else type(error).__name__
             resource = os.environ.get("HF_OIDC_RESOURCE")
-            raise HubconvError(
+            raise OutsideFailure(
                 f"Signing in with OIDC failed ({cause}).",
                 f"Check that {resource}, which HF_OIDC_RESOURCE names, exists on the Hub, and that its "
                 "settings list this workflow as a trusted publisher.",
             ) from None
 
-    @property
-    def session(self) -> httpx2.Client:
+    def prepare_session(self) -> httpx2.Client:
         """Gives the library's HTTP client, which it makes anew whenever a connection fails."""
         session = get_session()
         if _raise_passing_failure not in session.event_hooks["response"]:
@@ -88,7 +87,7 @@ class Hub:
 
     @property
     def api(self) -> HfApi:
-        _ = self.session
+        self.prepare_session()
         return HfApi(token=self.token or False, library_name="hubconv", library_version=__version__)
 
     @property
@@ -103,8 +102,12 @@ class Hub:
         note_that_the_hub_answered()
         return returned
 
+    @property
+    def doing(self) -> str:
+        return _doing.get() or "signing in"
+
     def outage(self) -> Outage:
-        return Outage(self.patience, _doing.get() or "signing in")
+        return Outage(self.patience, self.doing)
 
     def _patiently(self, call: Callable[[], Returned]) -> Returned:
         outage = self.outage()
@@ -175,8 +178,7 @@ def _kind_of(error: Exception) -> type[HubconvError]:
     # A gated repo raises a subclass, and does exist.
     if type(error) is errors.RepositoryNotFoundError:
         return NotFound
-    # A token can expire during a long job.
-    return PassingFailure if is_passing(error) or status_of(error) == 401 else HubconvError
+    return OutsideFailure
 
 
 def _raise_passing_failure(response: httpx2.Response) -> None:

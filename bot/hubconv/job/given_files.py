@@ -41,7 +41,6 @@ def _check_size(option: Setting, name: str, size: int, most_bytes: int | None) -
 
 def _fetch(option: Setting, text: str, access: Access, most_bytes: int | None) -> tuple[Blob, str | None]:
     from hubconv.hub.dataset_file import dataset_address, find_dataset_file
-    from hubconv.hub.snapshot import open_snapshot
 
     def check(name: str, size: int) -> None:
         _check_size(option, name, size, most_bytes)
@@ -68,7 +67,7 @@ def _fetch(option: Setting, text: str, access: Access, most_bytes: int | None) -
         )
     if not (address := parse_address(text)) or not address.path:
         raise missing
-    snapshot = open_snapshot(access.hub, address.repo, address.revision, use_cache=not access.hub_only)
+    snapshot = access.open_input(address)
     if (blob := snapshot.tree.files.get(address.path)) is None:
         raise missing
     check(blob.name, blob.size)

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,13 @@ class Access:
     waits_for_lock: bool = False
     # The seconds to wait out the Hub's failures for, if not the default.
     patience: int | None = None
+    # The commit that each repo and revision stands for in this job, on every machine that works on it.
+    pins: dict[tuple[str, str | None], str] = field(default_factory=dict)
+
+    @property
+    def keeps_work(self) -> bool:
+        """Tells whether a job that is cut short leaves its finished pieces. A server needs the disk."""
+        return not self.hub_only
 
     @cached_property
     def hub(self) -> "Hub":
@@ -67,6 +74,16 @@ class Access:
         # A server has a visitor waiting for the answer, unless it says otherwise.
         patience = 0 if self.hub_only and self.patience is None else self.patience
         return Hub(self.token, self.cancel, patience)
+
+    def open_input(self, address: Address) -> "Snapshot":
+        """Opens a repo that the job reads. Asked again, it gives the same commit."""
+        from hubconv.hub.snapshot import open_snapshot
+
+        name = address.repo, address.revision
+        revision = self.pins.get(name, address.revision)
+        snapshot = open_snapshot(self.hub, address.repo, revision, use_cache=not self.hub_only)
+        self.pins[name] = snapshot.commit
+        return snapshot
 
 
 @dataclass(frozen=True)
@@ -370,9 +387,7 @@ def _folder_name(folder: Path) -> str:
 
 
 def _open_hub(address: Address, choice: Choice, access: Access) -> Source:
-    from hubconv.hub.snapshot import open_snapshot
-
-    snapshot = open_snapshot(access.hub, address.repo, address.revision, use_cache=not access.hub_only)
+    snapshot = access.open_input(address)
     path = address.path.strip("/")
     if path in snapshot.tree.files and path.endswith((".md", "config.json", "model_index.json")):
         path = path.rpartition("/")[0]

@@ -10,7 +10,7 @@ from hubconv.job.results import OPERATIONS, OnProgress, reporter
 from hubconv.job.sources import Access, Source
 from hubconv.measuring.subject import CannotRun, check_runnable, check_scratch, language_model_in
 from hubconv.measuring.texts import Text
-from hubconv.output.staging import scratch_folder
+from hubconv.output.scratch import scratch_folder
 from hubconv_core.blob import Blob, MemoryBlob
 from hubconv_core.engine.unwritten_file import UnwrittenFile, scratch_to_read
 from hubconv_core.formats import json_file

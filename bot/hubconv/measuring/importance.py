@@ -18,7 +18,7 @@ from hubconv.measuring.imatrix_file import BlankImatrix, write_imatrix
 from hubconv.measuring.statistics import Run
 from hubconv.measuring.subject import check_runnable, language_model_in, tokenizer_files_of
 from hubconv.measuring.texts import Text
-from hubconv.output.staging import scratch_folder
+from hubconv.output.scratch import scratch_folder
 from hubconv_core.blob import Blob, LocalBlob, MemoryBlob, sha256_of
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, some_of

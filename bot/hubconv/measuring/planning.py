@@ -46,6 +46,8 @@ class MeasuringPlanner:
         self._access = access
         self._progress = progress
         self._look = look
+        # What the latest plan was made with.
+        self.imatrix: SuppliedImatrix | None = None
         self._text = given_text(request.text, access) if request.text else None
 
     def plan(self) -> list[Bundle]:
@@ -62,6 +64,7 @@ class MeasuringPlanner:
         return self._evaluated(bundles, evaluator) if evaluator else bundles
 
     def _planned(self, imatrix: SuppliedImatrix | None, *remarks: str) -> list[Bundle]:
+        self.imatrix = imatrix
         return _remarking(
             plan_bundles(self._request, self._source, self._access, self._progress, imatrix), remarks
         )

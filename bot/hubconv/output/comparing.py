@@ -1,14 +1,11 @@
 """Converts into hashes alone, which is the only way to know whether a local model's output is up to date."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 from hubconv.job.bundles import PlannedOutput
-from hubconv.output.staging import scratch_folder
+from hubconv.output.scratch import scratch_folder
 from hubconv_core.engine.run import Schedule, run
-from hubconv_core.engine.sink import Written
-from hubconv_core.plan import PlannedFile
+from hubconv_core.engine.store import DiscardingStore
 from hubconv_core.receipt.recording import finished_record
 from hubconv_core.receipt.records import OutputRecord
 
@@ -27,24 +24,8 @@ def records_with_hashes(
     with scratch_folder() as scratch:
         written = run(
             schedule,
-            _DiscardingStore(scratch),
+            DiscardingStore(scratch),
             watch=lambda done: report(done, schedule.size),
             threads=threads,
         )
     return [finished_record(member.record, member.output, written) for member in members]
-
-
-class _DiscardingStore:
-    """A store for a run that is wanted only for its hashes."""
-
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
-
-    def place(self, file: PlannedFile) -> Path:
-        return Path(os.devnull)
-
-    def finished(self, written: Written) -> None:
-        """Does nothing, since there is no file to keep."""
-
-    def abort(self) -> None:
-        """Does nothing, since no call here waits."""

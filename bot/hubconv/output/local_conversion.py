@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_path, output_result
 from hubconv.job.failures import add_remarks
@@ -11,7 +10,15 @@ from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.shared_files import SharedFiles
 from hubconv.job.sources import Access, Source
 from hubconv.output.comparing import records_with_hashes, schedule_for
-from hubconv.output.local_folder import LocalFolder, check_disk
+from hubconv.output.kept_work import (
+    KeepingStore,
+    KeptWork,
+    Spread,
+    discarding_if_hopeless,
+    kept_on_failure,
+    schedule_the_rest,
+)
+from hubconv.output.local_folder import LocalFolder
 from hubconv.output.occupancy import Changes, outdated_notes, with_changes
 from hubconv.output.opening import Earlier, check_intact, files_of
 from hubconv.output.sameness import (
@@ -21,11 +28,9 @@ from hubconv.output.sameness import (
     metadata_notes,
     will_be_the_same,
 )
-from hubconv.output.staging import Staging
-from hubconv_core.engine.run import Schedule, run
-from hubconv_core.engine.sink import Written
+from hubconv.output.scratch import check_disk
+from hubconv_core.engine.run import run
 from hubconv_core.phrases import Phrase
-from hubconv_core.plan import PlannedFile
 from hubconv_core.receipt.recording import finished_record
 from hubconv_core.receipt.records import OutputRecord
 
@@ -54,8 +59,9 @@ class LocalConversion:
         self._changes = dict.fromkeys(self.records, Changes())
         for member, old in self._earlier(will_be_the_same):
             self._keep(member, old)
-        schedule = self._schedule()
-        self._fetch_bytes = source.bytes_fetched + schedule.fetch_size
+        schedule = schedule_for(member for members in self._pending().values() for member in members)
+        self._fetched_for_planning = source.bytes_fetched
+        self._fetch_bytes = self._fetched_for_planning + schedule.fetch_size
         self._scratch_bytes = schedule.scratch_size
 
     def look(self) -> list[Earlier]:
@@ -74,7 +80,11 @@ class LocalConversion:
         return self._result()
 
     def run(
-        self, access: Access, progress: OnProgress | None, before_work: Callable[[], None] = lambda: None
+        self,
+        access: Access,
+        progress: OnProgress | None,
+        spread: Spread | None = None,
+        before_work: Callable[[], None] = lambda: None,
     ) -> Result:
         """Writes the outputs that are not there yet.
 
@@ -87,16 +97,24 @@ class LocalConversion:
             for member, record in self.records.items():
                 if self._statuses[member] == "up to date":
                     check_intact(files_of([record], self.folders[member].folder), [record], access, progress)
-            schedule = self._schedule()
             pending = self._pending()
             for folder, members in pending.items():
                 folder.check_before_work([member.record for member in members], self._source)
-            if pending:
-                size = sum(file.size for file in schedule.files) + schedule.scratch_size
-                check_disk(next(iter(pending)).folder, size, Phrase("choose another --output"))
+            works = {}
+            for folder, members in pending.items():
+                places = {file: file.path for member in members for file in member.output.files}
+                works[folder] = KeptWork(folder.staging, places)
+                stack.enter_context(kept_on_failure(works[folder], is_wanted=access.keeps_work))
+                works[folder].take_up(reporter("checking", progress, access.cancel))
+            self._fetch_bytes = self._fetched_for_planning
+            if works:
+                size = sum(file.size for work in works.values() for file in work.files)
+                size += self._scratch_bytes - sum(work.bytes_on_disk for work in works.values())
+                check_disk(next(iter(works)).folder, size, Phrase("choose another --output"))
             before_work()
-            if pending:
-                self._convert(schedule, access, progress)
+            if works:
+                self._convert(list(works.values()), spread, access, progress)
+                self._move_into_place(works)
         return self._result()
 
     def _pending(self) -> dict[LocalFolder, list[PlannedOutput]]:
@@ -105,9 +123,6 @@ class LocalConversion:
             if self._statuses[member] == "planned":
                 pending.setdefault(folder, []).append(member)
         return pending
-
-    def _schedule(self) -> Schedule:
-        return schedule_for(member for members in self._pending().values() for member in members)
 
     def _earlier(
         self, matches: Callable[[OutputRecord, OutputRecord], bool]
@@ -142,27 +157,35 @@ class LocalConversion:
             if has_the_same_bytes(old, record):
                 self._keep(member, old)
 
-    def _convert(self, schedule: Schedule, access: Access, progress: OnProgress | None) -> None:
-        pending = self._pending()
-        stagings = {
-            file: folder.staging
-            for folder, members in pending.items()
-            for member in members
-            for file in member.output.files
-        }
-        store = StagingStore(stagings)
+    def _convert(
+        self, works: Sequence[KeptWork], spread: Spread | None, access: Access, progress: OnProgress | None
+    ) -> None:
         report = reporter("converting", progress, access.cancel)
-        written = run(
-            schedule, store, watch=lambda done: report(done, schedule.size), threads=self._request.threads
-        )
+        with discarding_if_hopeless(works):
+            if spread:
+                self._fetch_bytes += spread(works, {})
+                # Only small files are left, which are not worth a second bar.
+                report = reporter("converting", None, access.cancel)
+            schedule = schedule_the_rest(works)
+            self._fetch_bytes += schedule.fetch_size
+            run(
+                schedule,
+                KeepingStore(works),
+                watch=lambda done: report(done, schedule.size),
+                threads=self._request.threads,
+            )
+
+    def _move_into_place(self, works: Mapping[LocalFolder, KeptWork]) -> None:
         finished: list[str] = []
         try:
-            for folder, members in pending.items():
-                records = [finished_record(member.record, member.output, written) for member in members]
-                staged = {file.path: store.place(file) for member in members for file in member.output.files}
+            for folder, members in self._pending().items():
+                work = works[folder]
+                records = [finished_record(member.record, member.output, work.written) for member in members]
+                staged = {file.path: work.path_of(file) for file in work.files}
                 # Again, since files may have arrived during the conversion.
                 occupancy = folder.check(records, self._source)
                 folder.commit(records, staged, occupancy)
+                work.discard()
                 self.records |= zip(members, records, strict=True)
                 self._changes |= zip(members, occupancy.changes, strict=True)
                 self._statuses |= dict.fromkeys(members, "converted")
@@ -180,18 +203,3 @@ class LocalConversion:
             for member, record in self.records.items()
         ]
         return job_result(self._source, outputs, self._fetch_bytes, self._scratch_bytes)
-
-
-class StagingStore:
-    def __init__(self, stagings: Mapping[PlannedFile, Staging]) -> None:
-        self.scratch = next(iter(stagings.values())).folder
-        self._paths = {file: staging.new_file() for file, staging in stagings.items()}
-
-    def place(self, file: PlannedFile) -> Path:
-        return self._paths[file]
-
-    def finished(self, written: Written) -> None:
-        """Does nothing, since the files move into place together at the end."""
-
-    def abort(self) -> None:
-        """Does nothing, since no call here waits."""

@@ -1,6 +1,5 @@
 """An output on disk: checked before the work, and put in place only when whole."""
 
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,9 +14,6 @@ from hubconv_core.blob import Blob, LocalBlob, sha256_of
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.phrases import Phrase
 from hubconv_core.receipt.records import RECEIPT_NAME, OutputRecord, Receipt, read_receipt
-from hubconv_core.units import format_size
-
-_ROOM_FOR_DOCUMENTS = 1_000_000
 
 
 class LocalFolder:
@@ -179,15 +175,3 @@ def source_files(source: Source) -> set[Path]:
     blobs += [blob for other in source.with_others[1:] for blob in other.tree.files.values()]
     paths = [blob.path for blob in blobs if isinstance(blob, LocalBlob)]
     return {*map(_entry, paths), *(path.resolve() for path in paths)}
-
-
-def check_disk(folder: Path, size: int, remedy: str | Phrase) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free = shutil.disk_usage(existing).free
-    needed = size + _ROOM_FOR_DOCUMENTS
-    if free < needed:
-        raise HubconvError(
-            f"There is too little disk space: {format_size(needed)} is needed in {existing}, and "
-            f"{format_size(free)} is free.",
-            Phrase("Free some, or {}.", remedy),
-        )

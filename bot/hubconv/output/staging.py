@@ -1,8 +1,9 @@
 """A hidden folder where files grow under temporary names, until all can move into place together."""
 
 import json
+import os
 import shutil
-import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,8 @@ from hubconv_core.phrases import Phrase
 _PARTIAL = ".hubconv-partial"
 _LOCK = "lock"
 _JOURNAL = "journal.json"
-_SCRATCH_PREFIX = "hubconv-scratch-"
+_KEPT = "kept"
+_ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 class OutputBusy(HubconvError):
@@ -24,16 +26,29 @@ class OutputBusy(HubconvError):
 
 
 class Staging:
-    """Holds the lock on `output`. What a killed run left behind is undone on entry."""
+    """Holds the lock on `output`. What a killed run left behind is undone on entry, except for `kept`."""
 
-    def __init__(self, output: Path, *, is_file: bool = False) -> None:
+    def __init__(self, output: Path, *, is_file: bool = False, is_private: bool = False) -> None:
+        """`is_private` is for a place that other users can write to, such as the temporary folder."""
         self.destination = output.parent if is_file else output
         self._output = output
         self._is_file = is_file
+        self._is_private = is_private
         self._beside = output.with_name(f".{output.name}{_PARTIAL}")
         self.folder = self._beside
         self._held = ExitStack()
         self._count = 0
+
+    @property
+    def kept(self) -> Path:
+        """Gives the folder for work that outlives this run, unless it is removed."""
+        return self.folder / _KEPT
+
+    def kept_bytes(self) -> int:
+        """Gives the disk space that a rerun finds filled already. It needs no lock."""
+        with suppress(OSError):
+            return sum(path.stat().st_size for path in self.kept.iterdir())
+        return 0
 
     def __enter__(self) -> Self:
         """Takes the lock, and chooses where files grow.
@@ -51,12 +66,18 @@ class Staging:
                 held.enter_context(self._locked(self.folder))
                 if self._beside.exists():
                     with self._locked(self._beside):
-                        pass
+                        self._take_over(self._beside / _KEPT)
+            clear_abandoned(self._output.parent)
             self._held = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._held.close()
+
+    def _take_over(self, kept: Path) -> None:
+        with suppress(OSError):
+            kept.rename(self.kept)
+        shutil.rmtree(kept, ignore_errors=True)
 
     def _is_folder(self) -> bool:
         return not self._is_file and self._output.is_dir()
@@ -65,7 +86,7 @@ class Staging:
     def _locked(self, folder: Path) -> Iterator[None]:
         made_parents = [parent for parent in folder.parents if not parent.exists()]
         try:
-            lock = _acquire(folder)
+            lock = _acquire(folder, is_private=self._is_private)
         except Timeout as error:
             raise OutputBusy(
                 f"Another hubconv is writing {self._output}.",
@@ -125,33 +146,45 @@ class Staging:
                     _move(saved, self.destination / path)
             journal.unlink()
         for entry in folder.iterdir():
+            if entry.name in (_LOCK, _KEPT):
+                continue
             if entry.is_dir():
                 shutil.rmtree(entry)
-            elif entry.name != _LOCK:
+            else:
                 entry.unlink()
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Gives a private temporary folder. Those of killed runs, which may hold gigabytes, are removed first."""
-    for lock_file in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/lock"):
-        with suppress(Timeout, OSError), FileLock(lock_file, timeout=0):
-            shutil.rmtree(lock_file.parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, ignore_cleanup_errors=True) as folder,
-        FileLock(Path(folder, "lock")),
-    ):
-        yield Path(folder)
+def clear_abandoned(parent: Path) -> None:
+    """Removes the work that was kept for outputs in this folder, and that nobody came back to."""
+    for folder in parent.glob(f".*{_PARTIAL}"):
+        with suppress(Timeout, OSError):
+            touched = max(path.stat().st_mtime for path in (folder, *folder.glob(f"{_KEPT}/*")))
+            # A run that was killed while it moved files has an older result in there.
+            holds_older_result = (folder / _JOURNAL).exists()
+            if time.time() - touched > _ABANDONED_SECONDS and is_own(folder) and not holds_older_result:
+                with FileLock(folder / _LOCK, timeout=0):
+                    shutil.rmtree(folder)
 
 
-def _acquire(folder: Path) -> BaseFileLock:
+def is_own(folder: Path) -> bool:
+    return not folder.is_symlink() and folder.stat().st_uid == user_number()
+
+
+def user_number() -> int:
+    """Gives the number that the user's files have as their owner, which on Windows is always 0."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0
+
+
+def _acquire(folder: Path, *, is_private: bool) -> BaseFileLock:
     """Makes the folder and locks it.
 
     A run that is just ending removes the folder, so it may have to be made twice.
     """
 
     def attempt() -> BaseFileLock:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
+        if is_private and not is_own(folder):
+            raise OutputBusy(f"{folder} belongs to another user.", "Point TMPDIR at another folder.")
         lock = FileLock(folder / _LOCK, timeout=0)
         lock.acquire()
         return lock

@@ -8,18 +8,33 @@ from hashlib import sha256
 
 import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+from huggingface_hub.errors import HfHubHTTPError
 
 from hubconv.card.owner_text import EarlierCard
 from hubconv.card.render import PICTURE_NAME, pull_request_description, render_documents
 from hubconv.hub.client import Hub
+from hubconv.hub.failures import is_passing
 from hubconv.output.occupancy import Occupancy
 from hubconv.publishing.contents import Contents
 from hubconv.publishing.placement import INDEX_SUFFIX, Placement
 from hubconv.publishing.pull_requests import title_for
-from hubconv.publishing.uploader import Branch
+from hubconv.uploading.payloads import Branch
+from hubconv.uploading.xet import as_http_error
+from hubconv_core.errors import OutsideFailure
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
+
+
+class UploadsMissing(OutsideFailure):
+    """The Hub refused a commit, since it lacks a file that was uploaded for it."""
+
+    def __init__(self, repo: str, said: str) -> None:
+        super().__init__(f"The Hub has lost a file that was uploaded to {repo}.", "Run again.")
+        self._words = said.split()
+
+    def names(self, path: str) -> bool:
+        return path in self._words
 
 
 @dataclass(frozen=True)
@@ -75,8 +90,16 @@ class Commit:
                 create_pr=opens_pr,
                 parent_commit=parent,
             )
-        except (json.JSONDecodeError, RuntimeError, ConnectionError) as error:
+        except HfHubHTTPError as error:
+            if not is_passing(error) and "LFS pointer" in (error.server_message or ""):
+                raise UploadsMissing(self.branch.repo, str(error.server_message)) from None
+            raise
+        except ConnectionError as error:
+            raise as_http_error(error) from None
+        except (json.JSONDecodeError, RuntimeError) as error:
             # The client parses an error page as JSON, and wraps failures of the picture's upload.
+            if isinstance(error.__cause__, httpx2.HTTPError):
+                raise error.__cause__ from None
             raise httpx2.ReadError(type(error).__name__) from None
         return result.pr_num
 
@@ -101,8 +124,6 @@ class Commit:
 def _at(upload: CommitOperationAdd, path: str) -> CommitOperationAdd:
     operation = copy.copy(upload)
     operation.path_in_repo = path
-    # The client skips a file that the repo had when it was uploaded, which may no longer be so.
-    operation._remote_oid = None
     return operation
 
 

@@ -10,6 +10,7 @@ from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.sources import Access, Source
 from hubconv.output.comparing import records_with_hashes
+from hubconv.output.kept_work import Spread
 from hubconv.output.local_conversion import LocalConversion
 from hubconv.output.opening import Earlier
 from hubconv.output.sameness import may_be_the_same
@@ -22,13 +23,18 @@ from hubconv_core.errors import HubconvError
 
 
 def convert_and_publish(
-    request: Request, source: Source, bundles: Sequence[Bundle], access: Access, progress: OnProgress | None
+    request: Request,
+    source: Source,
+    bundles: Sequence[Bundle],
+    access: Access,
+    progress: OnProgress | None,
+    spread: Spread | None,
 ) -> Result:
     account = Account(access.hub, access.account_name)
     if any(each.snapshot and each.snapshot.offline for each in source.with_others):
         raise HubconvError("The Hub could not be reached, so nothing can be published.", "Check the network.")
     if request.output:
-        result, publications = _through_disk(request, source, bundles, account, access, progress)
+        result, publications = _through_disk(request, source, bundles, account, access, progress, spread)
     else:
         members = [member for bundle in bundles for member in bundle.members]
         publications = plan_publications(account, request, [member.record for member in members])
@@ -36,13 +42,15 @@ def convert_and_publish(
             _compare_with_first_release(
                 members, publications, reporter("comparing", progress, access.cancel), request.threads
             )
-        stream = Stream(members, publications)
-        outputs = [output_result(member, member.record, None, "planned") for member in members]
-        result = job_result(
-            source, outputs, source.bytes_fetched + stream.schedule.fetch_size, stream.scratch_bytes
-        )
+        stream = Stream(request, members, publications)
+        fetched_for_planning = source.bytes_fetched
         if not request.dry_run:
-            stream.publish(access, progress, request.threads)
+            stream.publish(access, progress, spread)
+        outputs = [
+            output_result(member.remarking(*stream.notes_on(index)), member.record, None, "planned")
+            for index, member in enumerate(members)
+        ]
+        result = job_result(source, outputs, fetched_for_planning + stream.fetch_bytes, stream.scratch_bytes)
     outputs = [with_outcome(output, index, publications) for index, output in enumerate(result.outputs)]
     return result.model_copy(update={"outputs": outputs})
 
@@ -81,6 +89,7 @@ def _through_disk(
     account: Account,
     access: Access,
     progress: OnProgress | None,
+    spread: Spread | None,
 ) -> tuple[Result, list[Publication]]:
     """Finishes the local output and then publishes it, so that no failure to publish can cost it."""
     work = LocalConversion(request, source, bundles, skip_done=True)
@@ -90,7 +99,7 @@ def _through_disk(
     result = None
     try:
         with delivering(publications, progress) as uploader:
-            result = work.run(access, progress, before_work=lambda: prepare(publications))
+            result = work.run(access, progress, spread, before_work=lambda: prepare(publications))
             roots = [folder.folder for folder in work.folders.values()]
             publish_from_disk(publications, list(work.records.values()), roots, uploader)
     except BaseException as error:

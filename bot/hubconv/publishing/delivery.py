@@ -9,13 +9,15 @@ from hubconv.job.failures import add_remarks
 from hubconv.job.results import OnProgress
 from hubconv.publishing.publication import Publication
 from hubconv.publishing.rights import visibility_of
-from hubconv.publishing.uploader import Uploader
+from hubconv.uploading.uploader import Uploader
 from hubconv_core.errors import Cancelled, HubconvError
 from hubconv_core.phrases import Phrase
 
 
 @contextmanager
-def delivering(publications: Sequence[Publication], progress: OnProgress | None) -> Iterator[Uploader]:
+def delivering(
+    publications: Sequence[Publication], progress: OnProgress | None, *, is_resumable: bool = True
+) -> Iterator[Uploader]:
     """Gives the uploader, and cleans up after a failure. Everything that writes to the Hub happens inside."""
     uploader = Uploader(publications[0].account.hub, progress)
     try:
@@ -27,8 +29,8 @@ def delivering(publications: Sequence[Publication], progress: OnProgress | None)
         publications[0].account.hub.patience.end()
         was_stopped = isinstance(error, Cancelled | KeyboardInterrupt)
         for publication in publications:
-            # Deleting a repo drops its uploads, which a rerun after a failure would rather not repeat.
-            keeps_uploads = publication.branch in uploader.reached and not was_stopped
+            # Deleting a repo drops its uploads, which a rerun would rather not repeat.
+            keeps_uploads = publication.branch in uploader.reached and (is_resumable or not was_stopped)
             add_remarks(error, _what_is_left(publication, keeps_uploads=keeps_uploads))
         raise
 

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd
-
 from hubconv.card.owner_text import EarlierCard
 from hubconv.job.results import OutputResult
 from hubconv.output.local_folder import card_in
 from hubconv.output.occupancy import with_changes
 from hubconv.publishing.delivery import publish_each
 from hubconv.publishing.publication import Publication
-from hubconv.publishing.uploader import Uploader
+from hubconv.uploading.payloads import FileOnDisk
+from hubconv.uploading.uploader import Uploader
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
@@ -29,17 +28,25 @@ def publish_from_disk(
             paths = publication.paths(index)
             for file in record.files:
                 if file.path in paths:
-                    uploader.expect(publication.branch, paths[file.path], file.bytes)
+                    uploader.expect((publication.branch, paths[file.path]), file.bytes)
 
     def publish(publication: Publication) -> None:
-        uploads: dict[int, dict[str, CommitOperationAdd]] = {}
-        for index, record in publication.pending.items():
-            hashes = {file.path: str(file.sha256) for file in record.files}
-            uploads[index] = {
-                own: uploader.add(publication.branch, path, roots[index] / own, hashes[own])
-                for own, path in publication.paths(index).items()
-            }
+        branch = publication.branch
+        paths = {index: publication.paths(index) for index in publication.pending}
+        # By their paths in the repo, since outputs that share one share its licence file.
+        payloads = {
+            paths[index][file.path]: FileOnDisk(roots[index] / file.path, str(file.sha256))
+            for index, record in publication.pending.items()
+            for file in record.files
+            if file.path in paths[index]
+        }
+        for path, payload in payloads.items():
+            uploader.add((branch, path), payload)
         uploader.finish()
+        uploads = {
+            index: {own: uploader.operations[branch, path] for own, path in paths[index].items()}
+            for index in paths
+        }
         cards = [EarlierCard.of(card_in(root), None) for root in {roots[index]: None for index in uploads}]
         publication.owner_text = b"\n\n".join(card.owner_text for card in cards if card.owner_text)
         publication.commit(uploads)

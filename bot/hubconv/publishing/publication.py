@@ -17,12 +17,12 @@ from hubconv.output.occupancy import Changes, outdated_notes
 from hubconv.output.opening import Earlier
 from hubconv.output.sameness import has_the_same_bytes, lacks_evaluation, metadata_notes, will_be_the_same
 from hubconv.publishing import pull_requests
-from hubconv.publishing.commit import Commit, Placed
+from hubconv.publishing.commit import Commit, Placed, UploadsMissing
 from hubconv.publishing.contents import Contents
 from hubconv.publishing.destination import Destination, look_at
 from hubconv.publishing.placement import Placement, place_in_repo, variant_folder
 from hubconv.publishing.rights import Account, choose_visibility, visibility_of
-from hubconv.publishing.uploader import Branch
+from hubconv.uploading.payloads import Branch
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase, as_flag
 from hubconv_core.receipt.naming import lora_suffix
@@ -287,6 +287,9 @@ class Publication:
         self.may_have_landed = True
         try:
             opened = commit.send(self._hub, base.snapshot.commit)
+        except UploadsMissing:
+            self.may_have_landed = was_in_doubt
+            raise
         except httpx2.HTTPError as error:
             was_refused = status_of(error) not in _TIMEOUTS and int(status_of(error) or 0) < 500
             if was_refused or got_no_connection(error):

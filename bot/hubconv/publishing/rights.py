@@ -58,7 +58,7 @@ class Account:
         def validate() -> None:
             url = f"{constants.ENDPOINT}/api/validate-yaml"
             request = {"content": card, "repoType": "model"}
-            response = self.hub.session.post(url, json=request, headers=self.hub.headers)
+            response = self.hub.prepare_session().post(url, json=request, headers=self.hub.headers)
             if response.status_code == 400:
                 raise HubconvError(
                     "The Hub rejects the card's metadata, which comes from the source's card: "

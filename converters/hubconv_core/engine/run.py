@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,8 @@ from hubconv_core.blob import Extent
 from hubconv_core.dtypes import size_of
 from hubconv_core.encoder import Chunk, Encoded, Encoder
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
-from hubconv_core.engine.sink import Sink, Store, Written
+from hubconv_core.engine.sink import Sink
+from hubconv_core.engine.store import Beginning, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
 from hubconv_core.errors import Cancelled
 from hubconv_core.plan import Item, PlannedFile
@@ -30,13 +31,16 @@ class _Step:
 
 
 class Schedule:
-    """The order of work for a set of files. It can be run once."""
+    """The order of work for a set of files, or for what follows their beginnings. It can be run once."""
 
-    def __init__(self, files: Sequence[PlannedFile]) -> None:
+    def __init__(
+        self, files: Sequence[PlannedFile], beginnings: Mapping[PlannedFile, Beginning] | None = None
+    ) -> None:
         self.files = files
+        self.beginnings = beginnings or {}
         steps: dict[tuple[Tensor, int], _Step] = {}
         for file in files:
-            for item in file.items:
+            for item in _items_left(file, self.beginnings.get(file)):
                 # Some searches look at a whole chunk, so an encoder must get the same chunks in any company.
                 cut = item.tensor, item.encoder.rows_together
                 steps.setdefault(cut, _Step(*cut, uses=[], scans=[])).uses.append((file, item))
@@ -53,6 +57,12 @@ class Schedule:
         self.blobs = list(dict.fromkeys(extent.blob for extent in reads))
         self.fetch_size = self.fetch.size + sum(blob.unplanned_fetch for blob in self.blobs)
         self.scratch_size = self.fetch.scratch_size + sum(blob.unplanned_scratch for blob in self.blobs)
+
+
+def _items_left(file: PlannedFile, beginning: Beginning | None) -> Sequence[Item]:
+    if beginning is None:
+        return file.items
+    return sorted(file.items, key=lambda item: item.tensor.position)[beginning.last.items :]
 
 
 def run(
@@ -93,7 +103,7 @@ class _Peak:
 class _Run:
     def __init__(self, schedule: Schedule, store: Store) -> None:
         self.done = 0
-        self.sinks = {file: Sink(file, store) for file in schedule.files}
+        self.sinks = {file: Sink(file, store, schedule.beginnings.get(file)) for file in schedule.files}
         self._store = store
         self._steps = schedule.steps
         self._source = Prefetcher(schedule.fetch, store.scratch)
@@ -107,11 +117,13 @@ class _Run:
         A task waits only for earlier ones, so any number of workers gets through.
         """
         issued: Counter[PlannedFile] = Counter()
-        items_left = {file: len(file.items) for file in self.sinks}
+        items_left = Counter(file for step in self._steps for file, _ in step.uses)
+        unopened = set(items_left)
         closing: list[Sink] = []
         for step in self._steps:
             for file, _ in step.uses:
-                if items_left[file] == len(file.items):
+                if file in unopened:
+                    unopened.remove(file)
                     # Earlier files finish first, so that the store knows how many it holds.
                     self._wait_until(lambda: all(sink.written for sink in closing))
                     closing.clear()

@@ -3,46 +3,23 @@
 import hashlib
 import io
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import BinaryIO, Generic, Protocol, TypeVar
-
-import numpy as np
+from typing import BinaryIO, Generic, TypeVar
 
 from hubconv_core.dtypes import Bytes
 from hubconv_core.encoder import Deviation, Encoded
+from hubconv_core.engine.planned_order import InPlannedOrder
+from hubconv_core.engine.store import Beginning, Piece, Store, Written
 from hubconv_core.errors import Cancelled
-from hubconv_core.plan import Assembler, Item, PlannedFile
-from hubconv_core.tensor import Rearranged, Spec
+from hubconv_core.plan import Item, PlannedFile
 
+# A piece ends with the first tensor that takes it past this many bytes of the source.
+PIECE_BYTES = 4 << 20
 # How far encoding may run ahead of writing. Without slack, a bias would wait for the weight before it.
 WINDOW_CHUNKS = 8
 Returned = TypeVar("Returned")
-
-
-@dataclass(frozen=True)
-class Written:
-    file: PlannedFile
-    size: int
-    sha256: str
-    deviations: dict[str, Deviation]
-    by_products: Mapping[str, bytes]
-
-
-class Store(Protocol):
-    """Where files go. Blocking in `place` holds the whole engine back, until `abort`."""
-
-    @property
-    def scratch(self) -> Path: ...
-
-    def place(self, file: PlannedFile) -> Path: ...
-
-    def finished(self, written: Written) -> None: ...
-
-    def abort(self) -> None: ...
 
 
 class _InOrder(Generic[Returned]):
@@ -67,53 +44,17 @@ class _InOrder(Generic[Returned]):
         return results
 
 
-class _InPlannedOrder(Assembler):
-    """Puts each spec's bytes in their planned place. Scales that arrive before their turn wait here."""
-
-    def __init__(self, specs: Sequence[Spec]) -> None:
-        self._specs = specs
-        self._early: dict[Spec, list[Bytes]] = defaultdict(list)
-        self._unarranged: dict[Spec, bytearray] = defaultdict(bytearray)
-        self._cursor = 0
-        self._filled = 0
-
-    def due(self, item: Item, pieces: Sequence[Bytes]) -> list[Bytes]:
-        for spec, piece in zip(item.specs, pieces, strict=True):
-            if isinstance(spec, Rearranged):
-                self._unarranged[spec] += piece.data
-                if len(self._unarranged[spec]) == spec.encoded_size:
-                    whole = np.frombuffer(self._unarranged.pop(spec), np.uint8)
-                    self._early[spec].append(spec.arrange(whole))
-            elif piece.size:
-                self._early[spec].append(piece)
-        due: list[Bytes] = []
-        while self._cursor < len(self._specs):
-            spec = self._specs[self._cursor]
-            arrived = self._early.pop(spec, [])
-            due += arrived
-            self._filled += sum(piece.size for piece in arrived)
-            if self._filled != spec.size:
-                break
-            self._cursor += 1
-            self._filled = 0
-        return due
-
-    def ending(self) -> bytes:
-        if self._cursor != len(self._specs) or self._early:
-            raise RuntimeError("An encoder's bytes differ from the plan.")
-        return b""
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Hashed:
-    pieces: list[Bytes]
+    content: list[Bytes]
+    ends_piece: Piece | None
     ends_file: bool
 
 
 class Sink:
     """One file being written. Hashing and writing are ordered apart, so that they overlap."""
 
-    def __init__(self, file: PlannedFile, store: Store) -> None:
+    def __init__(self, file: PlannedFile, store: Store, beginning: Beginning | None = None) -> None:
         self.file = file
         self.written: Written | None = None
         self._store = store
@@ -121,15 +62,20 @@ class Sink:
         self._writing: _InOrder[None] = _InOrder()
         self._window = threading.Condition()
         self._aborted = False
-        self._hash = hashlib.sha256()
         self._handle: BinaryIO = io.BytesIO()
-        self._size = 0
+        self._assembler = file.assembler() if file.assembler else InPlannedOrder(file.specs, beginning)
+        self._hash = beginning.hash.copy() if beginning else hashlib.sha256()
+        self._size = beginning.last.size if beginning else 0
+        self._items_done = beginning.last.items if beginning else 0
         self._deviations: dict[str, Deviation] = {}
-        self._items_left = len(file.items)
-        self._assembler = file.assembler() if file.assembler else _InPlannedOrder(file.specs)
+        for piece in beginning.pieces if beginning else ():
+            self._deviations |= piece.deviations
+        # The finished items that are in no piece yet, and their bytes in the source.
+        self._latest: list[Item] = []
+        self._latest_size = 0
 
     def put(self, ticket: int, item: Item, encoded: Encoded, *, ends_item: bool) -> None:
-        """Takes a chunk. Tickets number the file's chunks from 0, and one too far ahead must wait."""
+        """Takes a chunk. Tickets number this run's chunks from 0, and one too far ahead must wait."""
         with self._window:
             self._window.wait_for(lambda: self._aborted or ticket < self._writing.next + WINDOW_CHUNKS)
             if self._aborted:
@@ -141,26 +87,55 @@ class Sink:
                 self._window.notify_all()
 
     def _take(self, item: Item, encoded: Encoded, *, ends_item: bool) -> _Hashed:
-        pieces, deviation = encoded
+        parts, deviation = encoded
         if deviation:
             name = item.tensor.name
             self._deviations[name] = self._deviations.get(name, Deviation()) + deviation
-        due = self._assembler.due(item, pieces)
-        for piece in due:
-            self._hash.update(piece.data)
-        if ends_item:
-            self._items_left -= 1
-        return _Hashed(pieces=due, ends_file=self._items_left == 0)
+        due = self._assembler.due(item, parts)
+        for content in due:
+            self._hash.update(content.data)
+            self._size += content.nbytes
+        if not ends_item:
+            return _Hashed(content=due, ends_piece=None, ends_file=False)
+        self._items_done += 1
+        if self._items_done == len(self.file.items):
+            return _Hashed(content=due, ends_piece=None, ends_file=True)
+        return _Hashed(content=due, ends_piece=self._piece_ending_with(item), ends_file=False)
+
+    def _piece_ending_with(self, item: Item) -> Piece | None:
+        if not isinstance(self._assembler, InPlannedOrder):
+            return None
+        self._latest.append(item)
+        self._latest_size += item.tensor.size
+        if self._latest_size < PIECE_BYTES:
+            return None
+        names = [each.tensor.name for each in self._latest]
+        piece = Piece(
+            after=self._items_done - len(self._latest),
+            items=self._items_done,
+            specs=self._assembler.placed,
+            size=self._size,
+            sha256=self._hash.hexdigest(),
+            deviations={name: self._deviations[name] for name in names if name in self._deviations},
+            waiting=self._assembler.waiting(self._latest),
+        )
+        self._latest = []
+        self._latest_size = 0
+        return piece
 
     def _write(self, hashed: _Hashed) -> None:
-        for piece in hashed.pieces:
-            self._size += self._handle.write(piece.data)
+        for content in hashed.content:
+            self._handle.write(content.data)
+        if hashed.ends_piece:
+            self._handle.flush()
+            self._store.grew(self.file, hashed.ends_piece)
         if hashed.ends_file:
             self.finish()
 
     def open(self) -> None:
-        self._handle = self._store.place(self.file).open("wb")
-        self._append(b"" if self.file.by_product else bytes(self.file.head))
+        self._handle = self._store.open(self.file)
+        if not self._items_done and not self.file.by_product:
+            self._append(bytes(self.file.head))
 
     def finish(self, content: bytes = b"") -> None:
         self._append(content + self._assembler.ending())
@@ -173,7 +148,8 @@ class Sink:
 
     def _append(self, data: bytes) -> None:
         self._hash.update(data)
-        self._size += self._handle.write(data)
+        self._size += len(data)
+        self._handle.write(data)
 
     def abort(self) -> None:
         with self._window:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hubconv_core.blob import Blob, Extent, LocalBlob
 from hubconv_core.engine.run import Schedule, run
-from hubconv_core.engine.sink import Written
+from hubconv_core.engine.store import PathStore
 from hubconv_core.plan import Item, PlannedFile
 from hubconv_core.tensor import Spec
 
@@ -78,26 +78,16 @@ def _pieces_of(file: PlannedFile) -> Iterator[PlannedFile]:
 
 @dataclass
 class _Encoded:
-    """One piece on disk. It is also the store that the engine writes it to."""
+    """One piece on disk."""
 
     scratch: Path
     extents: dict[Spec, Extent]
 
     @classmethod
     def of(cls, piece: PlannedFile, folder: Path) -> "_Encoded":
-        encoded = cls(folder, {})
-        run(Schedule([piece]), encoded, watch=lambda _done: None)
-        return encoded
-
-    def place(self, file: PlannedFile) -> Path:
-        return self.scratch / file.path
-
-    def finished(self, written: Written) -> None:
-        blob = LocalBlob(written.file.path, self.place(written.file))
-        offset = 0
-        for spec in written.file.specs:
-            self.extents[spec] = Extent(blob, offset, spec.size)
-            offset += spec.size
-
-    def abort(self) -> None:
-        """Does nothing, since no call here waits."""
+        path = folder / piece.path
+        run(Schedule([piece]), PathStore(folder, {piece: path}), watch=lambda _done: None)
+        blob = LocalBlob(piece.path, path)
+        starts = accumulate((spec.size for spec in piece.specs), initial=0)
+        placed = zip(piece.specs, starts, strict=False)
+        return cls(folder, {spec: Extent(blob, start, spec.size) for spec, start in placed})

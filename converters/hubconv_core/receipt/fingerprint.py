@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from hubconv_core import __version__
 from hubconv_core.blob import Blob, Extent, read_directly
-from hubconv_core.plan import Item, Output
+from hubconv_core.plan import Item, Output, PlannedFile
 from hubconv_core.tensor import Procedure, Tensor
 
 # A sample of a local file is this many windows, evenly spread. Up to 8 MiB, that is all of it.
@@ -25,7 +26,7 @@ class Fingerprint:
 
 def fingerprint_of(output: Output) -> Fingerprint:
     """Hashes each file's name and header, and for each tensor its origin, transforms and encoder."""
-    describer = _Describer()
+    describer = _Describer(lambda blob: blob.digest)
     # A GGUF's sampling settings are among its model's keys, and not in its bare head.
     total = hashlib.sha256((output.model_keys or "").encode())
     for file in output.bare().files:
@@ -33,6 +34,21 @@ def fingerprint_of(output: Output) -> Fingerprint:
         for item in file.items:
             total.update(describer.item(item).encode())
     return Fingerprint(total.hexdigest(), is_exact=describer.is_exact, is_revised=describer.is_revised)
+
+
+def stamp_of(file: PlannedFile) -> str | None:
+    """Gives a hash under which a file's unfinished bytes may be kept, or None if they must not be.
+
+    It also covers the head's metadata, hubconv's version, and when each local input was last changed.
+    """
+    if file.assembler or file.by_product:
+        return None
+    describer = _Describer(lambda blob: blob.stamp)
+    total = hashlib.sha256(repr((__version__, file.path, len(file.head))).encode())
+    total.update(bytes(file.head))
+    for item in file.items:
+        total.update(describer.item(item).encode())
+    return total.hexdigest() if describer.is_exact else None
 
 
 def digest_of(value: object) -> str:
@@ -55,7 +71,8 @@ def _sample(blob: Blob, windows: int) -> str:
 
 
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, identify: Callable[[Blob], str | None]) -> None:
+        self._identify = identify
         self.is_exact = True
         self.is_revised = False
         # Thousands of tensors share one encoder.
@@ -79,9 +96,10 @@ class _Describer:
         return repr(value)
 
     def _extent(self, extent: Extent) -> str:
-        if extent.blob.digest is None:
+        identity = self._identify(extent.blob)
+        if identity is None:
             self.is_exact = False
-        return f"{extent.blob.digest}+{extent.offset}"
+        return f"{identity}+{extent.offset}"
 
     def _procedure(self, procedure: Procedure) -> str:
         if procedure not in self._procedures:

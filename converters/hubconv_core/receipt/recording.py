@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hubconv_core.encoder import Deviation
-from hubconv_core.engine.sink import Written
+from hubconv_core.engine.store import Written
 from hubconv_core.plan import Output, PlannedFile, typical_parts
 from hubconv_core.receipt.fingerprint import digest_of, fingerprint_of
 from hubconv_core.receipt.first_release import config_as_first_released, inputs_as_first_released

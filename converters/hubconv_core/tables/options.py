@@ -280,6 +280,16 @@ class RunningOptions:
     threads: int | None = declare(
         Kind.COUNT, "The number of workers. Default: all cores.", metavar="N", most=256
     )
+    max_scratch: int | None = declare(
+        Kind.SIZE,
+        "The most disk space to use when publishing without --output. Default: all that is free.",
+        metavar="SIZE",
+    )
+    ray: str | None = declare(
+        Kind.TEXT,
+        "Hand the shards to the workers of this Ray cluster, or of a `local` one.",
+        metavar="ADDRESS",
+    )
 
 
 # In the order that `--help` and the reference show them.

@@ -1,5 +1,6 @@
 """Sources on the test Hub: what is fetched, and what happens when the network misbehaves."""
 
+import base64
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hubconv.hub.address import Address, parse_address
 from hubconv_core.engine import prefetch
 from tests.hub import ALICE, BOB
 from tests.support.files import contents, failing, llama_folder, load_all, ltx2, save, save_shards
+from tests.support.programs import free_port
 
 
 @pytest.fixture
@@ -169,6 +171,22 @@ def test_each_file_is_resolved_once_and_without_a_range(hub, model):
     resolves = hub.matching("resolve/.*safetensors$")
     assert [call.headers.get("range") for call in resolves] == [None] * 3
     assert len(hub.matching("GET /cdn/")) > 20
+    assert same_as_local("out")
+
+
+def test_connections_are_used_again(hub, model):
+    hubconv.convert("acme/model", "fp8", output="out")
+    assert len({call.port for call in hub.matching("GET /cdn/")}) <= prefetch.CONNECTIONS + 3 < 20
+
+
+def test_weights_go_through_the_users_proxy(hub, model, monkeypatch):
+    # The test Hub takes absolute URLs too, so it can stand in for a proxy to a port that is closed.
+    monkeypatch.setattr(hub, "cdn", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("http_proxy", hub.url.replace("//", "//me:p%40ss@"))
+    monkeypatch.setenv("no_proxy", hub.url.removeprefix("http://"))
+    hubconv.convert("acme/model", "fp8", output="out")
+    logins = {call.headers.get("proxy-authorization") for call in hub.matching("GET /cdn/")}
+    assert logins == {"Basic " + base64.b64encode(b"me:p@ss").decode()}
     assert same_as_local("out")
 
 

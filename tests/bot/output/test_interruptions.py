@@ -70,7 +70,7 @@ def test_a_second_run_is_refused_and_a_rerun_clears_what_a_kill_left(stalled_run
     left = contents("out")
     assert all(left.pop(name) == content for name, content in older.items())
     assert left
-    assert all(name.endswith((".partial", "/lock")) for name in left)
+    assert all(name.endswith((".partial", "/lock", "/journal")) for name in left)
     hub.faults.clear()
     hubconv.convert("acme/model", "fp8", output="out", overwrite=True)
     hubconv.convert("acme/model", "fp8", output="fresh")
@@ -96,7 +96,7 @@ hubconv.convert("source", "safetensors", output="out", overwrite=True, max_shard
     assert not Path("out/hubconv.json").exists() or hubconv.verify("out", "source").ok
     with Staging(Path("out").absolute()):
         pass
-    assert contents("out") == older
+    assert {name: content for name, content in contents("out").items() if "/kept/" not in name} == older
 
 
 def test_overwrite_removes_stale_shards_and_nothing_else():

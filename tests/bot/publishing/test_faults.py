@@ -132,7 +132,8 @@ def test_lasting_faults(hub, scratch, pattern, kind, message):
     with failing(message) as caught:
         publish(max_shard_size=9000)
     assert ALICE not in str(caught.value)
-    assert (landed(hub), list(scratch.iterdir())) == ([], [])
+    assert landed(hub) == []
+    assert len(list(scratch.iterdir())) == ("/commit/" in pattern) == ("was kept in" in str(caught.value))
 
 
 @pytest.mark.parametrize(
@@ -185,20 +186,19 @@ def test_the_next_run_clears_the_scratch_files_of_a_killed_one(hub, scratch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("xet", [False, True], ids=["lfs", "xet"])
+@pytest.mark.usefixtures("route")
 class TestBothUploadRoutes:
     @pytest.fixture(autouse=True)
-    def _route(self, xet, monkeypatch):
+    def _signed_in(self, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", ALICE)
-        monkeypatch.setenv("HF_HUB_DISABLE_XET", str(int(not xet)))
 
     @pytest.mark.parametrize("how", ["push", "pr"])
-    def test_shards_arrive_intact(self, hub, how, xet):
+    def test_shards_arrive_intact(self, hub, how, route):
         hub.add("lab/model", llama_folder("big", layers=3, width=2400))
         result = cli("convert", "lab/model", "--to", "fp8", f"--{how}", "--max-shard-size", "6MB", "--json")
         assert result.returncode == 0, result.stderr
         assert json.loads(result.stdout)["outputs"][0]["url"].startswith(hub.url)
-        assert (bool(hub.matching("/xorbs/")), bool(hub.matching("PUT /upload"))) == (xet, not xet)
+        assert bool(hub.matching("/xorbs/")) == (route == "xet") != bool(hub.matching("PUT /upload"))
         assert is_whole(hub, how)
 
     @pytest.mark.parametrize("pattern", ["xet-write-token|objects/batch", "/commit/", "whoami", "/resolve/"])

@@ -22,8 +22,8 @@ class Store:
     def __init__(self):
         self.written = []
 
-    def place(self, file):
-        return PATH
+    def open(self, file):
+        return PATH.open("wb")
 
     def finished(self, written):
         self.written.append(written)

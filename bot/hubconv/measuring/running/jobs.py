@@ -16,7 +16,7 @@ from hubconv.measuring.running.predictions import Comparison, Reference, work_to
 from hubconv.measuring.running.tokens import chunks_of
 from hubconv.measuring.statistics import Run
 from hubconv.measuring.texts import Text
-from hubconv.output.staging import scratch_folder
+from hubconv.output.scratch import scratch_folder
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model

@@ -176,6 +176,10 @@ class _Pixels(Blob):
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
+    @property
+    def stamp(self) -> None:
+        """Gives none, since nothing that was read can be trusted until the checksums at the end are."""
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with self._lock:
             file = self._decode_until(offset + len(buffer))

@@ -1,0 +1,1 @@
+"""Connects to Ray, and spreads the files of one conversion over its workers."""

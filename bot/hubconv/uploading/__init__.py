@@ -1,0 +1,1 @@
+"""Sends files to the Hub ahead of the commit that names them."""
