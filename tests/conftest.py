@@ -55,6 +55,7 @@ def hub(_server, monkeypatch, tmp_path_factory):
         "HF_HUB_DOWNLOAD_TIMEOUT": 10,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("hubconv.publishing.workplace._LASTING_TEMPORARY", home)
     # A lasting fault then ends a job after six quick tries.
     monkeypatch.setenv("HUBCONV_PATIENCE", "0")
     monkeypatch.setattr(patience, "_endpoints_that_answered", set())

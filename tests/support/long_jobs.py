@@ -20,7 +20,7 @@ def in_small_pieces(monkeypatch):
 
 
 def long_model(hub):
-    return hub.add("lab/model", llama_folder("source", layers=24, width=384))
+    return hub.add("lab/model", llama_folder("source", layers=64, width=320))
 
 
 @contextmanager

@@ -56,8 +56,12 @@ class Shipment:
     def send(self, spread: Spread | None) -> None:
         """Returns once each file is on the Hub, or ready to go inside the commit."""
         with discarding_if_hopeless([self._work]):
-            if spread:
-                self.fetch_bytes += spread([self._work], self._places)
+            try:
+                if spread:
+                    self.fetch_bytes += spread([self._work], self._places)
+            finally:
+                # Also after a failure, which must not remove a repo that holds the workers' uploads.
+                self._count_what_has_arrived()
             self._queue_what_is_whole()
             schedule = schedule_the_rest([self._work], without=self._passes.outside_first_pass)
 
@@ -85,13 +89,16 @@ class Shipment:
         self._work.forget(lost)
         return True
 
-    def _queue_what_is_whole(self) -> None:
+    def _count_what_has_arrived(self) -> None:
         for file, place in self._places.items():
             if self._work.is_at(file, Whereabouts.HUB):
                 whole = self._work.whole[file]
                 self._uploader.count_as_arrived(place, whole.size, whole.sha256)
-                continue
-            self._uploader.expect(place, file.size)
+
+    def _queue_what_is_whole(self) -> None:
+        for file, place in self._places.items():
+            if not self._work.is_at(file, Whereabouts.HUB):
+                self._uploader.expect(place, file.size)
             if self._work.is_at(file, Whereabouts.DISK):
                 self._store.upload(file)
 

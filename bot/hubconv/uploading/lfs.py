@@ -9,11 +9,13 @@ from huggingface_hub.lfs import LFS_HEADERS, UploadInfo, post_lfs_batch_info
 from huggingface_hub.utils import fix_hf_endpoint_in_url, hf_raise_for_status  # type: ignore[attr-defined]
 
 from hubconv.hub.client import Hub
-from hubconv.hub.failures import is_passing, status_of
+from hubconv.hub.failures import status_of
 from hubconv.uploading.payloads import Branch, Payload
 
 # A part up to this size is held in memory, so that repeating it does not read the payload again.
 _MOST_HELD_BYTES = 64 << 20
+# What the storage answers to a link whose signature, credentials or upload have expired.
+_EXPIRED = (400, 403, 404)
 _MOST_RENEWALS = 3
 
 
@@ -22,10 +24,10 @@ def upload(hub: Hub, branch: Branch, payload: Payload, stop: threading.Event) ->
     while actions := hub.retry(lambda: _ask_for_links(hub, branch, payload)):
         try:
             _send(hub, actions["upload"], payload, stop)
-        except httpx2.HTTPStatusError as error:
+        except httpx2.HTTPError as error:
             # New links belong to a new upload, so all parts are sent again.
             renewals += 1
-            if is_passing(error) or renewals > _MOST_RENEWALS or status_of(error) not in (400, 403, 404):
+            if status_of(error) not in _EXPIRED or renewals > _MOST_RENEWALS:
                 raise
             continue
         if "verify" in actions:

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 
 from hubconv.hub import patience
 from hubconv.hub.client import Hub
+from hubconv.hub.failures import status_of
 from hubconv.uploading.payloads import Branch, Payload
 from hubconv_core.engine.workers import check_cancel, start_in_background
 from hubconv_core.errors import HubconvError, OutsideFailure
@@ -40,9 +41,9 @@ def upload(hub: Hub, branch: Branch, payload: Payload, stop: threading.Event) ->
         token = hub.token
         try:
             hub.retry(lambda: _Attempt(hub, stop).send(branch, payload))
-        except httpx2.HTTPStatusError as error:
+        except httpx2.HTTPError as error:
             # Xet renews its own token with the one that it began with, and one from OIDC lasts an hour.
-            if error.response.status_code != 401 or hub.token == token:
+            if status_of(error) != 401 or hub.token == token:
                 raise
         else:
             return

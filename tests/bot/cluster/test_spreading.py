@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -20,12 +21,16 @@ from tests.support.ray_cluster import busy_workers
 
 REPO = "alice/model-FP8"
 JOB = ("convert", "lab/model", "--to", "fp8", "--max-shard-size", "1MB", "--json")
-pytestmark = pytest.mark.usefixtures("scratch")
 
 
 @pytest.fixture(autouse=True)
-def _signed_in(monkeypatch):
+def _signed_in_with_a_short_temporary_folder(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", ALICE)
+    # Ray's socket paths must be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 def on_one_machine(hub):

@@ -14,7 +14,7 @@ import torch
 
 import hubconv
 from hubconv_core.receipt import fingerprint
-from tests.support.files import cli, contents, failing, llama_folder, load_all, ltx2, save, write
+from tests.support.files import cli, contents, failing, llama_folder, load_all, ltx2, randn, save, write
 from tests.support.llama_cpp import save_model
 from tests.support.long_jobs import in_small_pieces, interrupted_after, kept_files, long_model, source_size
 
@@ -64,7 +64,8 @@ def test_a_rerun_fetches_only_what_is_left(hub, shard, notices):
     ],
 )
 def test_every_kind_of_file_can_be_cut_again_and_again(source, to, notices):
-    save("ltx.safetensors", ltx2(width=256))
+    layers = {f"model.diffusion_model.transformer_blocks.{n}.ff.net.2.weight" for n in range(2, 12)}
+    save("ltx.safetensors", ltx2(width=256) | {name: randn(256, 1024, seed=len(name)) for name in layers})
     save_model("tiny", "llama", hidden_size=256, intermediate_size=512, num_hidden_layers=3)
     for _ in range(3):
         with interrupted_after(3):
@@ -182,7 +183,7 @@ def test_only_the_rest_must_fit_on_the_disk(monkeypatch):
     with interrupted_after(40):
         size = convert(dry_run=True).outputs[0].weight_bytes
         convert()
-    usage = shutil.disk_usage(".")._replace(free=1_100_000 + size - kept_files()[0].stat().st_size)
+    usage = shutil.disk_usage(".")._replace(free=1_200_000 + size - kept_files()[0].stat().st_size)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with failing("too little disk"):
         convert(output="other")
@@ -191,7 +192,7 @@ def test_only_the_rest_must_fit_on_the_disk(monkeypatch):
 
 def test_nothing_is_kept_of_weights_that_cannot_be_converted():
     tensors = load_all("source")
-    tensors["model.layers.9.self_attn.q_proj.weight"][0, 0] = torch.nan
+    tensors["model.layers.9.mlp.up_proj.weight"][0, 0] = torch.nan
     save("source/model.safetensors", tensors)
     with failing("NaN"):
         convert("source")

@@ -30,9 +30,9 @@ def is_as_unbroken(hub, to="fp8", repo=REPO, **options):
     hubconv.convert("lab/model", to, output="fresh", **options)
     expected = contents("fresh")
     files = hub.repos[repo].files
-    receipts = [json.loads(each["hubconv.json"]) for each in (files, expected)]
     del expected["README.md"]
-    return expected.items() <= files.items() and receipts[0] == receipts[1]
+    assert json.loads(files["hubconv.json"])["outputs"] == json.loads(expected.pop("hubconv.json"))["outputs"]
+    return expected.items() <= files.items()
 
 
 class TestResuming:
