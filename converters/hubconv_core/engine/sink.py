@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO
 
 from hubconv_core.dtypes import Bytes
 from hubconv_core.encoder import Deviation, Encoded
@@ -19,29 +19,34 @@ from hubconv_core.plan import Item, PlannedFile
 PIECE_BYTES = 4 << 20
 # How far encoding may run ahead of writing. Without slack, a bias would wait for the weight before it.
 WINDOW_CHUNKS = 8
-Returned = TypeVar("Returned")
 
 
-class _InOrder(Generic[Returned]):
-    """Runs work by ticket, one piece at a time. Work that comes early is left for whoever reaches it."""
+class _InOrder:
+    """Runs work by ticket, one at a time, on whichever thread comes by when it is due."""
 
-    def __init__(self) -> None:
+    def __init__(self, changed: threading.Condition) -> None:
         self.next = 0
-        self._lock = threading.Lock()
-        self._waiting: dict[int, Callable[[], Returned]] = {}
+        self._changed = changed
+        self._waiting: dict[int, Callable[[], None]] = {}
 
-    def submit(self, ticket: int, work: Callable[[], Returned]) -> list[tuple[int, Returned]]:
-        """Hands in work, and gives the ticket and result of each piece that this caller then ran."""
-        results = []
-        with self._lock:
+    @property
+    def has_due_work(self) -> bool:
+        return self.next in self._waiting
+
+    def leave(self, ticket: int, work: Callable[[], None]) -> None:
+        with self._changed:
             self._waiting[ticket] = work
-            due = self._waiting.pop(self.next, None)
-        while due:
-            results.append((self.next, due()))
-            with self._lock:
+            self._changed.notify_all()
+
+    def run_due_work(self) -> None:
+        with self._changed:
+            work = self._waiting.pop(self.next, None)
+        while work:
+            work()
+            with self._changed:
                 self.next += 1
-                due = self._waiting.pop(self.next, None)
-        return results
+                work = self._waiting.pop(self.next, None)
+                self._changed.notify_all()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +63,9 @@ class Sink:
         self.file = file
         self.written: Written | None = None
         self._store = store
-        self._hashing: _InOrder[_Hashed] = _InOrder()
-        self._writing: _InOrder[None] = _InOrder()
-        self._window = threading.Condition()
+        self._changed = threading.Condition()
+        self._hashing = _InOrder(self._changed)
+        self._writing = _InOrder(self._changed)
         self._aborted = False
         self._handle: BinaryIO = io.BytesIO()
         self._assembler = file.assembler() if file.assembler else InPlannedOrder(file.specs, beginning)
@@ -76,15 +81,28 @@ class Sink:
 
     def put(self, ticket: int, item: Item, encoded: Encoded, *, ends_item: bool) -> None:
         """Takes a chunk. Tickets number this run's chunks from 0, and one too far ahead must wait."""
-        with self._window:
-            self._window.wait_for(lambda: self._aborted or ticket < self._writing.next + WINDOW_CHUNKS)
-            if self._aborted:
-                raise Cancelled
-        take = partial(self._take, item, encoded, ends_item=ends_item)
-        for number, hashed in self._hashing.submit(ticket, take):
-            self._writing.submit(number, partial(self._write, hashed))
-            with self._window:
-                self._window.notify_all()
+        while not self._wait_for_turn_or_work(ticket):
+            self._writing.run_due_work()
+
+        def hash_chunk() -> None:
+            hashed = self._take(item, encoded, ends_item=ends_item)
+            self._writing.leave(ticket, partial(self._write, hashed))
+
+        self._hashing.leave(ticket, hash_chunk)
+        # Hashing is the slowest step that cannot be shared, so one thread stays with it and others write.
+        self._hashing.run_due_work()
+        self._writing.run_due_work()
+
+    def _wait_for_turn_or_work(self, ticket: int) -> bool:
+        """Returns True once the ticket is in the window, and False if there is something to write first."""
+        with self._changed:
+            while not self._aborted:
+                if ticket < self._writing.next + WINDOW_CHUNKS:
+                    return True
+                if self._writing.has_due_work:
+                    return False
+                self._changed.wait()
+        raise Cancelled
 
     def _take(self, item: Item, encoded: Encoded, *, ends_item: bool) -> _Hashed:
         parts, deviation = encoded
@@ -152,9 +170,9 @@ class Sink:
         self._handle.write(data)
 
     def abort(self) -> None:
-        with self._window:
+        with self._changed:
             self._aborted = True
-            self._window.notify_all()
+            self._changed.notify_all()
 
     def close(self) -> None:
         self._handle.close()

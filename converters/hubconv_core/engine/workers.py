@@ -6,6 +6,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from typing import TypeVar
 
+import numpy as np
+
 from hubconv_core.engine.cores import usable_cores
 from hubconv_core.errors import Cancelled
 
@@ -14,6 +16,7 @@ Given = TypeVar("Given")
 Returned = TypeVar("Returned")
 MAX_THREADS = 32
 _SECONDS_BETWEEN_LOOKS = 0.1
+_KEPT_BUFFER_BYTES = 17 << 20
 
 _stop_of_this_thread: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
@@ -29,6 +32,7 @@ def run_tasks(
 
     `watch` is called ten times a second and may raise. `abort` must wake every task that waits.
     """
+    _keep_freed_buffers()
     lock = threading.Lock()
     stop = threading.Event()
 
@@ -53,6 +57,15 @@ def run_tasks(
             stop.set()
             abort()
             raise
+
+
+def _keep_freed_buffers() -> None:
+    """Stops glibc handing each chunk's memory back to the system, which took a fifth of the time.
+
+    Once it has freed a block of this size, it keeps smaller ones for the next request. The block is never
+    touched, so other allocators lose nothing.
+    """
+    np.empty(_KEPT_BUFFER_BYTES, np.uint8)
 
 
 def map_on_threads(
