@@ -12,12 +12,15 @@ from benchmarks.census.denoiser_report import denoiser_census
 from benchmarks.census.gguf_report import gguf_census
 from benchmarks.census.mlx_report import mlx_census
 from benchmarks.census.report import census
+from benchmarks.cluster import ray_workers
 from benchmarks.fitting import fit_quality, imatrix_agreement, imatrix_memory
 from benchmarks.gguf_targets import gguf_quality, iq_kernels, iq_memory, iq_quality, kernels, llama
 from benchmarks.hostile_files import hostile_files
+from benchmarks.long_jobs import larger_than_disk, outages, random_kills, resuming
 from benchmarks.mlx_targets import mlx_quality, mlx_speed
 from benchmarks.quality import calibration, quality
 from benchmarks.real_repos import real_repos
+from benchmarks.release import against_release
 from benchmarks.safetensors_targets import int8_and_nvfp4, memory, merge, png, speed, startup
 from benchmarks.scale import larger_than_memory, many_tensors, slow_hub
 from benchmarks.w4a8 import w4a8
@@ -42,6 +45,12 @@ BENCHMARKS = {
         larger_than_memory,
         many_tensors,
         slow_hub,
+        against_release,
+        resuming,
+        random_kills,
+        outages,
+        larger_than_disk,
+        ray_workers,
         quality,
         mlx_quality,
         gguf_quality,

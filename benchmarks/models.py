@@ -69,7 +69,7 @@ def llama_folder(folder: Path, layers: int = 16, *, width: int = 2048, tokens: i
     return folder
 
 
-def write_bf16(path: Path, shapes: Shapes, *, sparse: bool = False) -> Path:
+def write_bf16(path: Path, shapes: Shapes, *, sparse: bool = False, unrepeated: bool = False) -> Path:
     header: dict[str, object] = {"__metadata__": {"format": "pt", "config": "{}"}}
     size = 0
     for name, shape in shapes.items():
@@ -81,9 +81,17 @@ def write_bf16(path: Path, shapes: Shapes, *, sparse: bool = False) -> Path:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for offset in range(0, 0 if sparse else size, len(_pool())):
-            file.write(_pool()[: size - offset])
+            block = _with_other_signs(offset) if unrepeated else _pool()
+            file.write(block[: size - offset])
         file.truncate(8 + len(text) + size)
     return path
+
+
+def _with_other_signs(seed: int) -> bytes:
+    """Gives values that Xet cannot find in any other block, and so has to upload."""
+    values = np.frombuffer(_pool(), np.uint16)
+    signs = np.random.default_rng(seed).integers(0, 1 << 16, values.size, np.uint16) & 0x8000
+    return (values ^ signs).tobytes()
 
 
 @cache

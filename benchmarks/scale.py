@@ -1,65 +1,38 @@
 """Checkpoints larger than memory, with very many tensors, and behind a slow connection."""
 
-import hashlib
 import json
-import mmap
 import os
 import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.measuring import HUBCONV, Command, compare, measure, print_table
+from benchmarks.large_hub import LargeHub
+from benchmarks.measuring import HUBCONV, compare, measure, print_table
 from benchmarks.models import Shapes, llama_folder, ltx_shapes, write_bf16
-from tests.hub import LoopbackHub
 
 _LATENCY = 0.05
 
 
-def _serve(hub: LoopbackHub, repo: str, folder: Path) -> None:
-    """From mapped files, with stand-in hashes: neither the server's memory nor its time is under test."""
-    files = {}
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            files[path.name] = (
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                if path.suffix == ".safetensors"
-                else file.read()
-            )
-    hub.sha256 = lambda data: hashlib.sha256(b"%d" % id(data)).hexdigest()
-    hub.page_size = 1000
-    hub.add(repo, files)
-
-
-def _from_hub(hub: LoopbackHub, cache: Path, *command: str | Path) -> Command:
-    return [
-        "env",
-        f"HF_ENDPOINT={hub.url}",
-        f"HF_HOME={cache}",
-        "HF_HUB_DISABLE_XET=1",
-        "HF_HUB_DISABLE_TELEMETRY=1",
-        *command,
-    ]
-
-
 def larger_than_memory(folder: Path, _rounds: int) -> None:
-    hub = LoopbackHub()
+    hub = LargeHub(folder)
     source = folder / "source"
     out = folder / "out"
     print("| `--to fp8` of a DiT | From | Seconds | Seconds per GB | Peak memory |\n|---|---|---|---|---|")
     for blocks in (8, 30, 60):
         source.mkdir()
         size = write_bf16(source / "dit.safetensors", ltx_shapes(4096, blocks)).stat().st_size / 1e9
-        _serve(hub, "lab/dit", source)
+        hub.serve("lab/dit", source)
         for place, location in (("disk", source), ("the test Hub", "lab/dit")):
             _drop_from_page_cache(source / "dit.safetensors")
             seconds, megabytes = measure(
-                _from_hub(hub, out, *HUBCONV, "convert", location, "--to", "fp8", "-o", out / "fp8"), out
+                hub.as_client(out, *HUBCONV, "convert", location, "--to", "fp8", "-o", out / "fp8"), out
             )
             print(
                 f"| {size:.0f} GB | {place} | {seconds:.0f} | {seconds / size:.2f} | {megabytes:.0f} MB |",
                 flush=True,
             )
-        hub.reset()
+        hub.repos.clear()
+        hub.forget_uploads()
         shutil.rmtree(source)
     hub.close()
 
@@ -91,18 +64,18 @@ def _mixture(folder: Path, tensors: int) -> Path:
 
 
 def many_tensors(folder: Path, _rounds: int) -> None:
-    hub = LoopbackHub()
+    hub = LargeHub(folder)
     out = folder / "out"
     print("| Planning `--to fp8` of | From | Seconds | Peak memory |\n|---|---|---|---|")
     for tensors in (15_000, 150_000):
         source = _mixture(folder / "mixture", tensors)
-        _serve(hub, "lab/mixture", source)
+        hub.serve("lab/mixture", source)
         shards = list(source.glob("*.safetensors"))
         size = sum(shard.stat().st_size for shard in shards) / 1e9
         about = f"{tensors:,} tensors in {len(shards)} shards, {size:.0f} GB"
         for place, location in (("disk", source), ("the test Hub", "lab/mixture")):
             seconds, megabytes = measure(
-                _from_hub(hub, out, *HUBCONV, "convert", location, "--to", "fp8", "--dry-run"), out
+                hub.as_client(out, *HUBCONV, "convert", location, "--to", "fp8", "--dry-run"), out
             )
             print(f"| {about} | {place} | {seconds:.1f} | {megabytes:.0f} MB |", flush=True)
         shutil.rmtree(source)
@@ -110,13 +83,13 @@ def many_tensors(folder: Path, _rounds: int) -> None:
 
 
 def slow_hub(folder: Path, rounds: int) -> None:
-    hub = LoopbackHub()
+    hub = LargeHub(folder)
     out = folder / "out"
-    _serve(hub, "lab/llama", llama_folder(folder / "llama", layers=32))
+    hub.serve("lab/llama", llama_folder(folder / "llama", layers=32))
     hub.latency = _LATENCY
     commands = {
-        "`hf download`": _from_hub(hub, out, Path(sys.executable).with_name("hf"), "download", "lab/llama"),
-        "`--to fp8`": _from_hub(hub, out, *HUBCONV, "convert", "lab/llama", "--to", "fp8", "-o", out / "fp8"),
+        "`hf download`": hub.as_client(out, Path(sys.executable).with_name("hf"), "download", "lab/llama"),
+        "`--to fp8`": hub.as_client(out, *HUBCONV, "convert", "lab/llama", "--to", "fp8", "-o", out / "fp8"),
     }
     print_table("4.4 GB from the test Hub, 50 ms a request", compare(commands, out, rounds))
     hub.close()

@@ -98,6 +98,13 @@ class LoopbackHub:
             server.shutdown()
             server.server_close()
 
+    def send(self, connection, body, headers):
+        connection.sendall(body)
+
+    def joined(self, pieces):
+        """Puts an upload together. The benchmarks' Hub does that, and `send`, without holding a file."""
+        return b"".join(pieces)
+
     def add(self, repo_id, content, **settings):
         """`content` is a folder, or a map of paths to bytes."""
         if isinstance(content, Path):
@@ -230,7 +237,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         if self.command != "HEAD":
             call.sent = len(body)
-            self.wfile.write(body)
+            self.server.hub.send(self.connection, body, headers)
         if kind == "stall":
             self.rfile.read(1)  # Returns when the client hangs up.
 

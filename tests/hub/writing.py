@@ -111,7 +111,7 @@ def put_object(hub, call, oid, part):
 
 
 def complete_object(hub, call, oid):
-    _store(hub, oid, b"".join(hub.parts.pop((oid, part["partNumber"])) for part in call.json["parts"]))
+    _store(hub, oid, hub.joined(hub.parts.pop((oid, part["partNumber"])) for part in call.json["parts"]))
     return 200, {}, {}
 
 

@@ -53,11 +53,11 @@ def put_shard(hub, call):
     offset = _RECORD
     while body[offset : offset + 32] != b"\xff" * 32:
         flags, count = struct.unpack_from("<II", body, offset + 32)
-        chunks = []
+        ranges = []
         for number in range(1, count + 1):
             *words, _, _, first, stop = struct.unpack_from("<4Q4I", body, offset + number * _RECORD)
-            chunks += hub.xorbs["".join(f"{word:016x}" for word in words)][first:stop]
-        data = b"".join(chunks)
+            ranges.append(("".join(f"{word:016x}" for word in words), slice(first, stop)))
+        data = hub.joined(chunk for name, part in ranges for chunk in hub.xorbs[name][part])
         hub.objects[hub.sha256(data)] = data
         offset += _RECORD * (1 + count)
         if flags & _HAS_VERIFICATION:

@@ -9,14 +9,15 @@ from functools import partial
 from hubconv.cluster.connection import check_ray_is_installed
 from hubconv.job.bundles import Bundle
 from hubconv.job.failures import explaining_os_errors
-from hubconv.job.planning import plan_bundles
+from hubconv.job.planning import SuppliedImatrix, plan_bundles
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result
-from hubconv.job.sources import Access, Source, open_source
+from hubconv.job.sources import Access, Source, local_source, open_source
 from hubconv.output.kept_work import Spread
 from hubconv.output.local_conversion import LocalConversion
 from hubconv.output.opening import Earlier
 from hubconv.output.staging import OutputBusy
+from hubconv_core.engine.warming import WarmUp
 from hubconv_core.errors import UsageError
 from hubconv_core.phrases import Phrase
 
@@ -88,31 +89,50 @@ def carry_out(
 ) -> Result:
     if request.ray:
         _check_ray(access)
-    source = open_source(request, access)
-    imatrix = None
-    request = request.for_model(source.record.name, source.suffix)
-    if request.measures or request.evaluate:
-        # Most jobs run no model, and need not pay for importing all that does.
-        from hubconv.measuring.planning import MeasuringPlanner
+    warms_up = _waits_before_converting(request)
+    with WarmUp() as warm_up:
+        if warms_up and any(target.scheme for target in request.targets):
+            # The Hub client is imported first, or the two imports would only slow each other down.
+            access.hub.prepare_session()
+            warm_up.start_numba()
+        source = open_source(request, access)
+        request = request.for_model(source.record.name, source.suffix)
+        bundles, imatrix = _plan(request, source, access, progress, skip_done=skip_done)
+        if warms_up:
+            warm_up.rehearse(file for bundle in bundles for file in bundle.files)
+        spread = None
+        if request.ray:
+            from hubconv.cluster.spreading import Spreader
 
-        look = partial(_earlier_outputs, request, source, access, skip_done=skip_done)
-        planner = MeasuringPlanner(request, source, access, progress, look)
-        bundles = planner.plan()
-        imatrix = planner.imatrix
-    else:
-        bundles = plan_bundles(request, source, access, progress)
-    spread = None
-    if request.ray:
-        from hubconv.cluster.spreading import Spreader
+            spread = Spreader(request, access, imatrix, progress)
+        while True:
+            try:
+                return _write(request, source, bundles, access, progress, spread, skip_done=skip_done)
+            except OutputBusy:
+                if not access.waits_for_lock:
+                    raise
+                time.sleep(_SECONDS_BETWEEN_TRIES)
 
-        spread = Spreader(request, access, imatrix, progress)
-    while True:
-        try:
-            return _write(request, source, bundles, access, progress, spread, skip_done=skip_done)
-        except OutputBusy:
-            if not access.waits_for_lock:
-                raise
-            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+def _waits_before_converting(request: Request) -> bool:
+    """Tells whether this process will convert, and has round trips to the Hub to make first."""
+    if request.dry_run or request.ray:
+        return False
+    return request.publishes or local_source(request.source) is None
+
+
+def _plan(
+    request: Request, source: Source, access: Access, progress: OnProgress | None, *, skip_done: bool
+) -> tuple[list[Bundle], SuppliedImatrix | None]:
+    """Gives the outputs, and any importance matrix that was measured for them."""
+    if not request.measures and not request.evaluate:
+        return plan_bundles(request, source, access, progress), None
+    # Most jobs run no model, and need not pay for importing all that does.
+    from hubconv.measuring.planning import MeasuringPlanner
+
+    look = partial(_earlier_outputs, request, source, access, skip_done=skip_done)
+    planner = MeasuringPlanner(request, source, access, progress, look)
+    return planner.plan(), planner.imatrix
 
 
 def _check_ray(access: Access) -> None:
