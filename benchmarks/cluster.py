@@ -90,8 +90,7 @@ def ray_workers(folder: Path, _rounds: int) -> None:
             hashes.append(hub.weights_hashes("alice/out"))
     assert hashes[0] == hashes[1], "the clusters wrote different bytes"
     one = rows["`--ray`, workers: 1"]
-    print(
-        f"| {size / 1e9:.1f} GB to {len(hashes[0])} shards | Seconds | Speed against one worker |\n|---|---|---|"
-    )
+    title = f"{size / 1e9:.1f} GB to {len(hashes[0])} shards"
+    print(f"| {title} | Seconds | Speed against one worker |\n|---|---|---|")
     for name, seconds in rows.items():
         print(f"| {name} | {seconds:.0f} | {one / seconds:.1f}x |")

@@ -107,6 +107,8 @@ class LargeHub(LoopbackHub, AbstractContextManager["LargeHub"]):
         if not isinstance(whole, _MappedFile):
             connection.sendall(body)
             return
+        # BBR paces packets with timers, which on loopback only takes CPU time from the job under test.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         start = int(headers.get("Content-Range", "bytes 0-").split()[1].partition("-")[0])
         with whole.path.open("rb") as file:
             connection.sendfile(file, start, len(body))

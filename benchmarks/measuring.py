@@ -1,5 +1,6 @@
 """Times whole processes, and prints the results as Markdown."""
 
+import mmap
 import os
 import shutil
 import statistics
@@ -14,11 +15,15 @@ LLMCOMPRESSOR_PEERS = [os.environ.get("LLMCOMPRESSOR_PYTHON", sys.executable), P
 Command = list[str | Path]
 
 
-def measure(command: Command, output_folder: Path, *, refusal: bool = False) -> tuple[float, float]:
+def measure(
+    command: Command, output_folder: Path, *, refusal: bool = False, warm_bytes: int = 0
+) -> tuple[float, float]:
     """Seconds and peak MB. Each run starts with an empty output folder and nothing waiting for the disk."""
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
     os.sync()
+    if warm_bytes:
+        _touch_free_memory(warm_bytes)
     # Launched from a small process: a child's peak memory starts at its parent's.
     launcher = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
@@ -34,9 +39,25 @@ def measure(command: Command, output_folder: Path, *, refusal: bool = False) -> 
     return float(seconds), int(kibibytes) * 1024 / 1e6
 
 
-def compare(commands: dict[str, Command], output_folder: Path, rounds: int) -> dict[str, tuple[float, float]]:
+def _touch_free_memory(size: int) -> None:
+    """Makes sure that the memory which a command's output will fill is at hand.
+
+    A virtual machine hands free memory back to its host, and getting it again can cost more than a whole
+    conversion. Which command paid for that would be a matter of chance.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+
+
+def compare(
+    commands: dict[str, Command], output_folder: Path, rounds: int, *, warm_bytes: int = 0
+) -> dict[str, tuple[float, float]]:
     """Median time and largest memory. Commands take turns, after a round that fills the caches."""
-    runs = [{name: measure(c, output_folder) for name, c in commands.items()} for _ in range(rounds + 1)][1:]
+    _, *runs = [
+        {name: measure(command, output_folder, warm_bytes=warm_bytes) for name, command in commands.items()}
+        for _ in range(rounds + 1)
+    ]
     return {
         name: (statistics.median(run[name][0] for run in runs), max(run[name][1] for run in runs))
         for name in commands

@@ -40,7 +40,7 @@ def against_release(folder: Path, rounds: int) -> None:
             "`cp` of the source": ["cp", "--reflink=never", large, out],
             "SHA-256 of the output alone": [sys.executable, "-c", _SHA256, converted],
         }
-        results = compare(commands, out, rounds)
+        results = compare(commands, out, rounds, warm_bytes=5 << 30)
         print_table(f"`--to fp8` of {large.stat().st_size / 1e9:.1f} GB", results)
         hub.calls.clear()
         measure(commands["Now, from a server"], out)

@@ -4,6 +4,7 @@ The Hub client's httpx2 parses a body in Python, 64 kB at a time, and is then sl
 Failures are raised as that client's errors all the same, so that all steps handle them alike.
 """
 
+import http.client
 import os
 import ssl
 import urllib.request
@@ -49,6 +50,20 @@ def get(url: httpx2.URL, headers: Mapping[str, str]) -> Iterator[urllib3.BaseHTT
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
             raise UntrustedCertificate(url.host) from None
         raise httpx2.ReadError(type(error).__name__) from None
+
+
+def read_into(response: urllib3.BaseHTTPResponse, buffer: memoryview) -> int:
+    """Reads from the socket straight into the buffer. urllib3's own `readinto` goes through a copy."""
+    if "Content-Encoding" in response.headers:
+        return response.readinto(buffer)
+    underlying: http.client.HTTPResponse = response._original_response  # type: ignore[attr-defined]
+    try:
+        count = underlying.readinto(buffer)
+    except (OSError, http.client.HTTPException) as error:
+        raise httpx2.ReadError(type(error).__name__) from None
+    if count and underlying.length == 0:
+        response.release_conn()
+    return count
 
 
 def raise_for_status(url: httpx2.URL, response: urllib3.BaseHTTPResponse) -> None:

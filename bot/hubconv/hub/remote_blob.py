@@ -19,8 +19,8 @@ from hubconv_core.errors import HubconvError
 # From a server that ignores Range, a file this small can still be read from its start each time.
 _MAX_BYTES_WITHOUT_RANGES = 16 << 20
 _MAX_REDIRECTS = 10
-# It stays in the CPU's cache between the socket and the buffer.
-_BYTES_AT_ONCE = 512 << 10
+# What a read has received is lost if its connection then stalls.
+_BYTES_AT_ONCE = 2 << 20
 # A connection that breaks after fewer bytes has got nowhere.
 _HEADWAY_BYTES = 1 << 16
 # A link that is refused this often in a row, though it is new each time, has not just expired.
@@ -138,7 +138,7 @@ class RemoteBlob(Blob):
             if skip and len(response.read(skip)) < skip:
                 raise httpx2.ReadError("The response ended early.")
             while transfer.buffer:
-                count = response.readinto(transfer.buffer[:_BYTES_AT_ONCE])
+                count = ranges.read_into(response, transfer.buffer[:_BYTES_AT_ONCE])
                 if not count:
                     raise httpx2.ReadError("The response ended early.")
                 transfer.offset += count

@@ -21,8 +21,8 @@ BLOCK_BYTES = 8 << 20
 CONNECTIONS = 8
 # Fetched, or being fetched, and not yet asked for.
 AHEAD_BYTES = 96 << 20
-# Blocks beyond this go to a scratch file.
-MEMORY_BYTES = 192 << 20
+# Blocks beyond this go to a scratch file. It holds a DiT's largest weights for both of fp8's reads.
+MEMORY_BYTES = 256 << 20
 _WORTH_A_REQUEST = 1 << 20
 
 
@@ -136,6 +136,8 @@ class Prefetcher:
         self._waiting = 0
         self._failure: BaseException | None = None
         self._spill = _Spill(scratch)
+        # Each connection's allocator would otherwise keep blocks of its own.
+        self._free_buffers: list[Bytes] = []
         self._stop = threading.Event()
         for _ in range(min(CONNECTIONS, len(plan.order))):
             start_in_background(self._fetch_blocks, self._stop)
@@ -143,6 +145,7 @@ class Prefetcher:
     def close(self) -> None:
         self._fail(Cancelled())
         self._spill.close()
+        self._free_buffers.clear()
 
     def read(self, extent: Extent) -> Bytes:
         if not extent.blob.remote:
@@ -194,13 +197,22 @@ class Prefetcher:
                 self._spill.free(block.data)
             else:
                 self._in_memory -= block.extent.size
+                if block.data is not None and block.data.size == BLOCK_BYTES:
+                    self._free_buffers.append(block.data)
             block.data = None
+
+    def _buffer_for(self, size: int) -> Bytes:
+        with self._changed:
+            # A block of another size takes the place of a free buffer, so that memory stays bounded.
+            buffer = self._free_buffers.pop() if self._free_buffers else None
+        return buffer if buffer is not None and buffer.size == size else np.empty(size, np.uint8)
 
     def _fetch_blocks(self) -> None:
         try:
             while started := self._start_next():
                 block, in_memory = started
-                data = read_directly(block.extent)
+                data = self._buffer_for(block.extent.size)
+                block.extent.blob.read_into(block.extent.offset, data.data)
                 stored = data if in_memory else self._spill.store(data)
                 with self._changed:
                     block.data = stored

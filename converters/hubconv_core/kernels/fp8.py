@@ -19,6 +19,7 @@ from hubconv_core.kernels.scalars import (
     inlined,
     kernel,
     load,
+    shift_right,
     u32,
 )
 
@@ -39,7 +40,7 @@ def _rounded(size: Any, bits: Any, mantissa_bits: int) -> Any:
     binade = max(u32(as_bits(size) & INFINITY), smallest_normal)
     bias = as_float(add(binade, u32(dropped << u32(23))))
     total = size + bias
-    code = add(add(as_bits(total), rebase), u32(binade >> dropped))
+    code = add(add(as_bits(total), rebase), shift_right(binade, dropped))
     return np.uint8(add(code, u32(u32(bits >> u32(24)) & u32(0x80)))), size - (total - bias)
 
 

@@ -1,7 +1,7 @@
 """Branch-free scalar pieces. They inline into the kernels' loops, which LLVM then vectorizes.
 
 Numba widens integer arithmetic to 64 bits, which would halve the lanes; `u32(...)` around an
-expression lets LLVM narrow it again, and `add` stays in 32 bits where that is not enough.
+expression lets LLVM narrow it again, and `add` and `shift_right` stay in 32 bits where that is not enough.
 """
 
 from collections.abc import Callable
@@ -73,6 +73,13 @@ def _add(_context: Any, _left: Any, _right: Any) -> Any:
     return numba.uint32(numba.uint32, numba.uint32), generate
 
 
+def _shift_right(_context: Any, _value: Any, _count: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.lshr(*arguments)
+
+    return numba.uint32(numba.uint32, numba.uint32), generate
+
+
 def _add_square(_context: Any, _total: Any, _value: Any) -> Any:
     # Only this sum may be reordered; `fastmath` on a whole kernel would undo its rounding tricks.
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
@@ -86,6 +93,7 @@ def _add_square(_context: Any, _total: Any, _value: Any) -> Any:
 as_float = intrinsic(_as_float)
 as_bits = intrinsic(_as_bits)
 add = intrinsic(_add)
+shift_right = intrinsic(_shift_right)
 add_square = intrinsic(_add_square)
 
 
