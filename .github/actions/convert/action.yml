@@ -80,6 +80,8 @@ inputs:
     description: One entry of `hubconv batch --matrix`, as JSON. Other inputs override it.
   token:
     description: A Hub token, from a secret. Without it, HF_TOKEN or OIDC is used.
+  cache:
+    description: false to neither restore nor save the install and the compiled kernels
 
 outputs:
   url:
@@ -101,26 +103,55 @@ outputs:
 runs:
   using: composite
   steps:
-    - id: python
-      uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
+    # Unlike setup-python's, the Python that uv downloads runs in any container.
+    - uses: astral-sh/setup-uv@20cfd1bf945f4377ade1205e4dbc17946fc9a30d # v10.0.1
       with:
-        python-version: "3.11"
-        update-environment: false
-    - name: Install hubconv
+        version: latest-known
+        enable-cache: false
+        ignore-empty-workdir: true
+    - name: Name the caches
+      id: caches
       shell: bash
-      run: bash "$GITHUB_ACTION_PATH/install.sh"
+      run: bash "$GITHUB_ACTION_PATH/cache-keys.sh"
       env:
-        PYTHON: ${{ steps.python.outputs.python-path }}
-        # These decide whether torch is needed.
+        INPUT_TO: ${{ inputs.to }}
+        INPUT_FOR: ${{ inputs.for }}
         INPUT_JOB: ${{ inputs.job }}
         INPUT_FIT: ${{ inputs.fit }}
         INPUT_IMATRIX: ${{ inputs.imatrix }}
         INPUT_EVALUATE: ${{ inputs.evaluate }}
+        INPUT_RAY: ${{ inputs.ray }}
+    - name: Cache the install
+      if: inputs.cache != 'false'
+      uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        # The script gives the folder, since `runner.temp` is the host's path in a container job.
+        path: |
+          ${{ steps.caches.outputs.folder }}/hubconv
+          ${{ steps.caches.outputs.folder }}/hubconv-python
+        key: ${{ steps.caches.outputs.install }}
+    - name: Cache the kernels
+      if: inputs.cache != 'false'
+      uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.caches.outputs.folder }}/hubconv-kernels
+        key: ${{ steps.caches.outputs.kernels }}
+        restore-keys: ${{ steps.caches.outputs.any-kernels }}
+    - name: Install hubconv
+      shell: bash
+      run: bash "$GITHUB_ACTION_PATH/install.sh"
+      env:
+        # These decide whether torch or Ray is needed.
+        INPUT_JOB: ${{ inputs.job }}
+        INPUT_FIT: ${{ inputs.fit }}
+        INPUT_IMATRIX: ${{ inputs.imatrix }}
+        INPUT_EVALUATE: ${{ inputs.evaluate }}
+        INPUT_RAY: ${{ inputs.ray }}
     - name: Convert
       id: convert
       shell: bash
       # -I keeps the workspace, which may hold a stranger's model code, off the import path.
-      run: exec "$RUNNER_TEMP/hubconv/bin/python" -I -m hubconv.cli.action
+      run: NUMBA_CACHE_DIR="$RUNNER_TEMP/hubconv-kernels" exec "$RUNNER_TEMP/hubconv/bin/python" -I -m hubconv.cli.action
       env:
         INPUT_SOURCE: ${{ inputs.source }}
         INPUT_TO: ${{ inputs.to }}

@@ -1,17 +1,19 @@
 #!/usr/bin/env bash
-# Installs hubconv from this checkout into $RUNNER_TEMP/hubconv. Only a job that runs a model gets torch.
+# Installs hubconv from this checkout into $RUNNER_TEMP/hubconv, unless the cache has brought it back.
+# Only a job that runs a model gets torch.
 set -euo pipefail
-
-root=$(cd "$(dirname "$0")/../../.." && pwd)
-venv="$RUNNER_TEMP/hubconv"
+source "$(dirname "$0")/common.sh"
 
 install() {
-    "$venv/bin/uv" pip install --quiet --no-config --python "$venv/bin/python" "$@"
+    uv pip install --quiet --no-config --compile-bytecode --python "$venv/bin/python" "$@"
 }
 
-"${PYTHON:-python3}" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
-install "$root"
+# The last test fails if the Python that the cached install links to is gone.
+if [[ ! -f $venv/source || $(<"$venv/source") != "$(source_digest)" || ! -x $venv/bin/python ]]; then
+    uv venv --quiet --no-project --no-config --clear --python "$python_versions" "$venv"
+    install --reinstall-package hubconv "$root"
+    source_digest >"$venv/source"
+fi
 
 extras=$("$venv/bin/python" -I -m hubconv.cli.action --extras)
 if [[ -n $extras ]]; then

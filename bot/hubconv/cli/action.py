@@ -60,14 +60,19 @@ def main() -> int:
 
 
 def _extras() -> str:
-    """Tells the installer whether the job runs a model. Wrong inputs are reported when the job starts."""
+    """Tells the installer which extras the job needs. Wrong inputs are reported when the job starts."""
     try:
         given = {long_option(key): value for key, value in _given().items()}
-        deciding = {name: given.get(name) for name in ("fit", "imatrix", "evaluate")}
+        deciding = {name: given.get(name) for name in ("fit", "imatrix", "evaluate", "ray")}
         request = Request.from_long_options({"source": "any", "to": "gguf", **deciding})
     except HubconvError:
         return ""
-    return "measure" if request.measures or request.evaluate else ""
+    extras = []
+    if request.measures or request.evaluate:
+        extras.append("measure")
+    if request.ray:
+        extras.append("ray")
+    return ",".join(extras)
 
 
 def _given() -> dict[str, object]:

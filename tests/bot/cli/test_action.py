@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -22,7 +23,7 @@ from tests.support.programs import ROOT, program
 
 FOLDER = ROOT / ".github/actions/convert"
 ACTION = yaml.safe_load((FOLDER / "action.yml").read_text())
-INSTALL, CONVERT = (step for step in ACTION["runs"]["steps"] if "run" in step)
+KEYS, INSTALL, CONVERT = (step for step in ACTION["runs"]["steps"] if "run" in step)
 
 
 def run_step(step, context, environment):
@@ -39,8 +40,7 @@ def run_step(step, context, environment):
 @pytest.fixture(scope="module")
 def runner_temp(real_environment, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runner")
-    context = {"steps.python.outputs.python-path": sys.executable}
-    result = run_step(INSTALL, context, {**real_environment, "RUNNER_TEMP": str(folder)})
+    result = run_step(INSTALL, {}, {**real_environment, "RUNNER_TEMP": str(folder)})
     assert result.returncode == 0, result.stderr
     return folder
 
@@ -66,6 +66,53 @@ def test_it_installs_without_torch(runner_temp):
     assert not installed & {"torch", "gradio", "ray"}
 
 
+def cache_keys(runner_temp, **inputs):
+    context = {f"inputs.{name}": value for name, value in inputs.items()}
+    output = write("keys", "").absolute()
+    result = run_step(
+        KEYS, context, {**os.environ, "GITHUB_OUTPUT": str(output), "RUNNER_TEMP": str(runner_temp)}
+    )
+    assert result.returncode == 0, result.stderr
+    return dict(line.split("=", 1) for line in output.read_text().splitlines())
+
+
+def test_jobs_share_a_cache_where_they_can(tmp_path):
+    fp8 = cache_keys(tmp_path, to="fp8")
+    gguf = cache_keys(tmp_path, to="gguf\nkernels=$(touch hit)", job='{"push": true}')
+    assert fp8 == cache_keys(tmp_path, to="fp8", evaluate="false")
+    assert fp8["install"] == gguf["install"] != cache_keys(tmp_path, to="gguf", fit="1GB")["install"]
+    assert fp8["kernels"] != gguf["kernels"] and gguf["kernels"].startswith(fp8["any-kernels"])
+    assert set(re.findall(r"steps\.caches\.outputs\.([\w-]+)", str(ACTION))) == fp8.keys()
+
+
+@pytest.mark.network
+def test_with_its_caches_back_a_new_runner_installs_and_compiles_nothing(
+    runner_temp, upstream, action, monkeypatch
+):
+    action(source="lab/model", to="fp8", output="first")
+    steps = [step for step in ACTION["runs"]["steps"] if step.get("uses", "").startswith("actions/cache@")]
+    names = [line.rpartition("/")[2] for step in steps for line in step["with"]["path"].splitlines()]
+    kept = [name for name in names if (runner_temp / name).exists()]
+    subprocess.run(["tar", "-cf", "caches.tar", "-C", runner_temp, *kept], check=True)
+    for path in runner_temp.iterdir():
+        shutil.rmtree(path)
+    subprocess.run(["tar", "-xf", "caches.tar", "-C", runner_temp], check=True)
+    offline = {"RUNNER_TEMP": str(runner_temp), "UV_OFFLINE": "1", "UV_NO_CACHE": "1"}
+    assert run_step(INSTALL, {}, {**os.environ, **offline}).returncode == 0
+    monkeypatch.setenv("NUMBA_DEBUG_CACHE", "1")
+    printed = action(source="lab/model", to="fp8", output="second").stdout
+    assert "data loaded from" in printed and "data saved to" not in printed
+
+
+def test_the_workflow_in_the_guide_can_be_pasted():
+    workflow = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/action.md").read_text())[1]
+    # actionlint checks the inputs only of an action in the same repository.
+    local = re.sub(r"OWNER/hubconv/(\S+)@COMMIT", r"./\1", workflow)
+    command = [program("actionlint"), "-stdin-filename", ".github/workflows/convert.yml", "-"]
+    result = subprocess.run(command, input=local, cwd=ROOT, capture_output=True, text=True)
+    assert local != workflow and result.returncode == 0, result.stdout
+
+
 @pytest.mark.parametrize(
     ("inputs", "extras"),
     [
@@ -74,6 +121,7 @@ def test_it_installs_without_torch(runner_temp):
         ({"job": '{"evaluate": true}'}, "measure"),
         ({"fit": "12GB", "imatrix": "none", "evaluate": "false"}, ""),
         ({"job": "no JSON"}, ""),
+        ({"ray": "local", "evaluate": "true"}, "measure,ray"),
     ],
 )
 def test_only_a_job_that_runs_a_model_asks_for_torch(inputs, extras, monkeypatch):
@@ -98,10 +146,9 @@ def test_a_fitted_and_evaluated_job_has_kl_in_its_summary(monkeypatch):
 
 
 def test_every_option_is_an_input():
-    assert ACTION["inputs"].keys() == {*(option.name for option in options_of(Request)), "job", "token"}
-    passed = {
-        f"INPUT_{name.upper().replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in ACTION["inputs"]
-    }
+    names = {*(option.name for option in options_of(Request)), "job", "token"}
+    assert ACTION["inputs"].keys() == {*names, "cache"}
+    passed = {f"INPUT_{name.upper().replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in names}
     assert CONVERT["env"] == passed
 
 
