@@ -1,6 +1,7 @@
 """Jobs that are killed, meet an outage, or are larger than their disk."""
 
 import hashlib
+import math
 import os
 import random
 import shutil
@@ -129,24 +130,35 @@ def random_kills(folder: Path, _rounds: int) -> None:
     with LargeHub(folder) as hub:
         hub.serve("lab/model", source)
         for name, (options, xet) in ways.items():
-            started = time.monotonic()
+            hub.calls.clear()
             _run_until(_job(hub, HUBCONV, work, *options, xet=xet))
-            seconds = time.monotonic() - started
+            requests = len(hub.calls)
             expected = _hashes(hub, work)
             kills = 0
             outcomes = []
             while kills < _KILLS / len(ways):
                 # With this, a kill after the job's last step is no reason to refuse the rerun.
                 command = _job(hub, HUBCONV, work, *options, "--overwrite", xet=xet)
-                while not _run_until(command, _after(chance.uniform(0.3, 1.1) * seconds)):
+                while not _run_until(command, _at_random(hub, requests, chance)):
                     kills += 1
                 outcomes.append(_hashes(hub, work) == expected)
             print(f"| {name} | {kills} | {len(outcomes)} | {sum(outcomes)} |")
 
 
-def _after(seconds: float) -> Callable[[], bool]:
-    deadline = time.monotonic() + seconds
-    return lambda: time.monotonic() > deadline
+def _at_random(hub: LargeHub, requests: int, chance: random.Random) -> Callable[[], bool]:
+    """Counts from a random request, since most moments on the clock would fall in Python's start."""
+    hub.calls.clear()
+    trigger = chance.randrange(requests)
+    delay = chance.uniform(0, 0.3)
+    deadline = math.inf
+
+    def is_due() -> bool:
+        nonlocal deadline
+        if len(hub.calls) > trigger:
+            deadline = min(deadline, time.monotonic() + delay)
+        return time.monotonic() > deadline
+
+    return is_due
 
 
 def outages(folder: Path, _rounds: int) -> None:

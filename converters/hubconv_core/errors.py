@@ -41,7 +41,7 @@ class InvalidFile(HubconvError):
 
 
 class OutsideFailure(HubconvError):
-    """The Hub or a cluster failed or refused. The job itself is sound, and may well succeed later."""
+    """The Hub, a cluster or a disk failed or refused. The job itself is sound, and may well succeed later."""
 
 
 class Cancelled(HubconvError):

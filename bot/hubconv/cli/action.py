@@ -16,6 +16,7 @@ from hubconv.job.failures import remarks_on
 from hubconv.job.process import prepare_process
 from hubconv.job.request import Request, long_option
 from hubconv.job.results import OutputResult, Result
+from hubconv.notices import show_notices
 from hubconv_core import markdown
 from hubconv_core.errors import HubconvError, UsageError
 from hubconv_core.phrases import as_key
@@ -28,6 +29,8 @@ def main() -> int:
         print(_extras())
         return 0
     prepare_process()
+    # A notice may hold a stranger's file name, and the runner obeys its older commands anywhere in a line.
+    show_notices(lambda notice: say([notice.replace("##[", "## [")]))
     try:
         token = os.environ.get("INPUT_TOKEN", "").strip() or None
         request = Request.from_long_options(_given())

@@ -29,15 +29,15 @@ def check_ray_is_installed() -> None:
 
 
 @contextmanager
-def connected_to(address: str) -> Iterator[None]:
-    """Connects, unless the calling program has done so itself. Import Ray only inside."""
+def connected_to(address: str) -> Iterator[dict[str, Any]]:
+    """Connects, unless the caller has, and gives the tasks' `runtime_env`. Import Ray only inside."""
     for_workers = _FOR_EVERY_WORKER | {name: os.environ[name] for name in _FORWARDED if name in os.environ}
     options: dict[str, Any] = {}
     with ExitStack() as stack:
         # Ray prints its own warnings on stdout, which is for the result alone.
         stack.enter_context(redirect_stdout(sys.stderr))
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            yield
+            yield {"env_vars": for_workers}
             return
         if address.strip().lower() == "local":
             address = "local"
@@ -55,7 +55,7 @@ def connected_to(address: str) -> Iterator[None]:
                 "Check the address, or start one with `ray start --head`.",
             ) from error
         stack.callback(ray.shutdown)
-        yield
+        yield {}
 
 
 def unfinished(error: Exception) -> str:

@@ -48,23 +48,35 @@ class Spreader:
             return 0
         for work in works:
             work.forget([file for file in work.begun if file in owners])
-        with connected_to(str(self._request.ray)):
-            self._hand_out(owners, places)
+        with connected_to(str(self._request.ray)) as environment:
+            self._collect(self._hand_out(owners, places, environment), owners)
         return sum(Schedule([file]).fetch_size for file in owners)
 
-    def _hand_out(self, owners: Mapping[PlannedFile, KeptWork], places: Mapping[PlannedFile, Place]) -> None:
+    def _hand_out(
+        self,
+        owners: Mapping[PlannedFile, KeptWork],
+        places: Mapping[PlannedFile, Place],
+        environment: dict[str, Any],
+    ) -> dict[Any, PlannedFile]:
+        """Starts a task for each file, the largest first, so that none of those is the last to start."""
         import ray
 
         cores = _cores_for_each(len(owners))
-        order = ray.put(self._order(self._request.threads or cores))
-        task: Any = ray.remote(num_cpus=cores, max_retries=RETRIES, scheduling_strategy="SPREAD")(
-            convert_file
+        order = self._order(self._request.threads or cores)
+        imatrix = ray.put(self._portable_imatrix())
+        as_task: Any = ray.remote(
+            num_cpus=cores, max_retries=RETRIES, scheduling_strategy="SPREAD", runtime_env=environment
         )
-        running = {
-            task.remote(order, file.path, work.stamps[file], places.get(file) or work.path_of(file)): file
-            # The largest first, so that none of them is the last to start.
-            for file, work in sorted(owners.items(), key=lambda pair: -pair[0].size)
-        }
+        task = as_task(convert_file)
+        running = {}
+        for file in sorted(owners, key=lambda file: -file.size):
+            to = places.get(file) or owners[file].path_of(file)
+            running[task.remote(order, imatrix, file.path, owners[file].stamps[file], to)] = file
+        return running
+
+    def _collect(self, running: dict[Any, PlannedFile], owners: Mapping[PlannedFile, KeptWork]) -> None:
+        import ray
+
         total = sum(map(_source_bytes, owners))
         done = 0
         try:
@@ -81,18 +93,19 @@ class Spreader:
             for each in running:
                 ray.cancel(each, force=True)
 
+    def _portable_imatrix(self) -> SuppliedImatrix | None:
+        """Gives a measured matrix in memory, since its file is in this machine's cache alone."""
+        if self._imatrix is None:
+            return None
+        blob = self._imatrix.blob
+        return replace(self._imatrix, blob=MemoryBlob(blob.name, memoryview(blob.read(0, blob.size))))
+
     def _order(self, threads: int) -> Order:
-        imatrix = self._imatrix
-        if imatrix:
-            # It was measured on this machine, and is in its cache alone.
-            content = imatrix.blob.read(0, imatrix.blob.size)
-            imatrix = replace(imatrix, blob=MemoryBlob(imatrix.blob.name, memoryview(content)))
         return Order(
             name=secrets.token_hex(),
             request=self._request,
             working_folder=os.getcwd(),
             pins=self._access.pins,
-            imatrix=imatrix,
             threads=threads,
             token=self._access.hub.token or False,
         )

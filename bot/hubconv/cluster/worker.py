@@ -38,7 +38,6 @@ class Order:
     working_folder: str
     # The commit that each repo and revision stood for when the job began.
     pins: Mapping[tuple[str, str | None], str]
-    imatrix: SuppliedImatrix | None
     threads: int
     token: str | bool = field(repr=False)
 
@@ -53,11 +52,13 @@ class _Plan:
 _last_plan: dict[str, _Plan] = {}
 
 
-def convert_file(order: Order, path: str, stamp: str, to: Place | Path) -> WholeFile | HubconvError | None:
+def convert_file(
+    order: Order, imatrix: SuppliedImatrix | None, path: str, stamp: str, to: Place | Path
+) -> WholeFile | HubconvError | None:
     """Gives None if the Hub wants the file inside the commit. An error is returned, since Ray wraps it."""
     try:
         with explaining_os_errors(), scratch_folder(work_root()) as scratch:
-            plan = _plan_of(order)
+            plan = _plan_of(order, imatrix)
             file = next((each for each in plan.files if each.path == path and stamp_of(each) == stamp), None)
             if file is None:
                 raise OutsideFailure(f"A Ray worker would write other bytes for {path}.", _SAME_EVERYWHERE)
@@ -68,7 +69,7 @@ def convert_file(order: Order, path: str, stamp: str, to: Place | Path) -> Whole
         return error
 
 
-def _plan_of(order: Order) -> _Plan:
+def _plan_of(order: Order, imatrix: SuppliedImatrix | None) -> _Plan:
     if order.name not in _last_plan:
         if Path(order.working_folder).is_dir():
             os.chdir(order.working_folder)
@@ -76,9 +77,7 @@ def _plan_of(order: Order) -> _Plan:
         note_that_the_hub_answered()
         access = Access(order.token, patience=order.request.patience, pins=dict(order.pins))
         try:
-            bundles = plan_bundles(
-                order.request, open_source(order.request, access), access, None, order.imatrix
-            )
+            bundles = plan_bundles(order.request, open_source(order.request, access), access, None, imatrix)
         except HubconvError as error:
             raise OutsideFailure(Phrase("On a Ray worker: {}", error.cause), _SAME_EVERYWHERE) from None
         _last_plan.clear()

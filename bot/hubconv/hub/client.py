@@ -62,7 +62,7 @@ class Hub:
         With HF_OIDC_RESOURCE set, the client trades the CI job's identity for a token, which can fail.
         """
         try:
-            return self._patiently(get_token)
+            return _patiently(get_token, Outage(self.patience, "signing in"))
         except errors.OIDCError as error:
             raise OutsideFailure("Signing in with OIDC failed.", str(error)) from None
         except httpx2.HTTPError as error:
@@ -98,27 +98,16 @@ class Hub:
 
     def retry(self, call: Callable[[], Returned]) -> Returned:
         """Makes a call to the Hub that is safe to repeat, and waits out failures that may pass."""
-        returned = self._patiently(call)
+        returned = _patiently(call, self.outage())
         note_that_the_hub_answered()
         return returned
 
     @property
     def doing(self) -> str:
-        return _doing.get() or "signing in"
+        return self.redact(_doing.get() or "talking to it")
 
     def outage(self) -> Outage:
         return Outage(self.patience, self.doing)
-
-    def _patiently(self, call: Callable[[], Returned]) -> Returned:
-        outage = self.outage()
-        while True:
-            try:
-                returned = call()
-            except httpx2.HTTPError as error:
-                outage.wait_after(error)
-            else:
-                outage.end()
-                return returned
 
     @contextmanager
     def explaining(self, repo: str, doing: str) -> Iterator[None]:
@@ -170,6 +159,17 @@ class Hub:
             f"The Hub refused while {doing} ({detail}).",
             f"Check the name {repo}, and your token's permissions.",
         )
+
+
+def _patiently(call: Callable[[], Returned], outage: Outage) -> Returned:
+    while True:
+        try:
+            returned = call()
+        except httpx2.HTTPError as error:
+            outage.wait_after(error)
+        else:
+            outage.end()
+            return returned
 
 
 def _kind_of(error: Exception) -> type[HubconvError]:

@@ -1,12 +1,11 @@
 """One small file of a dataset repo, which is where texts for measuring are usually published."""
 
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from hubconv.hub.address import Address, parse_address
 from hubconv.hub.client import Hub
+from hubconv.hub.remote_blob import RemoteBlob
 
 _DATASETS = re.compile(r"^(hf://|(?:https?://)?[^/]+/)datasets/", re.IGNORECASE)
 
@@ -20,13 +19,10 @@ class DatasetFile:
     is_public: bool
 
     def fetch(self, hub: Hub) -> bytes:
-        with tempfile.TemporaryDirectory() as folder, hub.explaining(self.repo, f"fetching {self.path}"):
-            place = hub.retry(
-                lambda: hub.api.hf_hub_download(
-                    self.repo, self.path, repo_type="dataset", revision=self.commit, cache_dir=folder
-                )
-            )
-            return Path(place).read_bytes()
+        blob = RemoteBlob(
+            self.path, self.size, hub, self.repo, self.commit, is_large=False, repo_type="dataset"
+        )
+        return blob.read(0, self.size)
 
 
 def dataset_address(url: str) -> Address | None:

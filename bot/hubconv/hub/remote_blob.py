@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import httpx2
 from huggingface_hub import hf_hub_url
@@ -14,7 +15,7 @@ from hubconv.hub.client import Hub
 from hubconv.hub.failures import is_passing_status
 from hubconv.hub.patience import Outage
 from hubconv_core.blob import Blob
-from hubconv_core.errors import HubconvError
+from hubconv_core.errors import OutsideFailure
 
 # From a server that ignores Range, a file this small can still be read from its start each time.
 _MAX_BYTES_WITHOUT_RANGES = 16 << 20
@@ -40,7 +41,17 @@ class _Transfer:
 class RemoteBlob(Blob):
     remote = True
 
-    def __init__(self, name: str, size: int, hub: Hub, repo: str, commit: str, *, is_large: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        hub: Hub,
+        repo: str,
+        commit: str,
+        *,
+        is_large: bool,
+        repo_type: str = "model",
+    ) -> None:
         """Describes a file of that commit, and fetches nothing yet.
 
         `is_large` is for a file in LFS or Xet storage, which the Hub serves through a signed link.
@@ -50,6 +61,7 @@ class RemoteBlob(Blob):
         self._hub = hub
         self._repo = repo
         self._commit = commit
+        self._repo_type = repo_type
         self._may_have_link = is_large
         self._link: httpx2.URL | None = None
         self._resolving = threading.Lock()
@@ -74,9 +86,9 @@ class RemoteBlob(Blob):
         outage.end()
         self.bytes_read += len(buffer)
 
-    @property
+    @cached_property
     def _origin(self) -> httpx2.URL:
-        return httpx2.URL(hf_hub_url(self._repo, self.name, revision=self._commit))
+        return httpx2.URL(hf_hub_url(self._repo, self.name, repo_type=self._repo_type, revision=self._commit))
 
     def _is_on_the_hub(self, url: httpx2.URL) -> bool:
         origin = self._origin
@@ -157,7 +169,7 @@ class RemoteBlob(Blob):
         whole_file = response.status == 200 and length in (None, str(self.size))
         if whole_file and self.size <= _MAX_BYTES_WITHOUT_RANGES:
             return transfer.offset
-        raise HubconvError(
+        raise OutsideFailure(
             f"The server did not send the range of {self.name} that was asked for.",
             f"A proxy or mirror that ignores Range does this: run `hf download {self._repo}` first, and "
             "hubconv reads the cache.",

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from hubconv_core.errors import HubconvError
+from hubconv_core.errors import OutsideFailure
 
 
 @contextmanager
@@ -17,11 +17,11 @@ def explaining_os_errors() -> Iterator[None]:
         raise explained from error
 
 
-def _explained(error: OSError) -> HubconvError:
+def _explained(error: OSError) -> OutsideFailure:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return HubconvError("The disk filled up.", "Free some space, then run again.")
+        return OutsideFailure("The disk filled up.", "Free some space, then run again.")
     place = f" ({error.filename})" if error.filename else ""
-    return HubconvError(
+    return OutsideFailure(
         f"A file could not be read or written: {error.strerror or error}{place}.",
         "Check the path and its permissions.",
     )

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from hubconv.garbage import collect_garbage_rarely
 from hubconv.notices import show_notices
+from hubconv_core.engine.cores import cpu_limit, usable_cores
 from hubconv_core.markdown import printable
 
 
@@ -45,6 +46,9 @@ def prepare_process() -> None:
     _guard_streams()
     # Our workers fill the cores already, and OpenBLAS's idle threads would spin on them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if cpu_limit():
+        # torch would start a thread for each of the host's cores.
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
     # The Hub client's own bars and retry warnings would garble ours, and they show signed URLs.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -196,6 +196,10 @@ class Request(
         request = super()._consistent()._with_usual_names()
         request._check_against_targets()
         request._check_fit()
+        if self.max_scratch and (self.output or not self.publishes):
+            raise UsageError(
+                Phrase("--max-scratch is for a job that publishes and has no --output."), "Leave it out."
+            )
         if (self.text or self.device) and not (self.measures or self.evaluate):
             idle = "text" if self.text else "device"
             raise UsageError(

@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -189,7 +188,7 @@ class KeptWork:
     def discard(self) -> None:
         self._sizes.clear()
         self.whole = {}
-        shutil.rmtree(self.staging.kept, ignore_errors=True)
+        self.staging.discard_kept()
 
 
 def _is_on_disk(finished: Piece | WholeFile) -> bool:

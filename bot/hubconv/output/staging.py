@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -49,6 +50,9 @@ class Staging:
         with suppress(OSError):
             return sum(path.stat().st_size for path in self.kept.iterdir())
         return 0
+
+    def discard_kept(self) -> None:
+        shutil.rmtree(self.kept, ignore_errors=True)
 
     def __enter__(self) -> Self:
         """Takes the lock, and chooses where files grow.
@@ -112,11 +116,12 @@ class Staging:
         return self.folder / f"{self._count}.partial"
 
     def commit(self, files: Mapping[str, Path], stale: Iterable[str]) -> None:
-        """Moves `files` to their paths, in order, and deletes `stale`."""
+        """Moves `files` to their paths, in order, and deletes `stale` and the kept work."""
         if not self.destination.exists():
             tree = self.folder / "tree"
             for path, staged in files.items():
                 _move(staged, tree / path)
+            self.discard_kept()
             tree.rename(self.destination)
             return
         # Every old file leaves before a new one arrives, so no moment mixes the two models.
@@ -128,6 +133,7 @@ class Staging:
             (self.destination / path).replace(self.folder / f"{number}.old")
         for path, staged in files.items():
             _move(staged, self.destination / path)
+        self.discard_kept()
         (self.folder / _JOURNAL).unlink()
         for path in old:
             for parent in Path(path).parents[:-1]:
@@ -183,7 +189,8 @@ def _acquire(folder: Path, *, is_private: bool) -> BaseFileLock:
 
     def attempt() -> BaseFileLock:
         folder.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
-        if is_private and not is_own(folder):
+        # Only a folder that users share is sticky. Some other disks give all files one owner.
+        if is_private and folder.parent.stat().st_mode & stat.S_ISVTX and not is_own(folder):
             raise OutputBusy(f"{folder} belongs to another user.", "Point TMPDIR at another folder.")
         lock = FileLock(folder / _LOCK, timeout=0)
         lock.acquire()

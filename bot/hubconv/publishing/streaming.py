@@ -8,11 +8,7 @@ from hubconv.job.results import OnProgress, reporter
 from hubconv.job.shared_files import SharedFiles
 from hubconv.job.sources import Access
 from hubconv.output.journal import Whereabouts
-from hubconv.output.kept_work import (
-    KeptWork,
-    Spread,
-    kept_on_failure,
-)
+from hubconv.output.kept_work import KeptWork, Spread, kept_on_failure
 from hubconv.output.scratch import check_disk, room_in
 from hubconv.publishing.commit import UploadsMissing
 from hubconv.publishing.delivery import delivering, prepare, publish_each

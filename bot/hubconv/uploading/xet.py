@@ -24,6 +24,7 @@ from hubconv_core.errors import HubconvError, OutsideFailure
 
 # Each holds a block of 64 MB, and its compressed copy. Left alone, Xet goes up to 64 of them.
 _CONNECTIONS = 3
+_USERS_OWN_CONCURRENCY = re.compile("HF_XET_(HIGH_PERFORMANCE|HP|.*_UPLOAD_CONCURRENCY)")
 _SILENT_SECONDS = 10
 # One request that hangs is given this long, however little patience the job has.
 _LEAST_STALL_SECONDS = 120
@@ -151,18 +152,14 @@ def _token_url(branch: Branch) -> str:
 
 
 def _settings(hub: Hub) -> dict[str, object]:
-    """Gives Xet's settings, except for those that the user has set through its variables."""
     settings: dict[str, object] = {
-        "client.ac_max_upload_concurrency": _CONNECTIONS,
         # More than the patience lasts for. Xet's default is five, with up to six minutes between them.
         "client.retry_max_attempts": math.ceil(hub.patience.seconds),
         "client.retry_base_delay": timedelta(seconds=patience.FIRST_WAIT_SECONDS),
         "client.retry_max_duration": timedelta(seconds=patience.LONGEST_WAIT_SECONDS),
     }
+    if not any(map(_USERS_OWN_CONCURRENCY.fullmatch, os.environ)):
+        settings["client.ac_max_upload_concurrency"] = _CONNECTIONS
     if constants.HF_HUB_DISABLE_TELEMETRY:
         settings["telemetry.enabled"] = False
-    return {
-        name: value
-        for name, value in settings.items()
-        if f"HF_XET_{name.replace('.', '_').upper()}" not in os.environ
-    }
+    return settings

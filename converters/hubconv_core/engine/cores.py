@@ -14,7 +14,12 @@ _QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 def usable_cores() -> int:
     seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([seen, *map(math.ceil, _cpu_limits())])
+    return min(seen, cpu_limit() or seen)
+
+
+def cpu_limit() -> int | None:
+    """Gives the cores' worth of time that the process is allowed, if that is limited."""
+    return min(map(math.ceil, _cpu_limits()), default=None)
 
 
 def _cpu_limits() -> Iterator[float]:

@@ -9,7 +9,10 @@ from huggingface_hub.utils import _http
 
 import hubconv
 from hubconv.hub import patience
+from hubconv.job.given_files import open_given_file
+from hubconv.job.sources import Access
 from hubconv.uploading import xet as xet_route
+from hubconv_core.phrases import Setting
 from hubconv_core.units import parse_duration
 from tests.hub import ALICE
 from tests.support.files import cli, failing
@@ -60,6 +63,20 @@ def test_the_notice_says_what_is_awaited_and_for_how_long(hub, notices, monkeypa
         f"Waiting for the Hub while committing to {REPO} ({cause}), for up to 15 min more.",
         "The Hub answers again.",
     ]
+
+
+def test_a_text_in_a_dataset_repo_is_waited_for(hub):
+    hub.add("lab/texts", {"text.txt": b"Some words."})
+    hub.go_down_at("datasets/.*/resolve/", "drop", 0.3)
+    blob, _ = open_given_file(Setting("text"), "hf://datasets/lab/texts/text.txt", Access(patience=60))
+    assert blob.read(0, blob.size) == b"Some words."
+
+
+def test_a_token_that_was_pasted_as_the_source_is_in_no_notice(hub, notices):
+    hub.fail("GET /api/models/", 503, times=4)
+    with failing("not found"):
+        hubconv.convert(f"lab/{ALICE}", "fp8", token=ALICE, patience=60)
+    assert "looking up lab/***" in notices()
 
 
 def test_a_pull_request_is_opened_once_after_an_outage(hub):

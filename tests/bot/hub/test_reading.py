@@ -1,6 +1,7 @@
 """Sources on the test Hub: what is fetched, and what happens when the network misbehaves."""
 
 import base64
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import hubconv
 from hubconv import UsageError
 from hubconv.hub.address import Address, parse_address
 from hubconv_core.engine import prefetch
+from hubconv_core.schemes.fp8 import RowScaledFp8
 from tests.hub import ALICE, BOB
 from tests.support.files import contents, failing, llama_folder, load_all, ltx2, save, save_shards
 from tests.support.programs import free_port
@@ -172,6 +174,24 @@ def test_each_file_is_resolved_once_and_without_a_range(hub, model):
     assert [call.headers.get("range") for call in resolves] == [None] * 3
     assert len(hub.matching("GET /cdn/")) > 20
     assert same_as_local("out")
+
+
+def test_kernels_are_ready_before_the_first_weights_are_asked_for(hub, model, monkeypatch):
+    rehearsed = threading.Event()
+    encode = RowScaledFp8.encode
+
+    def noting(encoder, chunk):
+        if not chunk.raw.any():
+            rehearsed.set()
+        return encode(encoder, chunk)
+
+    monkeypatch.setattr(RowScaledFp8, "encode", noting)
+    hubconv.convert("acme/model", "fp8", dry_run=True)
+    assert not rehearsed.is_set()
+    in_time = []
+    hub.fail("repos/create", lambda _: in_time.append(rehearsed.wait(20)))
+    hubconv.convert("acme/model", "fp8", push=True, token=ALICE)
+    assert in_time == [True]
 
 
 def test_connections_are_used_again(hub, model):

@@ -199,6 +199,26 @@ def test_nothing_is_kept_of_weights_that_cannot_be_converted():
     assert os.listdir() == ["source"]
 
 
+def test_a_proxy_that_spoils_a_range_costs_no_finished_work(hub, monkeypatch):
+    monkeypatch.setattr("hubconv.hub.remote_blob._MAX_BYTES_WITHOUT_RANGES", 0)
+    hub.fail("GET /cdn/", "ignore range", skip=90)
+    with failing("ignores Range.* of finished work was kept"):
+        convert()
+
+
+def test_a_kill_just_after_the_output_appeared_leaves_nothing_in_it():
+    script = """
+import os, pathlib, hubconv
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda *paths: (rename(*paths), os._exit(9))
+hubconv.convert("lab/model", "fp8", output="out")
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    with failing("already exists, and holds the same"):
+        convert()
+    assert is_as_unbroken()
+
+
 def test_a_server_keeps_nothing():
     with interrupted_after(30):
         convert(hub_only=True)

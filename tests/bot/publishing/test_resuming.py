@@ -109,6 +109,7 @@ class TestResuming:
     def test_a_folder_that_someone_planted_is_left_alone(self, hub, scratch):
         self.fail_at_the_commit(hub)
         (folder,) = scratch.iterdir()
+        scratch.chmod(0o1777)
         shutil.move(folder, "theirs")
         folder.symlink_to(Path("theirs").absolute())
         before = contents("theirs")
@@ -199,6 +200,8 @@ def test_max_scratch_pipes_only_as_many_files_as_it_must(hub):
     assert [any("scratch" in note for note in each.notes) for each in result.outputs] == [False, True, True]
     assert result.scratch_bytes < 25_000_000
     assert is_as_unbroken(hub, "gguf:q4_0,q8_0,f16", "alice/model-GGUF")
+    with failing("--max-scratch is for a job that publishes", hubconv.UsageError):
+        publish(max_scratch="1GB", output="out")
     with failing("needs .* of scratch space at the least. Raise --max-scratch"):
         publish(to="png", max_scratch="1MB")
     assert "alice/model-PNG" not in hub.repos and not os.listdir(tempfile.gettempdir())
