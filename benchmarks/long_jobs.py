@@ -21,6 +21,7 @@ from benchmarks.release import released_hubconv
 _WEIGHTS = "GET /cdn/"
 _KILLS = 40
 _OUTAGE_SECONDS = 120
+_SECONDS_FOR_A_BLOCK = 2
 _STEPS = {
     "Looking the source up": "GET /api/models/lab/model$",
     "Listing it": "/tree/",
@@ -209,6 +210,8 @@ def larger_than_disk(folder: Path, _rounds: int) -> None:
     ):
         with LargeHub(folder) as hub, _PeakDiskUse(work) as disk:
             hub.serve("lab/model", source)
+            # Blocks pile up in the client's memory only while the server takes its time, as a real one does.
+            hub.fail("/xorbs/", lambda _: time.sleep(_SECONDS_FOR_A_BLOCK), times=10**6)
             seconds, megabytes = measure(_job(hub, program, work, "--push", *options, xet=xet), work)
             size = max(map(len, hub.repos["alice/out"].files.values()))
             fetched = hub.bytes_served(_WEIGHTS)
