@@ -11,7 +11,7 @@ from hubconv_core.blob import Extent
 from hubconv_core.dtypes import size_of
 from hubconv_core.encoder import Chunk, Encoded, Encoder
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
-from hubconv_core.engine.sink import Sink
+from hubconv_core.engine.sink import Sink, window_for
 from hubconv_core.engine.store import Beginning, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
 from hubconv_core.errors import Cancelled
@@ -103,7 +103,10 @@ class _Peak:
 class _Run:
     def __init__(self, schedule: Schedule, store: Store) -> None:
         self.done = 0
-        self.sinks = {file: Sink(file, store, schedule.beginnings.get(file)) for file in schedule.files}
+        window = window_for(max((len(step.uses) for step in schedule.steps), default=1))
+        self.sinks = {
+            file: Sink(file, store, schedule.beginnings.get(file), window) for file in schedule.files
+        }
         self._store = store
         self._steps = schedule.steps
         self._source = Prefetcher(schedule.fetch, store.scratch)

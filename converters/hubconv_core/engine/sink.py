@@ -19,6 +19,13 @@ from hubconv_core.plan import Item, PlannedFile
 PIECE_BYTES = 4 << 20
 # How far encoding may run ahead of writing. Without slack, a bias would wait for the weight before it.
 WINDOW_CHUNKS = 8
+# Files that are written side by side share this many, if it gives each more. The hash then has work in
+# hand while the next tensor is scanned for its scale.
+_SHARED_WINDOW_CHUNKS = 24
+
+
+def window_for(files_at_once: int) -> int:
+    return max(WINDOW_CHUNKS, _SHARED_WINDOW_CHUNKS // files_at_once)
 
 
 class _InOrder:
@@ -59,10 +66,13 @@ class _Hashed:
 class Sink:
     """One file being written. Hashing and writing are ordered apart, so that they overlap."""
 
-    def __init__(self, file: PlannedFile, store: Store, beginning: Beginning | None = None) -> None:
+    def __init__(
+        self, file: PlannedFile, store: Store, beginning: Beginning | None = None, window: int = WINDOW_CHUNKS
+    ) -> None:
         self.file = file
         self.written: Written | None = None
         self._store = store
+        self._window = window
         self._changed = threading.Condition()
         self._hashing = _InOrder(self._changed)
         self._writing = _InOrder(self._changed)
@@ -97,7 +107,7 @@ class Sink:
         """Returns True once the ticket is in the window, and False if there is something to write first."""
         with self._changed:
             while not self._aborted:
-                if ticket < self._writing.next + WINDOW_CHUNKS:
+                if ticket < self._writing.next + self._window:
                     return True
                 if self._writing.has_due_work:
                     return False
