@@ -19,6 +19,8 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 class Pipe(Store):
     """Runs the engine on one file, in the background, until that is read, `close` or `stop`."""
 
+    is_slow = True
+
     def __init__(self, file: PlannedFile, scratch: Path, threads: int | None, stop: threading.Event) -> None:
         super().__init__(scratch)
         self.position = 0

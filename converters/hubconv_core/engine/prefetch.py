@@ -125,8 +125,9 @@ def _most_held(uses: Sequence[tuple[_Block, int]]) -> int:
 class Prefetcher:
     """Carries a `FetchPlan` out, once. `read` serves the planned reads, and raises for any other."""
 
-    def __init__(self, plan: FetchPlan, scratch: Path | None) -> None:
+    def __init__(self, plan: FetchPlan, scratch: Path | None, *, is_in_a_hurry: bool = True) -> None:
         self._plan = plan
+        self._most_ahead = AHEAD_BYTES if is_in_a_hurry else AHEAD_BYTES // 3
         self._queue = iter(plan.order)
         self._changed = threading.Condition()
         # The bytes that were fetched before anyone asked for them, and all the bytes that are in memory.
@@ -223,7 +224,7 @@ class Prefetcher:
 
     def _start_next(self) -> tuple[_Block, bool] | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._failure or self._waiting or self._ahead < AHEAD_BYTES)
+            self._changed.wait_for(lambda: self._failure or self._waiting or self._ahead < self._most_ahead)
             block = None if self._failure else next(self._queue, None)
             if block is None:
                 return None

@@ -11,7 +11,7 @@ from hubconv_core.blob import Extent
 from hubconv_core.dtypes import size_of
 from hubconv_core.encoder import Chunk, Encoded, Encoder
 from hubconv_core.engine.prefetch import FetchPlan, Prefetcher
-from hubconv_core.engine.sink import Sink, window_for
+from hubconv_core.engine.sink import WINDOW_CHUNKS, Sink, window_for
 from hubconv_core.engine.store import Beginning, Store, Written
 from hubconv_core.engine.workers import Task, default_threads, run_tasks
 from hubconv_core.errors import Cancelled
@@ -103,13 +103,14 @@ class _Peak:
 class _Run:
     def __init__(self, schedule: Schedule, store: Store) -> None:
         self.done = 0
-        window = window_for(max((len(step.uses) for step in schedule.steps), default=1))
+        files_at_once = max((len(step.uses) for step in schedule.steps), default=1)
+        window = WINDOW_CHUNKS if store.is_slow else window_for(files_at_once)
         self.sinks = {
             file: Sink(file, store, schedule.beginnings.get(file), window) for file in schedule.files
         }
         self._store = store
         self._steps = schedule.steps
-        self._source = Prefetcher(schedule.fetch, store.scratch)
+        self._source = Prefetcher(schedule.fetch, store.scratch, is_in_a_hurry=not store.is_slow)
         self._changed = threading.Condition()
         self._aborted = False
         self._peaks: dict[Tensor, _Peak] = {}

@@ -55,6 +55,9 @@ class Beginning:
 class Store(ABC):
     """Takes the engine's files. Its methods are called from any thread."""
 
+    # Whether it takes bytes more slowly than they are made, so that working far ahead only holds memory.
+    is_slow = False
+
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
 
