@@ -4,12 +4,13 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
+from hubconv.job.access import Access
 from hubconv.job.adapter_base import BaseNotFound
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.ladder import size_if_quantized
 from hubconv.job.request import Selection
 from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
-from hubconv.job.sources import Access, open_alone, open_source
+from hubconv.job.sources import open_alone, open_source
 from hubconv.job.survey import Survey
 from hubconv_core.source.components import component_sizes
 from hubconv_core.source.model import Part

@@ -4,10 +4,10 @@ import os
 import threading
 from pathlib import Path
 
+from hubconv.job.access import Access
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Publishing
 from hubconv.job.results import OnProgress, OutputResult, Result
-from hubconv.job.sources import Access
 from hubconv.output.opening import check_intact, open_output
 from hubconv.publishing.delivery import delivering, prepare
 from hubconv.publishing.from_disk import publish_from_disk, with_outcome

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from hubconv.job.access import Access
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.request import Selection
 from hubconv.job.results import OnProgress, Verification, reporter
-from hubconv.job.sources import Access, open_source
+from hubconv.job.sources import open_source
 from hubconv.output.opening import open_output
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.headers import read_header

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from hubconv.batch.one_job import Announce, Caller, failed, run_job
 from hubconv.batch.overlaps import Footprint
 from hubconv.cluster.connection import RETRIES, connected_to, unfinished
+from hubconv.job.access import Access
 from hubconv.job.request import Request
 from hubconv.job.results import JobResult
-from hubconv.job.sources import Access
 
 if TYPE_CHECKING:
     from ray import ObjectRef

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hubconv.api.convert import carry_out
+from hubconv.job.access import Access
 from hubconv.job.failures import remarks_on
 from hubconv.job.request import Request
 from hubconv.job.results import JobResult, OnProgress
-from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import as_key
 

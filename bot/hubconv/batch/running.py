@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from hubconv.batch.one_job import Announce, Caller, needs_account_name, run_job
 from hubconv.cluster.connection import check_ray_is_installed
+from hubconv.job.access import Access
 from hubconv.job.request import Request
 from hubconv.job.results import BatchResult, OnProgress
-from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import as_key
 

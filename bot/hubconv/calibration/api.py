@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from hubconv.calibration.request import CalibrationRequest
+from hubconv.job.access import Access
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.results import CalibrationResult, OnProgress
-from hubconv.job.sources import Access
 from hubconv_core.errors import missing_extra
 from hubconv_core.phrases import Phrase
 

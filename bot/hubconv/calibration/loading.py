@@ -11,8 +11,9 @@ from hubconv.calibration.files import checkpoints_in
 from hubconv.calibration.simulation.checkpoint import load_backbone
 from hubconv.calibration.simulation.rebuilding import rebuild
 from hubconv.calibration.subjects import explaining, local_folder
+from hubconv.job.access import Access
 from hubconv.job.request import Selection
-from hubconv.job.sources import Access, open_alone
+from hubconv.job.sources import open_alone
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.transforms.dequantize import is_model_optimizers

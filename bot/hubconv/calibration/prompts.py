@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from hubconv.calibration.request import CalibrationRequest
-from hubconv.job.sources import Access
+from hubconv.job.access import Access
 from hubconv_core.errors import HubconvError, missing_extra, some_of
 from hubconv_core.phrases import Phrase
 

@@ -8,20 +8,19 @@ from typing import Any
 
 from hubconv.cluster.connection import RETRIES, connected_to, unfinished
 from hubconv.cluster.worker import Order, convert_file
+from hubconv.job.access import Access
 from hubconv.job.planning import SuppliedImatrix
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, reporter
-from hubconv.job.sources import Access
 from hubconv.notices import notices
 from hubconv.output.journal import WholeFile
 from hubconv.output.kept_work import KeptWork
 from hubconv.uploading.uploader import Place
 from hubconv_core.blob import MemoryBlob
 from hubconv_core.engine.run import Schedule
+from hubconv_core.engine.workers import SECONDS_BETWEEN_LOOKS
 from hubconv_core.errors import HubconvError, OutsideFailure
 from hubconv_core.plan import PlannedFile
-
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Spreader:
@@ -82,7 +81,7 @@ class Spreader:
         try:
             while running:
                 self._report(done, total)
-                finished, _ = ray.wait(list(running), timeout=_SECONDS_BETWEEN_LOOKS)
+                finished, _ = ray.wait(list(running), timeout=SECONDS_BETWEEN_LOOKS)
                 for each in finished:
                     file = running.pop(each)
                     if whole := _result(each, file):

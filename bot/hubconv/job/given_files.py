@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from hubconv.hub.address import is_url, parse_address
-from hubconv.job.sources import Access
+from hubconv.job.access import Access
 from hubconv_core.blob import Blob, Extent, LocalBlob, MemoryBlob, read_directly, sha256_of
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase, Setting

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hubconv.hub.address import is_url
+from hubconv.job.access import Access
 from hubconv.job.bundles import Bundle, PlannedOutput
 from hubconv.job.fitting import plan_sizes
 from hubconv.job.given_files import open_given_file
@@ -15,7 +16,7 @@ from hubconv.job.ladder import PlannedLadder, plan_ladder, size_if_quantized
 from hubconv.job.request import Request
 from hubconv.job.results import OPERATIONS, OnProgress, reporter
 from hubconv.job.shared_imatrix import plan_targets
-from hubconv.job.sources import Access, Source
+from hubconv.job.sources import Source
 from hubconv_core.blob import Blob
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
 from hubconv_core.formats.imatrix import read_imatrix

@@ -5,12 +5,13 @@ Running takes long, so all that could refuse the job is asked before it, and ear
 
 from collections.abc import Callable, Sequence
 
+from hubconv.job.access import Access
 from hubconv.job.bundles import Bundle
 from hubconv.job.given_files import open_given_file
 from hubconv.job.planning import SuppliedImatrix, plan_bundles
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress
-from hubconv.job.sources import Access, Source
+from hubconv.job.sources import Source
 from hubconv.measuring.evaluation import Evaluator, with_evaluation
 from hubconv.measuring.imatrix_file import unreached_experts
 from hubconv.measuring.importance import Measurer, notes_on_experts

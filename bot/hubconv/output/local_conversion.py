@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
+from hubconv.job.access import Access
 from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_path, output_result
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.shared_files import SharedFiles
-from hubconv.job.sources import Access, Source
+from hubconv.job.sources import Source
 from hubconv.output.comparing import records_with_hashes, schedule_for
 from hubconv.output.kept_work import (
     KeepingStore,

@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Callable, Sequence
 from itertools import product
 
+from hubconv.job.access import Access
 from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_result
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
-from hubconv.job.sources import Access, Source
+from hubconv.job.sources import Source
 from hubconv.output.comparing import records_with_hashes
 from hubconv.output.kept_work import Spread
 from hubconv.output.local_conversion import LocalConversion

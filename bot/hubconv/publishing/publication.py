@@ -8,7 +8,7 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, constants
 
 from hubconv.card.render import CARD_NAME, render_documents
-from hubconv.hub.failures import got_no_connection, is_passing, status_of
+from hubconv.hub.failures import got_no_connection, status_of
 from hubconv.hub.snapshot import open_snapshot
 from hubconv.job.bundles import default_name
 from hubconv.job.placeholders import with_name
@@ -236,8 +236,6 @@ class Publication:
                     self._wait_for_turn(lost_races)
                     self.look(before)
                     continue
-                if not is_passing(error):
-                    raise
                 outage.wait_after(error)
                 self._wait_for_landing(error, before)
         outage.end()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import BinaryIO
 
 from huggingface_hub import CommitOperationAdd
@@ -144,7 +145,7 @@ class _UploadingStore(KeepingStore):
         whole = self._work.whole[file]
 
         def on_arrival() -> None:
-            self._work.note_whole(file, WholeFile.of(whole.as_written(file), Whereabouts.HUB))
+            self._work.note_whole(file, replace(whole, whereabouts=Whereabouts.HUB))
             path.unlink()
 
         self._uploader.add(self._places[file], FileOnDisk(path, whole.sha256), on_arrival)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from hubconv.job.access import Access
 from hubconv.job.bundles import PlannedOutput
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, reporter
 from hubconv.job.shared_files import SharedFiles
-from hubconv.job.sources import Access
 from hubconv.output.journal import Whereabouts
 from hubconv.output.kept_work import KeptWork, Spread, kept_on_failure
 from hubconv.output.scratch import check_disk, room_in

@@ -19,7 +19,7 @@ from hubconv.hub import patience
 from hubconv.hub.client import Hub
 from hubconv.hub.failures import status_of
 from hubconv.uploading.payloads import Branch, Payload
-from hubconv_core.engine.workers import check_cancel, start_in_background
+from hubconv_core.engine.workers import SECONDS_BETWEEN_LOOKS, check_cancel, start_in_background
 from hubconv_core.errors import HubconvError, OutsideFailure
 
 # Each holds a block of 64 MB, and its compressed copy. Left alone, Xet goes up to 64 of them.
@@ -28,7 +28,6 @@ _USERS_OWN_CONCURRENCY = re.compile("HF_XET_(HIGH_PERFORMANCE|HP|.*_UPLOAD_CONCU
 _SILENT_SECONDS = 10
 # One request that hangs is given this long, however little patience the job has.
 _LEAST_STALL_SECONDS = 120
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def is_used() -> bool:
@@ -91,6 +90,7 @@ class _Attempt:
             raise
         finally:
             self._ended.set()
+        # Xet repeats a hash that it was given, so this checks only a piped file, which it hashes itself.
         if sha256 != payload.sha256:
             raise HubconvError(f"The file changed while {self._doing}.", "Run again.")
 
@@ -123,7 +123,7 @@ class _Attempt:
         most_sent = 0
         moved_at = time.monotonic()
         is_announced = False
-        while not self._ended.wait(_SECONDS_BETWEEN_LOOKS):
+        while not self._ended.wait(SECONDS_BETWEEN_LOOKS):
             now = time.monotonic()
             sent = self._commit.progress().total_transfer_bytes_completed if self._commit else 0
             if sent > most_sent:

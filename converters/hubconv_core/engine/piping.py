@@ -9,11 +9,10 @@ from typing import Any, BinaryIO, cast
 
 from hubconv_core.engine.run import Schedule, run
 from hubconv_core.engine.store import Store, Written
-from hubconv_core.engine.workers import check_cancel, start_in_background
+from hubconv_core.engine.workers import SECONDS_BETWEEN_LOOKS, check_cancel, start_in_background
 from hubconv_core.plan import PlannedFile
 
 _BLOCKS_AHEAD = 16
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Pipe(Store):
@@ -40,7 +39,7 @@ class Pipe(Store):
         while not self._unread:
             self._raise_any_failure()
             with suppress(queue.Empty):
-                self._unread = self._blocks.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                self._unread = self._blocks.get(timeout=SECONDS_BETWEEN_LOOKS)
         block = self._unread[:most]
         self._unread = self._unread[most:]
         self.position += len(block)
@@ -59,10 +58,12 @@ class Pipe(Store):
         self.close()
 
     def put(self, block: bytes) -> None:
-        while block:
+        if not block:
+            return
+        while True:
             self._check_wanted()
             with suppress(queue.Full):
-                self._blocks.put(block, timeout=_SECONDS_BETWEEN_LOOKS)
+                self._blocks.put(block, timeout=SECONDS_BETWEEN_LOOKS)
                 return
 
     def _write(self) -> None:

@@ -15,7 +15,8 @@ Task = Callable[[], None]
 Given = TypeVar("Given")
 Returned = TypeVar("Returned")
 MAX_THREADS = 32
-_SECONDS_BETWEEN_LOOKS = 0.1
+# How often a thread that waits reports progress, and looks whether it should stop.
+SECONDS_BETWEEN_LOOKS = 0.1
 _KEPT_BUFFER_BYTES = 17 << 20
 
 _stop_of_this_thread: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
@@ -49,7 +50,7 @@ def run_tasks(
             watch()
             workers = {pool.submit(work) for _ in range(threads)}
             while workers:
-                done, workers = wait(workers, timeout=_SECONDS_BETWEEN_LOOKS, return_when=FIRST_EXCEPTION)
+                done, workers = wait(workers, timeout=SECONDS_BETWEEN_LOOKS, return_when=FIRST_EXCEPTION)
                 for worker in done:
                     worker.result()
                 watch()
@@ -96,8 +97,8 @@ def start_in_background(task: Task, stop: threading.Event) -> threading.Thread:
 def pause(seconds: float, cancel: threading.Event) -> None:
     """Sleeps, and raises `Cancelled` if the caller cancels or this thread's work is given up."""
     while seconds > 0:
-        cancel.wait(min(seconds, _SECONDS_BETWEEN_LOOKS))
-        seconds -= _SECONDS_BETWEEN_LOOKS
+        cancel.wait(min(seconds, SECONDS_BETWEEN_LOOKS))
+        seconds -= SECONDS_BETWEEN_LOOKS
         check_cancel(cancel)
         check_cancel(_stop_of_this_thread.get())
 

@@ -9,8 +9,8 @@ from huggingface_hub.utils import _http
 
 import hubconv
 from hubconv.hub import patience
+from hubconv.job.access import Access
 from hubconv.job.given_files import open_given_file
-from hubconv.job.sources import Access
 from hubconv.uploading import xet as xet_route
 from hubconv_core.phrases import Setting
 from hubconv_core.units import parse_duration

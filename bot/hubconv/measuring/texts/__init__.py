@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+from hubconv.job.access import Access
 from hubconv.job.given_files import open_given_file
-from hubconv.job.sources import Access
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Setting
 from hubconv_core.receipt.records import NamedFile
