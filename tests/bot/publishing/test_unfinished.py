@@ -78,9 +78,12 @@ def cancelled_push(hub, meanwhile=lambda: None):
     return str(caught.value)
 
 
-def test_cancel_removes_only_a_repo_that_the_job_made(hub):
+def test_cancel_removes_the_repo_that_the_job_made(hub):
     assert "was removed" in cancelled_push(hub)
     assert REPO not in hub.repos
+
+
+def test_cancel_leaves_a_repo_that_was_there_before(hub):
     hub.add(REPO, {})
     assert cancelled_push(hub) == "Cancelled."
     assert REPO in hub.repos
