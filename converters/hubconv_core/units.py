@@ -1,4 +1,4 @@
-"""Byte counts and durations as people write them."""
+"""Byte counts, durations and numbers of things, as people write them."""
 
 import re
 
@@ -43,3 +43,10 @@ def format_duration(seconds: float) -> str:
     if seconds >= 90 * 60:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
+
+
+def counted(count: int, one: str, several: str | None = None) -> str:
+    """Gives "1 layer" or "1,024 layers". `several` is for words that an added s does not make plural."""
+    if count == 1:
+        return f"1 {one}"
+    return f"{count:,} {several or one + 's'}"

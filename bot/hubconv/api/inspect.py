@@ -9,7 +9,7 @@ from hubconv.job.adapter_base import BaseNotFound
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.ladder import size_if_quantized
 from hubconv.job.request import Selection
-from hubconv.job.results import Inspection, PartSummary, TargetSummary, TensorSummary
+from hubconv.job.results import LORA_FAMILY, Inspection, PartSummary, TargetSummary, TensorSummary
 from hubconv.job.sources import open_alone, open_source
 from hubconv.job.survey import Survey
 from hubconv_core.source.components import component_sizes
@@ -17,6 +17,7 @@ from hubconv_core.source.model import Part
 from hubconv_core.source.selection import AmbiguousSource
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.transforms.from_mlx.reading import parameter_count
+from hubconv_core.transforms.lora.adapter import is_lora
 
 
 def inspect(
@@ -58,6 +59,7 @@ def _summarize(selection: Selection, access: Access, *, tensors: bool = False) -
     survey = Survey(source.planner, selection.loader, size_if_quantized((source.base or source).model))
     return Inspection(
         source=source.record,
+        base=source.base.record if source.base else None,
         parts=[_part_summary(part, list_tensors=tensors) for part in model.parts],
         loaders=source.planner.loaders(),
         targets=survey.targets(),
@@ -75,7 +77,7 @@ def _part_summary(part: Part, *, list_tensors: bool) -> PartSummary:
     return PartSummary(
         path=weights.label,
         role="model" if part.primary else "companion",
-        family=part.match.family.title,
+        family=LORA_FAMILY if is_lora(weights) else part.match.family.title,
         files=len(weights.files),
         bytes=weights.size,
         parameters=parameter_count(part),

@@ -12,6 +12,7 @@ from hubconv.cluster.connection import RETRIES, connected_to, unfinished
 from hubconv.job.access import Access
 from hubconv.job.request import Request
 from hubconv.job.results import JobResult
+from hubconv_core.units import counted
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -40,7 +41,7 @@ def run_on_ray(
             (finished,), _ = ray.wait(list(running))
             index = running.pop(finished)
             results[index] = _result(finished, requests[index])
-            announce(f"{len(results)} of {len(requests)} jobs have ended: {requests[index].source}")
+            announce(f"{len(results)} of {counted(len(requests), 'job')} ended: {requests[index].source}")
         return [results[index] for index in range(len(requests))]
 
 

@@ -40,6 +40,7 @@ from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Part, refuse_quantized
 from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.tables.schemes import SCHEMES
+from hubconv_core.units import counted
 
 _USUAL_BACKBONES = ("unet", "transformer")
 _RECORDED = {
@@ -224,9 +225,9 @@ class Calibrator:
         }
         self._notes += measurement.notes
         if len(self._prompts) < request.calib_size:
-            self._notes.append(
-                f"There are only {len(self._prompts)} prompts. Give more with --prompts-file or --dataset."
-            )
+            verb = "is" if len(self._prompts) == 1 else "are"
+            prompts = counted(len(self._prompts), "prompt")
+            self._notes.append(f"There {verb} only {prompts}. Give more with --prompts-file or --dataset.")
         if others := [
             part.folder for part in self._source.model.primary_parts if part not in self._parts.values()
         ]:

@@ -27,12 +27,18 @@ def alternatives(records: Iterable[OutputRecord]) -> list[list[OutputRecord]]:
     return [sorted(group, key=lambda record: -record.weight_bytes) for group in groups]
 
 
+def picks_for(loader: str, use: str) -> tuple[str, ...]:
+    """Lists the targets to recommend for a model with that use, the best first."""
+    picks = LOADERS[loader].picks
+    if use in _WORTH_8_BITS:
+        return tuple(pick for pick in picks if bits_in(pick) == 8)
+    return picks
+
+
 def recommended(group: Sequence[OutputRecord]) -> OutputRecord:
     """Chooses the loader's pick, or else the smallest output with at least its bits, or else the largest."""
     current = [record for record in group if not record.outdated] or group
-    picks = LOADERS[group[0].loader].picks
-    if current[0].hints.use in _WORTH_8_BITS:
-        picks = tuple(pick for pick in picks if bits_in(pick) == 8)
+    picks = picks_for(group[0].loader, current[0].hints.use)
     formats = {format_of(record.target) for record in current}
     pick = next((pick for pick in picks if format_of(pick) in formats), (picks or (current[0].target,))[0])
     exact = [record for record in current if record.target == pick]

@@ -8,7 +8,7 @@ from hubconv.job.results import Inspection, PartSummary, TargetGroup, TargetSumm
 from hubconv_core.errors import some_of
 from hubconv_core.tables.ladder import LADDER
 from hubconv_core.tables.loaders import USUAL_LOADERS
-from hubconv_core.units import format_size
+from hubconv_core.units import counted, format_size
 
 _WIDTH = 80
 _INDENT = "    "
@@ -33,8 +33,8 @@ def inspection_report(result: Inspection) -> Iterator[str]:
 
 def _part_lines(part: PartSummary) -> Iterator[str]:
     yield f"{part.path}: {part.family if part.role == 'model' else 'companion'}"
-    counts = f"{part.parameters:,} parameters in {part.tensor_count:,} tensors"
-    yield f"  {counts} ({', '.join(part.dtypes)}); {format_size(part.bytes)} in {part.files} file(s)"
+    counts = f"{counted(part.parameters, 'parameter')} in {counted(part.tensor_count, 'tensor')}"
+    yield f"  {counts} ({', '.join(part.dtypes)}); {format_size(part.bytes)} in {counted(part.files, 'file')}"
     if part.quantized:
         yield f"  Already quantized: {part.quantized}"
     if part.components:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from hubconv.job.results import OPERATIONS, OnProgress, Progress
-from hubconv_core.units import format_size
+from hubconv_core.units import counted, format_size
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -70,7 +70,7 @@ class PlainLines:
 
 def _amount(state: Progress, seconds: float) -> str:
     if state.unit not in ("bytes", OPERATIONS):
-        return f"{state.done} of {state.total} {state.unit}"
+        return f"{state.done} of {counted(state.total, state.unit.removesuffix('s'))}"
     if state.unit == OPERATIONS:
         done = f"{100 * state.done // state.total}%"
     else:

@@ -16,7 +16,7 @@ from hubconv.job.results import (
 )
 from hubconv_core.errors import some_of
 from hubconv_core.receipt.records import FileRecord, SourceRecord
-from hubconv_core.units import format_size
+from hubconv_core.units import counted, format_size
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
@@ -113,14 +113,14 @@ def _file_row(file: FileRecord) -> tuple[str, ...]:
 
 
 def imatrix_report(result: ImatrixResult) -> Iterator[str]:
-    weights = f"{result.entries:,} weights of {result.source.name}"
+    weights = f"{counted(result.entries, 'weight')} of {result.source.name}"
     yield f"Measured {weights} on {result.tokens:,} tokens ({result.device})."
     yield from (f"  Note: {note}" for note in result.notes)
     yield f"  Written to {result.path}"
 
 
 def calibration_report(result: CalibrationResult) -> Iterator[str]:
-    counts = ", ".join(f"{count:,} layers of {name}" for name, count in result.layers.items())
+    counts = ", ".join(f"{counted(count, 'layer')} of {name}" for name, count in result.layers.items())
     yield f"{result.format} with {result.algorithm}: {counts}"
     if result.evidence:
         yield f"  {result.evidence}"
@@ -133,13 +133,14 @@ def calibration_report(result: CalibrationResult) -> Iterator[str]:
 
 
 def verification_report(result: Verification) -> Iterator[str]:
+    files = f"{counted(result.files, 'file matches', 'files match')} the receipt"
     if not result.ok:
         yield "Error: the output failed verification. Convert it again, or check that the source is the same."
         yield from (f"  {problem}" for problem in result.problems)
     elif result.compared:
-        yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors match the source."
+        yield f"OK: {files}, and {counted(result.tensors, 'tensor matches', 'tensors match')} the source."
     else:
-        yield f"OK: {result.files} files match the receipt, and {result.tensors:,} tensors decode."
+        yield f"OK: {files}, and {counted(result.tensors, 'tensor decodes', 'tensors decode')}."
     yield from result.not_compared
 
 

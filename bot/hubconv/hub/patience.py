@@ -8,7 +8,7 @@ import time
 from huggingface_hub import constants
 
 from hubconv.hub.failures import got_no_connection, is_passing, requested_wait, status_of
-from hubconv.notices import notices
+from hubconv.notices import Event, announce
 from hubconv_core.engine.workers import pause
 from hubconv_core.errors import UsageError
 from hubconv_core.units import format_duration, parse_duration
@@ -69,14 +69,14 @@ class Patience:
                 return
             self._announced_at = time.monotonic()
         limit = format_duration(seconds_left)
-        notices.warning("Waiting for the Hub while %s (%s), for up to %s more.", doing, cause, limit)
+        announce(Event.HUB_FAILS, f"Waiting for the Hub while {doing} ({cause}), for up to {limit} more.")
 
     def announce_recovery(self) -> None:
         with self._lock:
             was_announced = self._announced_at > -math.inf
             self._announced_at = -math.inf
         if was_announced:
-            notices.warning("The Hub answers again.")
+            announce(Event.HUB_ANSWERS, "The Hub answers again.")
 
 
 class Outage:

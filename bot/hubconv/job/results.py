@@ -27,6 +27,8 @@ from hubconv_core.units import format_size
 
 # The unit of progress whose numbers mean nothing but their ratio.
 OPERATIONS = "operations"
+# The `family` of a part that is no model, and only changes one.
+LORA_FAMILY = "LoRA or other adapter"
 
 
 @dataclass(frozen=True)
@@ -281,6 +283,8 @@ class TargetGroup(Record):
 
 class Inspection(Record):
     source: SourceRecord
+    # What the source is merged onto, or for an adapter, the model that it is baked into.
+    base: SourceRecord | None = Field(default=None, exclude_if=lambda base: base is None)
     parts: list[PartSummary] = []
     loaders: list[str] = []
     targets: list[TargetSummary] = []

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from hubconv.card.groups import picks_for
 from hubconv.job.expert_sample import ExpertSample
 from hubconv.job.ladder import Rung, choose
 from hubconv.job.results import LadderSummary, TargetGroup, TargetSummary
@@ -31,6 +32,7 @@ class _Trial:
     loaders: tuple[str, ...] = ()
     lacks_scales: bool = False
     rung: Rung | None = None
+    use: str = ""
 
     @property
     def works(self) -> bool:
@@ -131,7 +133,8 @@ def _planned(output: Output, bytes_left_out: int = 0) -> _Trial:
         estimated=bytes_left_out > 0 or any(file.estimate for file in output.files),
     )
     rung = Rung.of(output) if TARGETS[output.target] in RUNGS else None
-    return _Trial(summary, (output.loader, *output.hints.also_read_by), output.hints.is_unscaled, rung)
+    hints = output.hints
+    return _Trial(summary, (output.loader, *hints.also_read_by), hints.is_unscaled, rung, hints.use)
 
 
 def _ladder(trials: Mapping[str, _Trial], ceiling: int | None) -> LadderSummary | None:
@@ -145,7 +148,8 @@ def _ladder(trials: Mapping[str, _Trial], ceiling: int | None) -> LadderSummary 
 
 def _pick(entry: LoaderEntry, trials: Mapping[str, _Trial]) -> str | None:
     """Chooses the first of the loader's picks that the model supports with its usual scales."""
-    for name in entry.picks:
+    use = next((trial.use for trial in trials.values() if trial.use), "")
+    for name in picks_for(entry.name, use):
         if name in trials and trials[name].works and not trials[name].lacks_scales:
             return name
     return None

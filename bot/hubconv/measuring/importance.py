@@ -26,6 +26,7 @@ from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.formats import gguf, imatrix
 from hubconv_core.receipt.fingerprint import digest_of
 from hubconv_core.source.gguf_names import is_imatrix_name
+from hubconv_core.units import counted
 
 # Raise it whenever the same model and text come to give other sums. Kept files are then measured again.
 _REVISION = 1
@@ -143,7 +144,9 @@ def notes_on_experts(unreached: Mapping[int, Sequence[int]]) -> list[str]:
     if not unreached:
         return []
     places = [f"{some_of(map(str, experts), 8)} in layer {layer}" for layer, experts in unreached.items()]
-    listed = "; ".join(places[:3]) + (f"; and others in {len(places) - 3} more layers" if places[3:] else "")
+    listed = "; ".join(places[:3])
+    if further := places[3:]:
+        listed += f"; and others in {counted(len(further), 'more layer')}"
     return [
         f"No token reached {sum(map(len, unreached.values())):,} of the experts: {listed}. They get the "
         "plain fit. A longer or more varied text may reach them."

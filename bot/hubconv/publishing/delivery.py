@@ -75,7 +75,7 @@ def _what_is_left(publication: Publication, *, keeps_uploads: bool) -> list[str]
         return [
             *remarks,
             f"A commit to {publication.url()} ({publication.visibility}) has not appeared, but the Hub may "
-            "still apply it, so nothing there was removed. The same command finishes the job either way.",
+            "still apply it, so nothing there was removed. Running the job again finishes it either way.",
         ]
     if publication.asked_for_repo:
         remarks += _remove_if_empty(publication, keeps_uploads=keeps_uploads)

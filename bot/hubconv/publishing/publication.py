@@ -1,5 +1,6 @@
 """Outputs on their way to one repo or one pull request, in one commit."""
 
+import logging
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from hubconv.hub.snapshot import open_snapshot
 from hubconv.job.bundles import default_name
 from hubconv.job.placeholders import with_name
 from hubconv.job.request import Publishing
+from hubconv.notices import Event, announce
 from hubconv.output.occupancy import Changes, outdated_notes
 from hubconv.output.opening import Earlier
 from hubconv.output.sameness import has_the_same_bytes, lacks_evaluation, metadata_notes, will_be_the_same
@@ -151,6 +153,7 @@ class Publication:
 
         `uploads` has each pending output's files, by their paths in the output.
         """
+        announce(Event.COMMIT_BEGINS, f"Committing to {self.repo}.", logging.INFO)
         with self._hub.explaining(self.repo, f"committing to {self.repo}"):
             self.look()
             opens_pr = self.branch.revision is None

@@ -85,7 +85,7 @@ class Shipment:
         if not suspects:
             return False
         lost = [file for file in suspects if missing.names(self._places[file][1])] or suspects
-        notices.warning("The Hub has dropped %d of the earlier uploads, which are made again.", len(lost))
+        notices.warning("The Hub has dropped %d of the earlier uploads. Uploading again.", len(lost))
         self._earlier = [file for file in self._earlier if file not in lost]
         self._work.forget(lost)
         return True

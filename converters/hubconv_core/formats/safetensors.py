@@ -12,7 +12,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file, lfs
 from hubconv_core.phrases import Phrase
 from hubconv_core.tensor import Checkpoint, Spec, Tensor
-from hubconv_core.units import format_size
+from hubconv_core.units import counted, format_size
 
 MLX_FORMAT = "mlx"
 # The key of the metadata under which ComfyUI's files may list their quantized layers.
@@ -46,7 +46,7 @@ def read(blob: Blob) -> Checkpoint:
         raise _truncated(blob, end)
     if end < blob.size:
         raise HubconvError(
-            f"{blob.name} has {blob.size - end:,} bytes after its last tensor.",
+            f"{blob.name} has {counted(blob.size - end, 'byte')} after its last tensor.",
             "Download or export it again.",
         )
     return Checkpoint({tensor.name: tensor for tensor in tensors}, metadata)

@@ -64,6 +64,10 @@ class Loader(ABC):
     def usage(self, record: OutputRecord, location: Location) -> str:
         """Gives Markdown with a snippet that runs as written: against the repo, or in the output's folder."""
 
+    def steps_by_app(self, record: OutputRecord, location: Location) -> dict[str, str]:
+        """Gives Markdown on how to start, under the name of each app that runs the output."""
+        return {LOADERS[record.loader].title: self.usage(record, location)}
+
     def remedies(self, model: Model) -> list[Phrase]:
         """Says what would make it take a model that it does not take as it is."""
         return []

@@ -11,6 +11,7 @@ from hubconv_core.models.blueprint import ALWAYS, ONLY_BLOCK, Formula, Group, Ro
 from hubconv_core.models.placement import Placed, Placement
 from hubconv_core.models.settings import TIE_FLAG, keys_in
 from hubconv_core.tensor import Spec
+from hubconv_core.units import counted
 
 Numbers = tuple[int, ...]
 MAX_MISSING = 10_000
@@ -131,7 +132,7 @@ class _SectionCheck:
             if is_convolution and len(shape) > 2 and len(shape) != len(sizes):
                 continue
             if len(shape) != len(sizes):
-                implied = f"{len(sizes)} dimensions"
+                implied = counted(len(sizes), "dimension")
             elif wrong := [axis for axis, size in enumerate(sizes) if size not in (None, shape[axis])]:
                 keys = dict.fromkeys(key for axis in wrong for key in keys_in(str(formulas[axis])))
                 implied = str([size or side for size, side in zip(sizes, shape, strict=True)])

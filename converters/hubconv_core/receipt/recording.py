@@ -19,6 +19,7 @@ from hubconv_core.receipt.records import (
     RecordedRecipe,
     SourceRecord,
 )
+from hubconv_core.units import counted
 
 _WORST_TENSORS = 5
 _MAX_LAYERS = 400
@@ -143,7 +144,7 @@ def _rounded(deviation: Deviation) -> float:
 
 def _error_notes(error: ErrorRecord, planned: OutputRecord) -> Iterable[str]:
     if error.clamped:
-        yield f"{error.clamped:,} values were beyond the format's range and were clamped."
+        yield f"{counted(error.clamped, 'value was', 'values were')} beyond the format's range, and clamped."
     name, worst = next(iter(error.worst.items()))
     # `--fit` leaves a large error on purpose, where it measured that the output does not depend on it.
     is_intended = planned.fit and planned.options.imatrix

@@ -20,6 +20,7 @@ from hubconv_core.transforms.dequantize import QUANTIZER_SUFFIXES, dequantized
 from hubconv_core.transforms.fused_copies import without_fused_copies
 from hubconv_core.transforms.name_table import NameTable
 from hubconv_core.transforms.renaming import repaired, to_original_names
+from hubconv_core.units import counted
 
 _RESTORED = ("F32", "F16", "BF16")
 
@@ -139,8 +140,8 @@ def _merge(tuned: Checkpoint, base_part: Part, base_name: str) -> tuple[Checkpoi
         )
     new_names = [name for name in tuned.tensors if name not in base.tensors]
     report = (
-        f"Merged onto {base_name}: {len(shared):,} tensors replaced ({restored:,} given the base's dtype), "
-        f"{len(copied):,} copied, {len(new_names):,} new"
+        f"Merged onto {base_name}: {counted(len(shared), 'tensor')} replaced "
+        f"({restored:,} given the base's dtype), {len(copied):,} copied, {len(new_names):,} new"
         + (f" ({some_of(new_names)})." if new_names else ".")
     )
     config = {"config": base.metadata["config"]} if "config" in base.metadata else {}

@@ -26,6 +26,7 @@ from hubconv_core.tables.schemes import MLX_SCHEMES
 from hubconv_core.tables.targets import TARGETS
 from hubconv_core.tensor import Tensor
 from hubconv_core.transforms.markers import contents_of
+from hubconv_core.units import counted
 
 _TOKENIZER_KEYS_SINCE_FIRST_RELEASE = (
     "tokenizer.ggml.seperator_token_id",
@@ -157,7 +158,8 @@ def gguf_problems(stored: StoredPart, source: Model, part: Part) -> Iterator[str
     stated = found.get(Keys.Split.LLM_KV_SPLIT_COUNT)
     shards = gguf.first_integer(stated) if stated else 1
     if shards != len(stored.files):
-        yield f"{stored.files[0].path} says that it has {shards} shards, and there are {len(stored.files)}."
+        present = counted(len(stored.files), "is", "are")
+        yield f"{stored.files[0].path} says that it has {counted(shards, 'shard')}, and {present} here."
 
 
 def copied_files(output: OutputRecord, source: Model) -> dict[FileRecord, Blob | None]:

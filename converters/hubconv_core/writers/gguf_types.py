@@ -18,6 +18,7 @@ from hubconv_core.tables.fit import gguf_schemes_for
 from hubconv_core.tables.options import split_tensor_type
 from hubconv_core.tables.schemes import BF16, FP16, FP32, GGUF_SCHEMES, Q4_K, Scheme
 from hubconv_core.tensor import MAX_ROW_ELEMENTS, Tensor
+from hubconv_core.units import counted
 from hubconv_core.writers.adjustable import Adjustable
 from hubconv_core.writers.base import KEPT_BY_USER, Candidate
 from hubconv_core.writers.order import Order
@@ -154,7 +155,8 @@ class TypeAssignment:
 
     def notes(self) -> Iterator[str]:
         for scheme, count in self._fallbacks.items():
-            yield f"{count:,} tensors have rows that are not whole blocks, and fell back to {scheme.dtype}."
+            subject = counted(count, "tensor has", "tensors have")
+            yield f"{subject} rows that are not whole blocks, and fell back to {scheme.dtype}."
         if self._imatrix and self._without_importance:
             yield (
                 f"{self._imatrix.name} has nothing for {some_of(self._without_importance)}, which got the "
@@ -166,7 +168,7 @@ class TypeAssignment:
                 f"{_FOR_UNMEASURABLE.dtype} in place of a type that needs an importance matrix."
             )
         for scheme, count in self._kept.items():
-            yield f"{count:,} tensors of experts are {scheme.dtype} in the source, and stay so, without loss."
+            yield f"{counted(count, 'tensor')} of experts kept the source's {scheme.dtype}, without loss."
 
     def _override_for(self, tensor: Tensor) -> Scheme | None:
         return next((scheme for globs, scheme in self._overrides if globs.match(tensor.name)), None)

@@ -11,6 +11,7 @@ from hubconv_core.models.imatrix_names import EMBEDDING_ENTRY, EXTRA_BLOCK_ROLE
 from hubconv_core.models.language_blocks import find_language_blocks
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Reader, Tensor
+from hubconv_core.units import counted
 
 _ENTRY = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
 _SAMPLE_ROWS = 4
@@ -28,8 +29,8 @@ def measured_depth(matrix: ImportanceMatrix) -> int:
 
 def wrong_depth(matrix: ImportanceMatrix, label: str, layers: int) -> HubconvError:
     return HubconvError(
-        f"{matrix.name} measures {measured_depth(matrix):,} layers and {label} has {layers:,}, so it was "
-        "made for another model.",
+        f"{matrix.name} measures {counted(measured_depth(matrix), 'layer')} and {label} has {layers:,}, "
+        "so it was made for another model.",
         MEASURE_THIS_MODEL,
     )
 

@@ -91,11 +91,11 @@ def test_experts_that_are_mxfp4_stay_so():
     source = small_llama("tiny.gguf", experts=2, has_mxfp4_experts=True)
     name = "blk.0.ffn_up_exps.weight"
     for mix in ("f16", "bf16", "q8_0", "q2_k"):
-        assert "3 tensors of experts are MXFP4 in the source" in convert(source, mix)
+        assert "3 tensors of experts kept the source's MXFP4" in convert(source, mix)
         assert np.array_equal(tensors_of("out.gguf")[name].data, tensors_of(source)[name].data)
     assert types_of("out.gguf")["blk.0.attn_q.weight"] == "Q2_K"
     for mix, options, dtype in (("f32", {}, "F32"), ("f16", {"tensor_type": "*_exps=q4_0"}, "Q4_0")):
-        assert "stay so" not in convert(source, mix, **options)
+        assert "kept the source's" not in convert(source, mix, **options)
         assert types_of("out.gguf")[name] == dtype
 
 

@@ -17,6 +17,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.formats import json_file
 from hubconv_core.phrases import Phrase
 from hubconv_core.source.model import Model
+from hubconv_core.units import counted
 
 CHUNK_TOKENS = 512
 _LEAST_TOKENS = 32
@@ -36,7 +37,7 @@ def chunks_of(text: Text, model: Model, context: int, *, overlapping: bool = Fal
     length = min(CHUNK_TOKENS, context, len(tokens))
     if len(tokens) < _LEAST_TOKENS:
         raise HubconvError(
-            f"{text.name} has only {len(tokens)} tokens.",
+            f"{text.name} has only {counted(len(tokens), 'token')}.",
             Phrase("Give --text at least {}, and better some thousands.", _LEAST_TOKENS),
         )
     chunks = tokens.unfold(0, length, max(length // 2, 1) if overlapping else length).clone()

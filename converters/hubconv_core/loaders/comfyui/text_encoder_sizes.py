@@ -9,6 +9,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.models.text_encoders import EncoderSize, TextEncoderNames, stated_settings
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Tensor
+from hubconv_core.units import counted
 
 # These are ComfyUI's names for T5, and for the decoders.
 EMBEDDINGS = ("shared.weight", "model.embed_tokens.weight", "model.language_model.embed_tokens.weight")
@@ -55,7 +56,8 @@ def check_settings(part: Part, names: TextEncoderNames, size: EncoderSize) -> No
 
 def note_on_other_size(part: Part, names: TextEncoderNames, measured: Measurements) -> str:
     note = (
-        f"ComfyUI may not load {part.weights.label}, which has {measured.layers} layers of width "
+        f"ComfyUI may not load {part.weights.label}, which has {counted(measured.layers, 'layer')} "
+        "of width "
         f"{measured.width} and {measured.vocabulary} tokens. Of this family it is known to build only: "
         f"{', '.join(size.title for size in names.sizes)}."
     )

@@ -5,7 +5,7 @@ Its parts are imported at first use, so that other targets never pay for importi
 
 from hubconv_core.loaders.base import Fit, Loader
 from hubconv_core.loaders.gguf_kinds import is_for_llama_cpp
-from hubconv_core.loaders.llama_cpp.usage import llama_cpp_usage
+from hubconv_core.loaders.llama_cpp.usage import llama_cpp_usage, steps_in_apps
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.model import Model
@@ -44,6 +44,9 @@ class LlamaCpp(Loader):
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         return llama_cpp_usage(record, location)
+
+    def steps_by_app(self, record: OutputRecord, location: Location) -> dict[str, str]:
+        return steps_in_apps(record, location) or super().steps_by_app(record, location)
 
 
 LOADER = LlamaCpp()

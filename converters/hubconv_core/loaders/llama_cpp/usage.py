@@ -48,6 +48,29 @@ def llama_cpp_usage(record: OutputRecord, location: Location) -> str:
     return "\n\n".join(sections)
 
 
+def steps_in_apps(record: OutputRecord, location: Location) -> dict[str, str]:
+    """Gives the first steps in each app, the easiest first. It is empty if only llama.cpp runs the model."""
+    use = record.hints.use
+    if use not in _OLLAMA_VERBS or not _SPEAKING_COMPONENTS.isdisjoint(record.hints.components):
+        return {}
+    steps = {
+        "Ollama": _in_ollama(record, location, use),
+        "LM Studio": _in_lm_studio(record, location),
+        "llama.cpp": _in_llama_cpp(record, location, use),
+    }
+    return {app: "\n\n".join(sections) for app, sections in steps.items()}
+
+
+def _in_lm_studio(record: OutputRecord, location: Location) -> Iterator[str]:
+    first, *further = record.main_files
+    if location.repo and not location.folder:
+        yield f"Search for {markdown.code(location.repo)}, and download {markdown.code(first.path)}."
+    elif further or record.projector:
+        yield "Put the files together in a new folder, such as `~/.lmstudio/models/mine/model`."
+    else:
+        yield shell(["lms", "import", f"./{join(location.folder, first.path)}"])
+
+
 def _in_llama_cpp(record: OutputRecord, location: Location, use: str) -> Iterator[str]:
     hints = record.hints
     # llama.cpp finds a file's further shards from the first.
@@ -84,7 +107,7 @@ def _in_ollama(record: OutputRecord, location: Location, use: str) -> Iterator[s
         # Several fitted files may be named after one type.
         is_known_by_type = first.path.endswith(f"-{kind}.gguf") and not record.fit
         tag = kind if is_known_by_type else first.path
-        yield "Or with Ollama:"
+        yield "Ollama fetches it from the Hub:"
         yield shell(["ollama", _OLLAMA_VERBS[use], f"hf.co/{location.repo}:{tag}"])
     else:
         name = (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from hubconv_core.errors import some_of
 from hubconv_core.loaders.base import Fit, Loader
-from hubconv_core.loaders.mlx.usage import mlx_usage
+from hubconv_core.loaders.mlx.usage import in_lm_studio, mlx_usage
 from hubconv_core.loaders.mlx.writers import MODE, QUANTIZATION, WRITERS
 from hubconv_core.loaders.snippets import Location
 from hubconv_core.loaders.stored import QUANTIZATION_CONFIG, StoredPart
@@ -50,6 +50,9 @@ class Mlx(Loader):
 
     def usage(self, record: OutputRecord, location: Location) -> str:
         return mlx_usage(record, location)
+
+    def steps_by_app(self, record: OutputRecord, location: Location) -> dict[str, str]:
+        return {"LM Studio": in_lm_studio(location), **super().steps_by_app(record, location)}
 
     def tags(self, record: OutputRecord) -> list[str]:
         # The Hub's filter and LM Studio's search both go by this tag.

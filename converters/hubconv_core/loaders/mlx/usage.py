@@ -2,6 +2,7 @@
 
 import posixpath
 
+from hubconv_core import markdown
 from hubconv_core.loaders.snippets import Location, shell
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.source.tree import join
@@ -9,6 +10,12 @@ from hubconv_core.source.tree import join
 # The tasks that an output's hints may name.
 TEXT_TASK = "text-generation"
 VISION_TASK = "image-chat"
+
+
+def in_lm_studio(location: Location) -> str:
+    if location.repo and not location.folder:
+        return f"Search for {markdown.code(location.repo)}, and download it."
+    return "Move the model's folder into a new one, such as `~/.lmstudio/models/mine`."
 
 
 def mlx_usage(record: OutputRecord, location: Location) -> str:

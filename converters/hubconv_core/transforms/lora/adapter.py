@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from hubconv_core.blob import Blob
 from hubconv_core.dtypes import DECODABLE
@@ -33,6 +34,7 @@ _AROUND_SAVED = re.compile(r"\.(token_adapter|base_layer|ln_tuning_layers|module
 _OTHER_METHODS = {"OFT": re.compile(r"[._]b?oft_"), "GLoRA": re.compile(r"\.[ab][12]\.weight$")}
 _OF_A_METHOD = re.compile(r"lora_|dora_scale|hada_|lokr_|oft_")
 _PAIR_ROLES = {"up", "down", "mid", "up_bias", "magnitude", "weights_of_ranks", "reshape_weight"}
+_KEYS_TO_JUDGE_BY = 200
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,14 @@ class Adapter:
     @property
     def strength(self) -> float:
         return self.usage.strength
+
+
+def is_lora(weights: WeightSet) -> bool:
+    """Tells whether these weights are changes to another model: PEFT saved them, or most keys say so."""
+    if weights.is_adapter:
+        return True
+    roles = [parse_key(key, "LORA")[1] for key in islice(weights.checkpoint.tensors, _KEYS_TO_JUDGE_BY)]
+    return roles.count(None) < len(roles) / 2
 
 
 def told_apart(adapters: Sequence[Adapter], files: Sequence[WeightSet]) -> list[Adapter]:

@@ -19,6 +19,7 @@ from hubconv_core.transforms.lora.whole_modules import (
     with_replicated_layers,
     with_whole_modules,
 )
+from hubconv_core.units import counted
 
 
 def baked_into(model: Model, adapters: Sequence[Adapter], *, denoisers_only: bool = False) -> Model:
@@ -35,7 +36,8 @@ def baked_into(model: Model, adapters: Sequence[Adapter], *, denoisers_only: boo
         layers.update(name.rpartition(".")[0] for name in adapter.saved)
         refuse_unmatched(matches, adapter, len(layers))
         place = f" of {adapter.usage.component}" if adapter.usage.component else ""
-        report = f"Baked {adapter.name} into {len(layers):,} layers{place} at strength {adapter.strength:g}."
+        changed = counted(len(layers), "layer")
+        report = f"Baked {adapter.name} into {changed}{place} at strength {adapter.strength:g}."
         notes = [report, *notes_on_skipped(matches, adapter), *adapter.notes]
         notes += notes_on_expert(components, matches, adapter)
         model = model.with_parts(bake(model.parts, matches.layers), *notes)

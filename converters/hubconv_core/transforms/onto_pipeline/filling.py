@@ -10,6 +10,7 @@ from hubconv_core.source.config_only import NoWeights
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import Checkpoint, Tensor
 from hubconv_core.tensor_views import by_new_name
+from hubconv_core.units import counted
 
 CHECK_THE_BASE = Phrase("Check that --onto is the model that it was trained from.")
 
@@ -28,7 +29,7 @@ def filled(base: Part, tensors: Mapping[str, Tensor], source: Part) -> tuple[Par
     if not tensors:
         raise HubconvError(f"{source.weights.label} has no tensor for the base's {label}.", CHECK_THE_BASE)
     replaced = {name: _shaped_like(own[name], tensor, source) for name, tensor in tensors.items()}
-    report = f"{label}: {len(replaced):,} tensors come from {source.weights.label}"
+    report = f"{label}: {counted(len(replaced), 'tensor comes', 'tensors come')} from {source.weights.label}"
     if lacking := [name for name in own if name not in replaced]:
         report += f", and {len(lacking):,} that it lacks from the base ({some_of(lacking)})"
     checkpoint = Checkpoint({**own, **replaced}, base.checkpoint.metadata)
@@ -44,7 +45,8 @@ def _filled_whole(base: Part, tensors: Mapping[str, Tensor], source: Part) -> tu
         checkpoint=Checkpoint(by_new_name(tensors.items()), {}),
         was_quantized=source.was_quantized,
     )
-    return part, f"All {len(tensors):,} tensors come from {source.weights.label}, since the base has none."
+    subject = "The one tensor comes" if len(tensors) == 1 else f"All {len(tensors):,} tensors come"
+    return part, f"{subject} from {source.weights.label}, since the base has none."
 
 
 def check_fits_config(part: Part, name: str) -> None:

@@ -21,6 +21,7 @@ from hubconv_core.loaders.llama_cpp.name_table import inside, weights, with_bias
 from hubconv_core.loaders.llama_cpp.rope import USUAL_YARN
 from hubconv_core.loaders.llama_cpp.stated import Count, ModelKeys, Settings, StoredModel
 from hubconv_core.tensor import Tensor
+from hubconv_core.units import counted
 
 LATENT_ATTENTION = weights(
     {
@@ -126,7 +127,7 @@ class DeepseekV3(Latent):
 
     def keys(self) -> ModelKeys:
         if self.layers in _LAYERS_OF_LITE_MODELS and "q_lora_rank" in self.settings.values:
-            raise unsupported(f"a q_lora_rank in {self.layers} layers")
+            raise unsupported(f"a q_lora_rank in {counted(self.layers, 'layer')}")
         keys = super().keys()
         return keys | self._yarn_keys() if self.rope.kind == "yarn" else keys
 
