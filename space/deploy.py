@@ -14,12 +14,13 @@ from hubconv_core.phrases import as_flag
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = (ROOT / "converters/hubconv_core", ROOT / "bot/hubconv", ROOT / "space/hubconv_space")
+SUFFIXES = (".py", ".toml", ".gz", ".html", ".css", ".js", ".svg")
 
 
 def space_files() -> dict[str, Path]:
     files = {name: ROOT / "space" / name for name in ("README.md", "app.py", "requirements.txt")}
     for package in PACKAGES:
-        sources = (path for path in package.rglob("*") if path.suffix in (".py", ".toml", ".gz", ".css"))
+        sources = (path for path in package.rglob("*") if path.suffix in SUFFIXES)
         files |= {path.relative_to(package.parent).as_posix(): path for path in sorted(sources)}
     return {**files, "LICENSE": ROOT / "LICENSE"}
 

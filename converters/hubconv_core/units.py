@@ -41,7 +41,7 @@ def parse_duration(text: str) -> int:
 
 def format_duration(seconds: float) -> str:
     if seconds >= 90 * 60:
-        return f"{seconds / 3600:.1f} h"
+        return f"{round(seconds / 3600, 1):g} h"
     return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 

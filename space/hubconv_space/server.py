@@ -1,17 +1,22 @@
-"""Builds the app and serves it."""
+"""Builds the app and serves it. Gradio provides the endpoints and the sign-in, and the page is our own."""
 
 import os
 from pathlib import Path
 
 import gradio as gr
 from gradio.utils import get_space
+from starlette.routing import Mount
+from starlette.staticfiles import StaticFiles
 
 from hubconv import HubconvError
 from hubconv.output.scratch import scratch_folder
 from hubconv_space.api import add_endpoints
-from hubconv_space.jobs import JobQueue
+from hubconv_space.jobs.queue import JobQueue
 from hubconv_space.limits import Limits
-from hubconv_space.page import Page
+from hubconv_space.links import Links
+from hubconv_space.web.accounts import Accounts
+from hubconv_space.web.actions import Actions
+from hubconv_space.web.pages import Pages
 
 _MAX_PENDING_EVENTS = 100
 
@@ -25,28 +30,32 @@ def serve(host: str | None = None, port: int | None = None) -> None:
     limits = Limits.from_environment()
     with scratch_folder() as folder:
         queue = JobQueue(folder, limits)
-        # Served from where they are: Gradio would otherwise copy each into a cache that we do not empty.
-        gr.set_static_paths([queue.downloads.folder])
+        links = Links(folder, queue.downloads)
+        accounts = Accounts(has_oauth=get_space() is not None)
+        pages = Pages(queue, accounts)
+        # They come before Gradio's own routes.
+        routes = [
+            *pages.routes,
+            *Actions(queue, accounts, pages).routes,
+            *accounts.routes,
+            links.route,
+            Mount("/page", StaticFiles(directory=Path(__file__).parent / "web/static")),
+        ]
         with gr.Blocks(title="hubconv", analytics_enabled=False) as app:
-            page = Page(queue, has_oauth=get_space() is not None)
-            add_endpoints(queue)
-            app.unload(page.cancel)
+            gr.Markdown("[Go to hubconv](/)")
+            if accounts.has_oauth:
+                # Gradio adds its routes for signing in only to an app that has this button.
+                gr.LoginButton()
+            add_endpoints(queue, links)
         app.queue(max_size=_MAX_PENDING_EVENTS, api_open=False)
-        fonts = ["ui-sans-serif", "system-ui", "sans-serif"]
         try:
             app.launch(
                 server_name=host,
                 server_port=port,
-                theme=gr.themes.Default(
-                    primary_hue="indigo",
-                    neutral_hue="slate",
-                    font=fonts,
-                    font_mono=["ui-monospace", "monospace"],
-                ).set(body_text_color_subdued="*neutral_500"),
-                css_paths=[Path(__file__).with_name("style.css")],
-                footer_links=["api", "gradio"],
+                app_kwargs={"routes": routes, "exception_handlers": {Exception: accounts.after_failure}},
+                footer_links=["api"],
                 max_threads=limits.running_jobs + limits.waiting_jobs + 30,
-                # The page takes no uploads, and a visitor's history would hold a pasted token.
+                # The server takes no uploads, and keeps no history of calls.
                 max_file_size=1,
                 run_history=False,
                 enable_monitoring=False,

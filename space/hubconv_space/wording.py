@@ -1,41 +1,69 @@
-"""Words an error's options as the page's fields, and carries errors out of a worker process."""
+"""Words options as the page's fields, and carries errors out of a worker process."""
 
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from hubconv import HubconvError
-from hubconv_core.phrases import Phrase, Setting, as_flag
+from hubconv import HubconvError, OutputResult
+from hubconv_core.errors import some_of
+from hubconv_core.phrases import Phrase, Setting
+from hubconv_core.tables.options import MEASURE_NOW
+from hubconv_core.tables.targets import TARGETS
+from hubconv_space.apps import APPS, format_title
+from hubconv_space.fields import DESTINATIONS, LABELS, OPTIONS, VISIBILITIES
 
-# The label of each option's field on the page.
-LABELS = {
-    "source": "Model",
-    "to": "Formats",
-    "for": "Loader",
-    "onto": "Merge base",
-    "lora": "LoRAs to bake in",
-    "skip-unmatched": "Skip LoRA keys that match no weight",
-    "component": "Component",
-    "file": "Weights file",
-    "keep": "Keep in full precision",
-    "group-size": "Group size",
-    "weights-only": "Leave fp8's activations in 16 bits",
-    "repo": "Repo",
-}
-DESTINATIONS = {"push": "A new repo", "pr": "A pull request", "download": "A download"}
-VISIBILITIES = {"auto": "As source", "private": "Private", "public": "Public", "gated": "Gated"}
 _CHOICES = DESTINATIONS | VISIBILITIES
+_NO_FIELDS = {"token": "at the top of the page", "output": "download"}
+# A command in backticks, or a flag and perhaps the word after it.
+_FLAG = re.compile(r"`[^`]*`|(?<![\w-])--(?P<option>[a-z][a-z-]*)(?P<rest>[ =](?P<word>[\w.:-]*\w))?")
 
 
 def as_field(setting: Setting) -> str:
-    """Words a setting for a visitor, as in “Formats: fp16”."""
-    if setting.option == "token":
-        return "at the top of the page"
-    if setting.option in _CHOICES:
-        return f"“{_CHOICES[setting.option]}”"
-    if setting.option not in LABELS:
-        return f"the command line's {as_flag(setting)}"
-    if setting.value is None:
-        return f"“{LABELS[setting.option]}”"
-    return f"“{LABELS[setting.option]}: {setting.value}”"
+    """Words a setting for a visitor, as in “Group size: 64”. It never gives a flag."""
+    option = setting.option
+    if option in _NO_FIELDS:
+        return _NO_FIELDS[option]
+    if option in _CHOICES:
+        return f"“{_CHOICES[option]}”"
+    if option not in LABELS:
+        return "hubconv's command line"
+    # This server measures nothing, so only a file will do.
+    if setting.value in (None, MEASURE_NOW):
+        return f"“{LABELS[option]}”"
+    if option == "for" and setting.value in APPS:
+        return f"“{APPS[setting.value].title}”"
+    if option == "to":
+        return f"“{format_title(str(setting.value))}”"
+    return f"“{LABELS[option]}: {setting.value}”"
+
+
+def reworded(note: str) -> str:
+    """Replaces the flags in a note, which is plain text since a receipt stores it."""
+
+    def as_field_if_flag(found: re.Match[str]) -> str:
+        if found["option"] not in OPTIONS:
+            return found[0]
+        if found["option"] in ("for", "to") and found["word"] in (*APPS, *TARGETS):
+            return as_field(Setting(found["option"], found["word"]))
+        return as_field(Setting(found["option"])) + (found["rest"] or "")
+
+    return _FLAG.sub(as_field_if_flag, note)
+
+
+def notes_on(outputs: Sequence[OutputResult]) -> list[str]:
+    """Lists each note once, reworded. One that holds for only some of the outputs names them."""
+    titles = defaultdict(list)
+    for output in outputs:
+        for note in dict.fromkeys(output.notes):
+            titles[reworded(note)].append(format_title(output.target, output.fit))
+    return [
+        note if len(names) == len(outputs) else f"{some_of(names)}: {note}" for note, names in titles.items()
+    ]
+
+
+def sentence_of(message: HubconvError | Phrase) -> str:
+    return " ".join(reworded(message.worded(as_field)).split())
 
 
 def error_as_json(error: HubconvError) -> list[Any]:

@@ -56,7 +56,7 @@ def test_no_error_has_a_flag_in_plain_text():
         (as_key, "Use `for: comfyui`, `keep: *.a b` or `max-shard-size`."),
         (
             as_field,
-            "Use “Loader: comfyui”, “Keep in full precision: *.a b” or the command line's --max-shard-size.",
+            "Use “ComfyUI”, “Keep in full precision: *.a b” or “Largest shard”.",
         ),
     ],
 )
@@ -79,7 +79,7 @@ def test_one_refusal_through_the_api_the_command_line_a_batch_and_the_space():
     assert "It works with --for native." in cli("convert", "source", "--to", "fp8-e5m2").stderr
     jobs = write("jobs.yaml", "jobs:\n  - {source: source, to: fp8-e5m2}\n")
     assert "It works with `for: native`." in cli("batch", jobs).stdout
-    assert error_from_json(error_as_json(error)).worded(as_field).endswith("It works with “Loader: native”.")
+    assert error_from_json(error_as_json(error)).worded(as_field).endswith("It works with “Its own code”.")
 
 
 def test_an_error_keeps_its_remedies_between_processes():

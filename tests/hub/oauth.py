@@ -29,8 +29,9 @@ def keys(hub, call):
 
 
 def authorize(hub, call):
-    """A page with a link for each account."""
-    links = []
+    """A page with a link for each account, and one to decline."""
+    declined = urlencode({"error": "access_denied", "state": call.query["state"]})
+    links = [f'<a href="{call.query["redirect_uri"]}&{declined}">Decline</a>']
     for token, account in hub.accounts.items():
         answer = urlencode({"code": f"{token}:{call.query['nonce']}", "state": call.query["state"]})
         if account.can_write:
@@ -60,8 +61,8 @@ def issue_token(hub, call):
     claims |= {"name": name, "preferred_username": name, "profile": "", "picture": ""}
     signed = ".".join(_encoded(json.dumps(part).encode()) for part in ({"alg": "HS256", "kid": "1"}, claims))
     id_token = f"{signed}.{_encoded(hmac.digest(_KEY, signed.encode(), hashlib.sha256))}"
-    body = {"access_token": token, "token_type": "bearer", "expires_in": 3600, "scope": "openid profile"}
-    return 200, {}, {**body, "id_token": id_token}
+    body = {"access_token": token, "token_type": "bearer", "scope": "openid profile"}
+    return 200, {}, {**body, "expires_in": hub.sign_in_seconds, "id_token": id_token}
 
 
 ROUTES = [

@@ -88,6 +88,7 @@ class LoopbackHub:
         self.page_size = 7
         self.latency = 0
         self.accounts = ACCOUNTS
+        self.sign_in_seconds = 8 * 3600
         # Raising it expires every signed link given so far.
         self.link_epoch = 0
         self.part_bytes = 5_000_000

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.hub import ALICE
+from tests.hub import ALICE, oauth
 from tests.support.programs import free_port, hub_environment, web_server
 
 
@@ -20,10 +20,22 @@ class Space:
         return list(self.folder.glob("hubconv-scratch-*/job-*"))
 
 
+def as_on_the_hub(hub):
+    """The settings with which visitors sign in through the test Hub's OpenID provider."""
+    return {
+        "SYSTEM": "spaces",
+        "SPACE_ID": "acme/hubconv",
+        "OPENID_PROVIDER_URL": hub.url,
+        "OAUTH_CLIENT_ID": oauth.CLIENT_ID,
+        "OAUTH_CLIENT_SECRET": "secret",
+        "OAUTH_SCOPES": "openid profile",
+    }
+
+
 @contextmanager
-def running_space(hub, folder, **settings):
-    """The server has a token of its own, which no job may use."""
-    port = free_port()
+def running_space(hub, folder, port=None, **settings):
+    """The server has a token of its own, which no job may use. It is killed at the end."""
+    port = port or free_port()
     environment = hub_environment(hub, folder, HF_TOKEN=ALICE, **settings)
     with web_server(
         [sys.executable, "-m", "hubconv", "serve", "--port", port], port, env=environment, cwd=folder

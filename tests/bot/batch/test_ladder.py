@@ -12,7 +12,6 @@ from hubconv.cli.inspection import inspection_report
 from hubconv.hub.address import parse_address
 from hubconv.job.request import Request
 from hubconv_core.tables.ladder import NEED_IMATRIX, RUNGS
-from hubconv_space.views import target_choices
 from tests.hub import ALICE
 from tests.released import sources
 from tests.support.cards import language_model
@@ -41,7 +40,6 @@ def test_it_reads_once_and_writes_what_each_type_would(hub):
     assert ladder.targets == [output.target for output in outputs]
     assert ladder.bytes == sum(output.weight_bytes for output in outputs)
     assert "gguf:ladder" in "".join(inspection_report(inspection))
-    assert target_choices(inspection)[-1][1] == "gguf:ladder"
 
 
 def test_it_skips_exactly_the_types_whose_tensors_repeat():

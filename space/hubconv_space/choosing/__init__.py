@@ -1,0 +1,1 @@
+"""From what a visitor has filled in to what the page offers them."""

@@ -1,0 +1,1 @@
+"""Jobs, which belong to the server: their queue, their processes and their results."""

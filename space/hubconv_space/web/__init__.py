@@ -1,0 +1,1 @@
+"""The page: its routes, templates and files."""
