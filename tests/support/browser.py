@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.programs import program
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=12_000)
 PHONE = {"viewport": {"width": 375, "height": 740}}
 OLLAMA = "Ollama or LM Studio"
 _QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -27,7 +27,7 @@ def chromium(*, headless=True):
 def loopback_context(browser, **device):
     """A new visitor's browser, which reaches nothing but this machine."""
     context = browser.new_context(**device)
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(12_000)
     context.route(lambda address: not address.startswith("http://127.0.0.1:"), lambda route: route.abort())
     return context
 
@@ -89,5 +89,9 @@ def ticked(page):
     return page.locator("[name=to]:checked").evaluate_all("boxes => boxes.map(box => box.value)")
 
 
+def query_of(page):
+    return urlsplit(page.url).query
+
+
 def in_address(page):
-    return dict(parse_qsl(urlsplit(page.url).query))
+    return dict(parse_qsl(query_of(page)))

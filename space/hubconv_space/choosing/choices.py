@@ -31,6 +31,8 @@ class Choices:
     candidates: dict[str, int] = field(default_factory=dict)
     model: Inspection | None = None
     apps: list[App] = field(default_factory=list)
+    # False if the apps would take any tensors at all, with nothing to say that they can run them.
+    fits_a_known_app: bool = False
     # Why other apps or formats do not take the model, by their titles.
     obstacles: dict[str, str] = field(default_factory=dict)
     app: App | None = None
@@ -46,10 +48,6 @@ class Choices:
     @property
     def is_lora(self) -> bool:
         return any(part.family == LORA_FAMILY for part in self.main_parts)
-
-    @property
-    def fits_a_known_app(self) -> bool:
-        return any(not LOADERS[app.loader].takes_any_tensors for app in self.apps)
 
     @property
     def settled(self) -> Form | None:
@@ -119,13 +117,10 @@ class Chooser:
         choices = self._choices
         groups = {group.loader: group for group in (*self._groups_of_other_forms(model), *model.groups)}
         for app in APPS.values():
-            group = groups.get(app.loader)
-            if group and usable_targets(group, self._filled_in):
-                choices.apps.append(app)
-            elif group and group.targets[0].reason:
-                choices.obstacles[app.title] = sentence_of(group.targets[0].reason)
+            if group := groups.get(app.loader):
+                self._consider(app, group)
         if not choices.fits_a_known_app:
-            usual = {name for app in APPS.values() for name in app.usual[:1]}
+            usual = {app.usual[0] for app in APPS.values()}
             reasons = reasons_against(target for target in model.targets if target.target in usual)
             known = list(choices.obstacles.values())
             choices.obstacles |= {title: reason for title, reason in reasons.items() if reason not in known}
@@ -136,6 +131,16 @@ class Chooser:
             choices.remarks.append(f"“{wanted.title}” does not take this model.")
         elif len(choices.apps) == 1 and choices.fits_a_known_app:
             choices.app = choices.apps[0]
+
+    def _consider(self, app: App, group: TargetGroup) -> None:
+        choices = self._choices
+        usable = {target.target for target in usable_targets(group, self._filled_in)}
+        if usable:
+            choices.apps.append(app)
+        elif reason := group.targets[0].reason:
+            choices.obstacles[app.title] = sentence_of(reason)
+        if not LOADERS[app.loader].takes_any_tensors and not usable.isdisjoint([group.pick, *app.usual]):
+            choices.fits_a_known_app = True
 
     def _groups_of_other_forms(self, model: Inspection) -> list[TargetGroup]:
         """Asks the loaders that a plain look-up passes over.

@@ -147,6 +147,7 @@ def test_an_embedding_models_commands_run():
     card = card_for(source, "gguf:q8_0,q4_k_m")
     assert "embedding 0:" in run_commands(card, cwd="out")["llama-embedding"]
     assert "--embeddings" in card and "conversational" not in card
+    assert hubconv.inspect(source, loader="ollama").groups[0].pick == "gguf:q8_0"
     assert first_table(card)[0]["Remark"] == "**Recommended**"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -16,8 +17,6 @@ from huggingface_hub import SpaceCard, snapshot_download
 from uv import find_uv_bin
 
 import hubconv
-from hubconv_space.downloads import Downloads
-from hubconv_space.limits import Limits
 from tests.hub import ALICE, BOB
 from tests.support.files import blocks, contents, llama_folder, save, write
 from tests.support.loras import pair
@@ -99,7 +98,7 @@ def test_the_servers_token_and_cache_open_nothing(hub, space):
 def test_a_restricted_result_is_never_left_on_the_server(hub, space):
     hub.add("acme/private", llama_folder("source"), private=True)
     before = contents(space.folder)
-    assert "anyone with a download's link" in refusal(
+    assert "keeps no such weights for download" in refusal(
         convert(space, "acme/private", ALICE, destination="download")
     )
     assert result(convert(space, "acme/private", ALICE))["download"] is None
@@ -174,11 +173,34 @@ def test_a_failed_job_leaves_no_files_and_no_token(hub, space, upstream):
     assert not space.job_folders
 
 
-def test_downloads_expire_and_the_oldest_make_room(tmp_path):
-    downloads = Downloads(tmp_path / "kept", Limits(disk_bytes=25, download_seconds=0.5))
-    paths = [downloads.keep(write(f"{number}.zip", "0123456789"), "x.zip") for number in range(3)]
-    assert [path.exists() for path in paths] == [False, True, True]
-    wait_until(lambda: not contents(downloads.folder))
+def test_a_single_file_is_still_a_zip_and_takes_its_size_of_disk_once(hub, space, wide):
+    outcome = result(convert(space, "lab/wide", to="gguf:f16", destination="download"))
+    assert Path(outcome["download"]).name == "wide-GGUF.zip"
+    assert zipfile.ZipFile(outcome["download"]).getinfo("wide-F16.gguf").file_size > 1_400_000
+
+
+def test_an_expired_link_says_so(hub, space, wide):
+    def link():
+        caller = Client(space.url, token=False, verbose=False, analytics_enabled=False, download_files=False)
+        options = {"source": "lab/wide", "to": "gguf:f16", "destination": "download"}
+        return result(caller.submit(**options, api_name="/convert"))["download"]["url"]
+
+    first = link()
+    assert httpx2.get(first).content.startswith(b"PK")
+    # The second download needs the room.
+    link()
+    answer = httpx2.get(first)
+    assert (answer.status_code, answer.text) == (410, "This download has expired. Convert the model again.")
+
+
+def test_a_caller_who_cancels_stops_the_job(hub, space, upstream):
+    gate = Gate(hub)
+    job = convert(space, token=BOB)
+    wait_until(lambda: gate.waiting)
+    job.cancel()
+    wait_until(lambda: not space.job_folders)
+    gate.open()
+    assert "bob/model-FP8" not in hub.repos
 
 
 @pytest.mark.network
@@ -213,6 +235,8 @@ def test_the_deployed_folder_starts_by_itself_from_its_requirements(hub, upstrea
     with web_server(
         [Path("env/bin/python").absolute(), card.app_file], port, cwd="space", env=settings
     ) as url:
+        for path in re.findall(r'"(/page/[^"]+)"', httpx2.get(url).raise_for_status().text):
+            httpx2.get(url + path).raise_for_status()
         assert client(url).predict(source="lab/model", api_name="/inspect")["targets"][0]["target"] == "fp8"
         assert (
             result(client(url, BOB).submit(source="lab/model", api_name="/convert"))["outputs"][0]["status"]
