@@ -61,7 +61,7 @@ def main():
         running_space(hub, Path(scratch), **as_on_the_hub(hub)) as space,
         browser.chromium() as chromium,
     ):
-        page = browser.loopback_context(chromium).new_page()
+        page = browser.new_visitor(chromium).new_page()
         page.goto(space.url)
         tour(page, hub, folder)
 

@@ -19,6 +19,10 @@ from hubconv_space.web.actions import Actions
 from hubconv_space.web.pages import Pages
 
 _MAX_PENDING_EVENTS = 100
+_ABOUT_THE_ENDPOINTS = """# hubconv from a program
+
+The link at the bottom lists the arguments of both endpoints. To convert by hand, [go to the page](/).
+"""
 
 
 def serve(host: str | None = None, port: int | None = None) -> None:
@@ -42,7 +46,7 @@ def serve(host: str | None = None, port: int | None = None) -> None:
             Mount("/page", StaticFiles(directory=Path(__file__).parent / "web/static")),
         ]
         with gr.Blocks(title="hubconv", analytics_enabled=False) as app:
-            gr.Markdown("[Go to hubconv](/)")
+            gr.Markdown(_ABOUT_THE_ENDPOINTS)
             if accounts.has_oauth:
                 # Gradio adds its routes for signing in only to an app that has this button.
                 gr.LoginButton()

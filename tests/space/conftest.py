@@ -32,7 +32,7 @@ def visit(chromium, space):
     errors = []
 
     def open_page(query="", user=None, url=None, **device):
-        contexts.append(browser.loopback_context(chromium, **device))
+        contexts.append(browser.new_visitor(chromium, **device))
         contexts[-1].on("weberror", lambda failure: errors.append(failure.error))
         page = contexts[-1].new_page()
         page.goto(f"{url or space.url}/?{query}")

@@ -25,7 +25,8 @@ def contrast(locator, property):
     colours = locator.evaluate(
         """(element, property) => {
             let around = property === "color" ? element : element.parentElement;
-            while (getComputedStyle(around).backgroundColor === "rgba(0, 0, 0, 0)") around = around.parentElement;
+            const isClear = (each) => getComputedStyle(each).backgroundColor === "rgba(0, 0, 0, 0)";
+            while (isClear(around)) around = around.parentElement;
             return [getComputedStyle(element)[property], getComputedStyle(around).backgroundColor];
         }""",
         property,
@@ -77,5 +78,6 @@ def test_nothing_is_wider_than_a_small_phone(visit):
 def test_the_endpoints_are_still_described(visit):
     page = visit()
     with page.expect_popup() as opened:
-        page.get_by_role("link", name="Use via API").click()
+        page.get_by_role("link", name="Use it from a program").click()
+    opened.value.get_by_role("button", name="Use via API").click()
     expect(opened.value.get_by_text("/convert").first).to_be_visible()

@@ -152,6 +152,7 @@ def test_when_nothing_fits_the_reason_is_on_show(hub, visit):
     expect(page.get_by_role("alert").get_by_text("does not fit config.json").first).to_be_visible()
     fill(page, "Model", "lab/unknown")
     expect(page.get_by_role("alert")).to_contain_text("None of the usual apps is known to take this model.")
+    expect(page.locator("#app-comfyui")).to_contain_text("It may not load this model")
     assert "--" not in page.locator("main").inner_text()
 
 

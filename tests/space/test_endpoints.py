@@ -145,7 +145,7 @@ def test_pickles_are_refused(hub, space):
 
 def test_a_model_that_is_too_big_gets_the_command(hub, space):
     hub.add("lab/huge", llama_folder("huge", width=1200))
-    hub.add("lab/large", llama_folder("large", width=800))
+    hub.add("lab/large", llama_folder("large", width=1000))
     message = refusal(convert(space, "lab/huge", BOB, keep=["*.0.*"], visibility="private"))
     assert "limit here is 5.0 MB" in message
     assert "hubconv convert lab/huge --to fp8 --push --private --keep '*.0.*'" in message

@@ -36,7 +36,7 @@ PROJECTIONS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up"
 
 @pytest.fixture(scope="module")
 def settings():
-    return {"HUBCONV_MAX_SOURCE_SIZE": "60MB", "HUBCONV_MAX_DISK": "9MB"}
+    return {"HUBCONV_MAX_DISK": "9MB"}
 
 
 def plan(page):

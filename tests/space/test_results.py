@@ -13,7 +13,7 @@ import hubconv
 from hubconv_core.units import format_size
 from tests.hub import BOB
 from tests.released import sources
-from tests.support.browser import PHONE, convert, convert_button, fill, tick
+from tests.support.browser import PHONE, convert, convert_button, fill, tick, untick
 from tests.support.files import blocks, llama_folder, ltx2, randn, save
 from tests.support.programs import program
 from tests.support.space import running_space
@@ -155,6 +155,7 @@ def test_markup_from_a_repo_or_an_address_stays_text(hub, visit):
     fill(page, "Model", "lab/markup")
     tick(page, "Its own code")
     # Only a quantized output's card names tensors.
-    tick(page, re.compile("^FP8 8-bit"))
-    expect(convert(page).locator(".model-card", has_text="(FP8")).to_contain_text(markup)
+    untick(page, "BF16")
+    tick(page, "FP8 8-bit")
+    expect(convert(page).locator(".model-card")).to_contain_text(markup)
     assert is_inert()

@@ -27,7 +27,9 @@ pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("upstream")]
 
 MODEL = "source=lab/model&for=transformers"
 FRAME = """<iframe src="{url}" width="1100" height="700"></iframe>
-<script>onmessage = ({{data}}) => 'queryString' in data && history.replaceState(null, '', data.queryString)</script>"""
+<script>
+  onmessage = ({{data}}) => "queryString" in data && history.replaceState(null, "", data.queryString);
+</script>"""
 
 
 def test_the_default_is_a_download_until_someone_signs_in(visit):

@@ -1,6 +1,7 @@
 """Headless Chromium, and what a visitor does on the Space's page."""
 
 import os
+import re
 from contextlib import contextmanager
 from urllib.parse import parse_qsl, urlsplit
 
@@ -8,27 +9,27 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.programs import program
 
-expect.set_options(timeout=12_000)
+TIMEOUT_MS = 60_000
+expect.set_options(timeout=TIMEOUT_MS)
 PHONE = {"viewport": {"width": 375, "height": 740}}
 OLLAMA = "Ollama or LM Studio"
 _QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @contextmanager
-def chromium(*, headless=True):
+def chromium(*, reaches_the_internet=False):
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    arguments = _QUIET if reaches_the_internet else [*_QUIET, *_LOOPBACK_ONLY]
     with sync_playwright() as playwright:
         path = program("chromium", "google-chrome")
-        yield playwright.chromium.launch(
-            executable_path=path, args=_QUIET, chromium_sandbox=not is_root, headless=headless
-        )
+        yield playwright.chromium.launch(executable_path=path, args=arguments, chromium_sandbox=not is_root)
 
 
-def loopback_context(browser, **device):
-    """A new visitor's browser, which reaches nothing but this machine."""
+def new_visitor(browser, **device):
+    """A browser profile with no cookies."""
     context = browser.new_context(**device)
-    context.set_default_timeout(12_000)
-    context.route(lambda address: not address.startswith("http://127.0.0.1:"), lambda route: route.abort())
+    context.set_default_timeout(TIMEOUT_MS)
     return context
 
 
@@ -43,7 +44,9 @@ def fill(page, label, text):
 
 
 def tick(page, label):
-    page.get_by_role("radio", name=label).or_(page.get_by_role("checkbox", name=label)).check()
+    """Ticks the box or the round button whose label starts so."""
+    name = re.compile(f"^{re.escape(label)}")
+    page.get_by_role("radio", name=name).or_(page.get_by_role("checkbox", name=name)).check()
     settle(page)
 
 

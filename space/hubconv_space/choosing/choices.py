@@ -31,8 +31,8 @@ class Choices:
     candidates: dict[str, int] = field(default_factory=dict)
     model: Inspection | None = None
     apps: list[App] = field(default_factory=list)
-    # False if the apps would take any tensors at all, with nothing to say that they can run them.
-    fits_a_known_app: bool = False
+    # Those among them that only take a copy of any tensors, with nothing to say that they can run it.
+    doubtful_apps: list[App] = field(default_factory=list)
     # Why other apps or formats do not take the model, by their titles.
     obstacles: dict[str, str] = field(default_factory=dict)
     app: App | None = None
@@ -48,6 +48,11 @@ class Choices:
     @property
     def is_lora(self) -> bool:
         return any(part.family == LORA_FAMILY for part in self.main_parts)
+
+    @property
+    def fits_a_known_app(self) -> bool:
+        sure = (app for app in self.apps if app not in self.doubtful_apps)
+        return any(not LOADERS[app.loader].takes_any_tensors for app in sure)
 
     @property
     def settled(self) -> Form | None:
@@ -137,10 +142,10 @@ class Chooser:
         usable = {target.target for target in usable_targets(group, self._filled_in)}
         if usable:
             choices.apps.append(app)
+            if usable.isdisjoint([group.pick, *app.usual]) and not LOADERS[app.loader].takes_any_tensors:
+                choices.doubtful_apps.append(app)
         elif reason := group.targets[0].reason:
             choices.obstacles[app.title] = sentence_of(reason)
-        if not LOADERS[app.loader].takes_any_tensors and not usable.isdisjoint([group.pick, *app.usual]):
-            choices.fits_a_known_app = True
 
     def _groups_of_other_forms(self, model: Inspection) -> list[TargetGroup]:
         """Asks the loaders that a plain look-up passes over.

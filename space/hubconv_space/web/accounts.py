@@ -77,6 +77,9 @@ class Accounts:
         fields = await posted(request)
         state = fields.get("state", "")
         token = fields.get("token", "").strip()
+        # Another site must not sign a visitor in to an account of its own.
+        if not cookie(request, VISITOR_COOKIE):
+            return to_page(f"{state}&notice=failed")
         try:
             sign_in = await run_in_threadpool(SignIn.with_token, token)
         except HubconvError:

@@ -77,7 +77,7 @@ class Pages:
     @property
     def routes(self) -> list[Route]:
         return [
-            # With `view`, it is Gradio's own description of the endpoints.
+            # With `view`, it is Gradio's own page, which describes the endpoints.
             RouteIf("/", self._first_view, lambda request: "view" not in request.query_params),
             Route("/view", self._next_view, methods=["POST"]),
         ]

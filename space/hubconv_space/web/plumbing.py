@@ -34,7 +34,7 @@ async def posted(request: Request) -> dict[str, str]:
     async for chunk in request.stream():
         body += chunk
         if len(body) > _MAX_BODY_BYTES:
-            raise HTTPException(413, "The form holds too much. Shorten its lists.")
+            raise HTTPException(413)
     return dict(parse_qsl(body.decode(errors="replace")))
 
 

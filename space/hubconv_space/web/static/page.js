@@ -51,7 +51,7 @@ function refresh(delay, fields) {
       // A proxy answers so while the server restarts.
       if (response.status > 500) throw new Error(text);
       if (response.ok) show(text);
-      else say(text);
+      else say(response.status === 413 ? "The form holds too much. Shorten its lists." : text);
     } catch {
       if (signal.aborted) return;
       say("The server does not answer. Trying again… A job that is running goes on.");
