@@ -1,12 +1,10 @@
 """Builds the app and serves it. Gradio provides the endpoints and the sign-in, and the page is our own."""
 
 import os
-from pathlib import Path
 
 import gradio as gr
 from gradio.utils import get_space
 from starlette.routing import Mount
-from starlette.staticfiles import StaticFiles
 
 from hubconv import HubconvError
 from hubconv.output.scratch import scratch_folder
@@ -17,6 +15,7 @@ from hubconv_space.links import Links
 from hubconv_space.web.accounts import Accounts
 from hubconv_space.web.actions import Actions
 from hubconv_space.web.pages import Pages
+from hubconv_space.web.plumbing import PageFiles
 
 _MAX_PENDING_EVENTS = 100
 _ABOUT_THE_ENDPOINTS = """# hubconv from a program
@@ -43,7 +42,7 @@ def serve(host: str | None = None, port: int | None = None) -> None:
             *Actions(queue, accounts, pages).routes,
             *accounts.routes,
             links.route,
-            Mount("/page", StaticFiles(directory=Path(__file__).parent / "web/static")),
+            Mount("/page", PageFiles()),
         ]
         with gr.Blocks(title="hubconv", analytics_enabled=False) as app:
             gr.Markdown(_ABOUT_THE_ENDPOINTS)

@@ -144,6 +144,21 @@ def test_which_model_stays_once_it_is_answered(hub, visit):
         expect(page.locator("#plan")).to_contain_text(name)
 
 
+def test_a_repo_with_a_pipeline_and_single_files_offers_each(hub, visit):
+    repo = sources.add_to_hub(hub, "pipeline")
+    hubconv.convert("pipeline", "comfy", output="single.safetensors")
+    single = Path("single.safetensors").read_bytes()
+    repo.update({"flux-dev.safetensors": single})
+    page = visit("source=lab/pipeline&for=comfyui")
+    expect(page.locator("#plan")).to_contain_text("flux-dev.safetensors")
+    repo.update({"flux-schnell.safetensors": single})
+    page.reload()
+    tick(page, "The whole pipeline")
+    assert apps(page) == ["diffusers"]
+    expect(page.locator("#plan")).to_contain_text("transformer/diffusion_pytorch_model.safetensors")
+    expect(convert_button(page)).to_be_enabled()
+
+
 def test_when_nothing_fits_the_reason_is_on_show(hub, visit):
     sources.add_to_hub(hub, "unknown")
     write(sources.build("wide") / "config.json", {"model_type": "llama", "hidden_size": 8})

@@ -132,9 +132,10 @@ class Chooser:
         wanted = APPS.get(choices.form["for"])
         if wanted in choices.apps:
             choices.app = wanted
-        elif wanted:
+            return
+        if wanted:
             choices.remarks.append(f"“{wanted.title}” does not take this model.")
-        elif len(choices.apps) == 1 and choices.fits_a_known_app:
+        if len(choices.apps) == 1 and choices.fits_a_known_app:
             choices.app = choices.apps[0]
 
     def _consider(self, app: App, group: TargetGroup) -> None:

@@ -103,10 +103,16 @@ class Form:
         except UsageError:
             raise UsageError("That is not an amount of memory.", "Give it in GB, such as 16.") from None
 
+    def chosen(self, option: str) -> str | None:
+        """Gives the value that the answer to "Which model?" has for an option: file, component or for."""
+        name, _, value = self["choice"].partition("=")
+        return value if name == option else None
+
     def selection(self) -> dict[str, Any]:
         """Gives the arguments of `hubconv.inspect` that name the model."""
         names = ("source", "revision", "file", "component", "onto")
-        return self._chosen_candidate() | {name: self._checked(name) for name in names if self[name]}
+        chosen = {name: value for name in ("file", "component") if (value := self.chosen(name))}
+        return chosen | {name: self._checked(name) for name in names if self[name]}
 
     def request(self) -> Request:
         """Gives the job that the form describes. The app and the formats must have been settled."""
@@ -117,10 +123,6 @@ class Form:
         if self["fit"] and app and app.fitted_format:
             targets.append(app.fitted_format)
         return Request.from_long_options({**options, "for": self["for"], "to": targets})
-
-    def _chosen_candidate(self) -> dict[str, str]:
-        option, _, value = self["choice"].partition("=")
-        return {option: value} if option in ("file", "component") else {}
 
     def _publishing(self) -> dict[str, Any]:
         destination = self["destination"]

@@ -20,6 +20,7 @@ class Lookups:
 
     def inspect(self, form: Form, visitor: Visitor, loader: str | None = None) -> Inspection:
         selection = form.selection()
+        loader = loader or form.chosen("for")
         known = self._by_visitor.get(_key_of(visitor)) or Recent(most=12, seconds=_SECONDS_TO_KEEP)
         self._by_visitor.put(_key_of(visitor), known)
         question = repr((selection, loader))

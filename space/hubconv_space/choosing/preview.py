@@ -40,6 +40,12 @@ class Preview:
         return sum(file.bytes for file in files_to_write(self.plan)) if self.plan else 0
 
     @property
+    def weights_read(self) -> list[str]:
+        """Lists the source's weights files that the outputs come from. An app may prefer one of several."""
+        outputs = self.plan.outputs if self.plan else []
+        return list(dict.fromkeys(file.part for output in outputs for file in output.files if file.part))
+
+    @property
     def is_all_there(self) -> bool:
         return self.plan is not None and all(output.status == "up to date" for output in self.plan.outputs)
 

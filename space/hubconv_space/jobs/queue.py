@@ -16,7 +16,7 @@ from hubconv_space.limits import Limits
 from hubconv_space.recent import Recent
 from hubconv_space.visitor import Visitor
 
-_MOST_ENDED_JOBS = 500
+_MOST_ENDED_JOBS = 200
 _SECONDS_TO_REMEMBER = 24 * 3600
 
 

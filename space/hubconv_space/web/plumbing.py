@@ -1,6 +1,8 @@
-"""Posted forms, cookies, and routes that take only some of a path's requests."""
+"""Posted forms, cookies, static files, and routes that take only some of a path's requests."""
 
+import mimetypes
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -9,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Match, Route
+from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 _MAX_BODY_BYTES = 50_000
@@ -27,6 +30,20 @@ class RouteIf(Route):
         if match is Match.NONE or self._condition(Request({**scope, **details})):
             return match, details
         return Match.NONE, {}
+
+
+class PageFiles(StaticFiles):
+    """Serves the styles and scripts. A browser must check its copies, since a deploy changes them."""
+
+    def __init__(self) -> None:
+        super().__init__(directory=Path(__file__).with_name("static"))
+        # Windows' registry may call it plain text, which a browser refuses to run.
+        mimetypes.add_type("text/javascript", ".js")
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["cache-control"] = "no-cache"
+        return response
 
 
 async def posted(request: Request) -> dict[str, str]:
