@@ -69,6 +69,17 @@ def test_the_estimate_of_shards_follows_the_slower_side_and_ends_with_a_stall():
     assert job.run(40, converting=0, uploading=0) is None
 
 
+def test_the_estimate_does_not_waver_between_bursts():
+    job = Job()
+    job.run(1, converting=12 * GB)
+    minutes = []
+    for second in range(400):
+        estimate = job.run(1, uploading=0 if second % 10 else GB // 5)
+        minutes += map(int, re.findall(r"\d+", estimate or ""))
+    assert (minutes[0], minutes[-1]) == (10, 3)
+    assert minutes == sorted(minutes, reverse=True)
+
+
 def test_the_estimate_of_a_download():
     assert Job().run(60, converting=GB // 50) == "About 9 min left"
 

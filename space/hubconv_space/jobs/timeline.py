@@ -10,9 +10,10 @@ from hubconv import Progress
 from hubconv.notices import Event
 from hubconv_core.units import format_duration
 
-# The speed is that of the latest half minute, once there are a few seconds to go by.
-_WINDOW_SECONDS = 30
+# The speed is that of the latest minute, once there are a few seconds to go by.
+_WINDOW_SECONDS = 60
 _FEWEST_SECONDS = 3
+_SECONDS_UNTIL_STALLED = 30
 # The first uploads are small files, and their speed says nothing about that of the weights.
 _TELLING_SHARE = 0.05
 
@@ -49,6 +50,9 @@ class Timeline:
             self.step = Step(state.stage)
         with self._lock:
             samples = self._samples.setdefault(state.stage, deque())
+            # Bytes move in bursts, and only the time from one burst to another gives a steady speed.
+            if not state.done or (samples and samples[-1][1] == state.done):
+                return
             samples.append((self._clock(), state.done))
             while samples[0][0] < self._clock() - _WINDOW_SECONDS:
                 samples.popleft()
@@ -86,12 +90,12 @@ class Timeline:
         # Bytes that were all sent may still be on their way, for a time that nothing tells.
         if not samples or not self._has_work(step):
             return None
-        now = self._clock()
         began, done_then = samples[0]
-        reported, done = samples[-1]
-        if now - began < _FEWEST_SECONDS or now - reported > _WINDOW_SECONDS or done <= done_then:
+        moved, done = samples[-1]
+        is_stalled = self._clock() - moved > _SECONDS_UNTIL_STALLED
+        if is_stalled or moved - began < _FEWEST_SECONDS or done <= done_then:
             return None
-        return (self.stages[step].total - done) * (now - began) / (done - done_then)
+        return (self.stages[step].total - done) * (moved - began) / (done - done_then)
 
 
 def _roughly(seconds: float) -> str:
