@@ -21,6 +21,13 @@ if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_I
 collect_garbage_rarely()
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the files that take long, so that neither worker is left alone with one at the end."""
+    marked = (item for item in items if any(map(item.get_closest_marker, ("browser", "network", "slow"))))
+    long_files = {item.path for item in marked}
+    items.sort(key=lambda item: item.path not in long_files)
+
+
 @pytest.fixture(scope="session")
 def real_environment():
     """The environment before any test changed it, for the tests that read the real Hub."""

@@ -64,6 +64,7 @@ def test_every_key_of_a_family_file_is_explained():
 
 def test_the_paths_on_the_contributors_page_exist():
     roots = [ROOT, ROOT / "converters/hubconv_core", ROOT / "bot/hubconv", ROOT / "tests/support"]
+    roots.append(ROOT / "space/hubconv_space")
     roots += [
         ROOT / "converters/hubconv_core/loaders/llama_cpp" / folder
         for folder in ("", "architectures", "vision")

@@ -100,8 +100,10 @@ def test_any_range_of_a_zip_is_that_part_of_the_whole(tmp_path):
         assert b"".join(parcel.read(tmp_path, start, end)) == whole[start:end]
 
 
-def test_downloads_expire_and_the_oldest_make_room(tmp_path):
-    downloads = Downloads(tmp_path / "kept", Limits(disk_bytes=25, download_seconds=2))
+def test_downloads_expire_and_the_oldest_make_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUBCONV_MAX_DISK", "25B")
+    monkeypatch.setenv("HUBCONV_DOWNLOAD_TIME", "2s")
+    downloads = Downloads(tmp_path / "kept", Limits.from_environment())
     for name in "abc":
         downloads.keep(name, write(f"{name}/file", "0123456789").parent)
     assert sorted(contents("kept")) == ["b/file", "c/file"]

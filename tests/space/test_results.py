@@ -16,7 +16,6 @@ from tests.released import sources
 from tests.support.browser import PHONE, convert, convert_button, fill, tick, untick
 from tests.support.files import blocks, llama_folder, ltx2, randn, save
 from tests.support.programs import program
-from tests.support.space import running_space
 
 pytestmark = pytest.mark.browser
 
@@ -125,17 +124,16 @@ def test_a_published_ladder_has_the_repos_own_card_and_links_that_open_beside_it
     expect(opened.value.locator("body")).to_contain_text("base_model: lab/small")
 
 
-def test_an_expired_download_says_so_and_leads_back(hub, upstream, visit, tmp_path):
-    with running_space(hub, tmp_path, HUBCONV_DOWNLOAD_TIME="8s") as server:
-        page = visit("source=lab/model&for=transformers", url=server.url)
-        link = convert(page).get_by_role("link", name="Download")
-        expect(link).to_be_visible()
-        page.wait_for_timeout(8500)
-        link.click()
-        expect(page.get_by_role("alert")).to_contain_text("This download has expired")
-        assert not list(tmp_path.glob("hubconv-scratch-*/downloads/*"))
-        page.get_by_role("link", name="Convert it again").click()
-        expect(convert_button(page)).to_be_enabled()
+def test_an_expired_download_says_so_and_leads_back(wide, visit):
+    first, second = (visit(f"{WIDE_FOR_OLLAMA}&to=f32") for _ in range(2))
+    link = convert(first).get_by_role("link", name="Download")
+    expect(link).to_be_visible()
+    # The second needs the room.
+    expect(convert(second)).to_contain_text("Ready to download")
+    link.click()
+    expect(first.get_by_role("alert")).to_contain_text("This download has expired")
+    first.get_by_role("link", name="Convert it again").click()
+    expect(convert_button(first)).to_be_enabled()
 
 
 def test_markup_from_a_repo_or_an_address_stays_text(hub, visit):

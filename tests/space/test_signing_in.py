@@ -1,7 +1,6 @@
 """Signing in, through the test Hub's OpenID provider as on a real Space, or locally with a token."""
 
 import re
-import time
 
 import pytest
 from playwright.sync_api import expect
@@ -30,6 +29,17 @@ FRAME = """<iframe src="{url}" width="1100" height="700"></iframe>
 <script>
   onmessage = ({{data}}) => "queryString" in data && history.replaceState(null, "", data.queryString);
 </script>"""
+
+
+def shorten_sign_in(page, seconds, hub, visit):
+    """Gives the page a sign-in that ends so soon. It is made in another browser, so that no time is lost."""
+    other = visit()
+    hub.sign_in_seconds = seconds
+    other.get_by_role("button", name="Sign in with Hugging Face").click()
+    other.get_by_text("Continue as bob").click()
+    expect(other.locator("#account")).to_contain_text(re.compile("Signed in|expired"))
+    page.context.add_cookies([each for each in other.context.cookies() if each["name"] == "session"])
+    hub.sign_in_seconds = 8 * 3600
 
 
 def test_the_default_is_a_download_until_someone_signs_in(visit):
@@ -76,29 +86,27 @@ def test_a_sign_in_that_ends_without_an_account_comes_back_to_the_form(hub, visi
 
 
 def test_after_the_sign_in_expires_the_page_says_so_and_starts_nothing(hub, visit):
-    hub.sign_in_seconds = 12
+    hub.sign_in_seconds = 1800
     page = visit(f"{MODEL}&destination=push", "bob")
     expect(page.locator("#plan")).to_contain_text("Your sign-in ends within the hour")
-    time.sleep(hub.sign_in_seconds)
+    shorten_sign_in(page, -1, hub, visit)
     convert_button(page).click()
     expect(page.get_by_role("alert")).to_contain_text("Your sign-in has expired. Nothing was started.")
     expect(page.get_by_role("button", name="Sign out")).to_have_count(0)
     assert "bob/model-FP8" not in hub.repos
-    hub.sign_in_seconds = 8 * 3600
     sign_in(page, "bob", "Sign in to convert")
     expect(convert_button(page)).to_be_enabled()
 
 
 def test_a_sign_in_that_expires_during_the_job_is_named_as_the_cause(hub, visit):
-    hub.sign_in_seconds = 12
     page = visit(f"{MODEL}&destination=push", "bob")
     gate = Gate(hub, "PUT /upload")
+    shorten_sign_in(page, 9, hub, visit)
     convert(page)
     expect(page.locator("#account")).to_contain_text("Your sign-in has expired.")
     expect(page.get_by_role("alert")).to_contain_text("If you started it while signed in, sign in again.")
     hub.fail("/commit/", 401)
     gate.open()
-    hub.sign_in_seconds = 8 * 3600
     sign_in(page, "bob")
     expect(page.get_by_role("alert")).to_contain_text("Your sign-in expired during the job.")
 

@@ -50,7 +50,8 @@ def test_an_outage_of_many_attempts_is_waited_out(hub, notices, step, kind):
     hub.go_down_at(step, kind, 0.3)
     assert push(patience="1m").status == "published"
     assert len([commit for commit in hub.repos[REPO].commits if commit.author]) == 1
-    assert "Waiting for the Hub while" in notices() and notices().endswith("The Hub answers again.")
+    assert "Waiting for the Hub while" in notices()
+    assert "The Hub answers again." in notices().rpartition("Waiting")[2]
 
 
 @pytest.mark.parametrize("status", [429, 500, 520])
@@ -60,6 +61,7 @@ def test_the_notice_says_what_is_awaited_and_for_how_long(hub, notices, monkeypa
     push()
     cause = "its rate limit was reached" if status == 429 else f"HTTP {status}"
     assert notices().splitlines() == [
+        f"Committing to {REPO}.",
         f"Waiting for the Hub while committing to {REPO} ({cause}), for up to 15 min more.",
         "The Hub answers again.",
     ]
@@ -198,7 +200,7 @@ def test_the_command_line_prints_the_notice(hub):
     hub.fail("/tree/", 429, headers={"Retry-After": "3"})
     result = cli("convert", "lab/model", "--to", "fp8", "--dry-run", "--json", "--patience", "2 Hours")
     assert result.stderr.startswith("Waiting for the Hub while listing lab/model")
-    assert "2.0 h" in result.stderr and result.stdout.startswith("{")
+    assert "2 h" in result.stderr and result.stdout.startswith("{")
 
 
 def test_durations_as_people_type_them(monkeypatch):

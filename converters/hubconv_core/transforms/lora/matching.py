@@ -14,7 +14,6 @@ from hubconv_core.transforms.lora.adapter import Adapter, Change
 from hubconv_core.transforms.lora.addresses import Address, Addresses
 from hubconv_core.transforms.lora.components import Component
 from hubconv_core.transforms.lora.layer import Layer
-from hubconv_core.units import counted
 
 _MAX_LISTED = 40
 _BLOCK_NUMBER = re.compile(r"(?<=[._])\d+(?=[._])")
@@ -65,10 +64,12 @@ def refuse_unmatched(matches: Matches, adapter: Adapter, layers_baked: int) -> N
         return
     remedy = _SKIP if layers_baked else Phrase("--skip-unmatched would leave nothing to bake.")
     if matches.unmatched:
-        verb = "matches" if len(matches.unmatched) == 1 else "match"
+        layers = "the one layer"
+        if len(adapter.changes) > 1:
+            layers = f"{len(matches.unmatched):,} of the {len(adapter.changes):,} layers"
         raise HubconvError(
-            f"{len(matches.unmatched):,} of the {counted(len(adapter.changes), 'layer')} of {adapter.name} "
-            f"{verb} no weight that is being converted: {some_of(matches.unmatched)}.",
+            f"For {layers} of {adapter.name}, the keys match no weight that is being converted: "
+            f"{some_of(matches.unmatched)}.",
             "Check that it is for this model, and convert every component that it changes.",
             remedy,
         )
