@@ -123,8 +123,8 @@ def _library_in_this_process(monkeypatch):
     def ask_diffusers(config, tensors):
         return exact_denoiser_blueprint(config, {name: tensor.shape for name, tensor in tensors.items()})
 
-    monkeypatch.setattr("hubconv.job.sources.ask_diffusers", ask_diffusers)
-    monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask_in_this_process)
+    monkeypatch.setattr("hubconv.job.source.ask_diffusers", ask_diffusers)
+    monkeypatch.setattr("hubconv.job.source.ask_transformers", ask_in_this_process)
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ def gguf_census(folder: Path, _rounds: int) -> None:
             "Set NEWER_LLAMA_CPP to a newer build's programs. docs/gguf-models.md says how to make one."
         )
     names = [name for name, _ in subjects()]
-    with mock.patch("hubconv.job.sources.ask_transformers", ask_in_this_process):
+    with mock.patch("hubconv.job.source.ask_transformers", ask_in_this_process):
         results = for_each_type(partial(_judge, folder), names)
     print("| Model | b9222 | f5e6915 | Changed configs: right | noted | refused | wrong |")
     print("|---|---|---|---|---|---|---|")

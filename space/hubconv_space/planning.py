@@ -7,9 +7,9 @@ from hubconv import Result
 from hubconv.api.convert import carry_out
 from hubconv.hub.address import Address
 from hubconv.job.access import Access
+from hubconv.job.opening import hub_address
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress
-from hubconv.job.sources import hub_address
 from hubconv_space.limits import Limits, RunItYourself, restricted_sources
 from hubconv_space.visitor import SignIn
 

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 
 from hubconv.job.access import Access
+from hubconv.job.opening import open_source
 from hubconv.job.request import Request
-from hubconv.job.sources import open_source
 from hubconv_core.blob import LocalBlob
 from hubconv_core.tables.options import Recipe
 from hubconv_core.tables.targets import TARGETS

@@ -10,10 +10,11 @@ from hubconv.cluster.connection import check_ray_is_installed
 from hubconv.job.access import Access
 from hubconv.job.bundles import Bundle
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.opening import local_source, open_source
 from hubconv.job.planning import SuppliedImatrix, plan_bundles
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result
-from hubconv.job.sources import Source, local_source, open_source
+from hubconv.job.source import Source
 from hubconv.output.kept_work import Spread
 from hubconv.output.local_conversion import LocalConversion
 from hubconv.output.opening import Earlier

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from hubconv.job.access import Access
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.opening import open_source
 from hubconv.job.request import ImatrixRequest
 from hubconv.job.results import ImatrixResult, OnProgress
-from hubconv.job.sources import Source, open_source
+from hubconv.job.source import Source
 from hubconv.measuring.imatrix_file import unreached_experts
 from hubconv.measuring.importance import Measurer, notes_on_experts
 from hubconv.measuring.texts import given_text, measuring_text

@@ -8,9 +8,9 @@ from hubconv.job.access import Access
 from hubconv.job.adapter_base import BaseNotFound
 from hubconv.job.failures import explaining_os_errors
 from hubconv.job.ladder import size_if_quantized
+from hubconv.job.opening import open_alone, open_source
 from hubconv.job.request import Selection
 from hubconv.job.results import LORA_FAMILY, Inspection, PartSummary, TargetSummary, TensorSummary
-from hubconv.job.sources import open_alone, open_source
 from hubconv.job.survey import Survey
 from hubconv_core.source.components import component_sizes
 from hubconv_core.source.model import Part

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from hubconv.job.access import Access
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.opening import open_source
 from hubconv.job.request import Selection
 from hubconv.job.results import OnProgress, Verification, reporter
-from hubconv.job.sources import open_source
 from hubconv.output.opening import open_output
 from hubconv_core.errors import HubconvError
 from hubconv_core.formats.headers import read_header

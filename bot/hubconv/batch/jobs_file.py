@@ -11,8 +11,8 @@ import yaml
 
 from hubconv.batch.overlaps import Footprint
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.opening import hub_address, local_source
 from hubconv.job.request import Request, long_option
-from hubconv.job.sources import hub_address, local_source
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.models.family import load_family
 from hubconv_core.phrases import as_key

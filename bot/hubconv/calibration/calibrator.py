@@ -28,9 +28,9 @@ from hubconv.calibration.subjects import (
     local_folder,
 )
 from hubconv.job.access import Access
+from hubconv.job.opening import open_source
 from hubconv.job.request import Selection
 from hubconv.job.results import CalibrationResult, OnProgress, reporter
-from hubconv.job.sources import open_source
 from hubconv.output.scratch import scratch_folder
 from hubconv_core.engine.workers import check_cancel
 from hubconv_core.errors import HubconvError, UsageError, some_of

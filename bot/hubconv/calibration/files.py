@@ -11,7 +11,7 @@ from hubconv.calibration.request import CalibrationRequest
 from hubconv.calibration.simulation.checkpoint import load_backbone
 from hubconv.calibration.simulation.numerics import Stored
 from hubconv.job.bundles import default_name
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.output.staging import Staging
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError, UsageError

@@ -12,8 +12,8 @@ from hubconv.calibration.simulation.checkpoint import load_backbone
 from hubconv.calibration.simulation.rebuilding import rebuild
 from hubconv.calibration.subjects import explaining, local_folder
 from hubconv.job.access import Access
+from hubconv.job.opening import open_alone
 from hubconv.job.request import Selection
-from hubconv.job.sources import open_alone
 from hubconv_core.errors import HubconvError, some_of
 from hubconv_core.tables.loaders import SourceForm
 from hubconv_core.transforms.dequantize import is_model_optimizers

@@ -16,7 +16,7 @@ from torch import nn
 from hubconv.calibration.presets import PRESETS, preset_for
 from hubconv.calibration.request import IDLE_PARAMETERS, CalibrationRequest
 from hubconv.job.access import Access
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError, UsageError, some_of
 from hubconv_core.formats import json_file

@@ -10,9 +10,9 @@ from pathlib import Path
 from hubconv.hub.patience import note_that_the_hub_answered
 from hubconv.job.access import Access
 from hubconv.job.failures import explaining_os_errors
+from hubconv.job.opening import open_source
 from hubconv.job.planning import SuppliedImatrix, plan_bundles
 from hubconv.job.request import Request
-from hubconv.job.sources import open_source
 from hubconv.output.journal import Whereabouts, WholeFile
 from hubconv.output.scratch import room_in, scratch_folder
 from hubconv.publishing.workplace import work_root

@@ -10,7 +10,7 @@ from hubconv.job.fitting import type_of
 from hubconv.job.placeholders import safe_name
 from hubconv.job.request import Request
 from hubconv.job.results import OutputResult, Result, TensorGroup
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv_core.plan import Item, Output, PlannedFile
 from hubconv_core.receipt.records import OutputRecord
 from hubconv_core.tables.targets import capitalized

@@ -1,10 +1,12 @@
 """Opens a single file that an option names, such as an importance matrix."""
 
 import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from hubconv.hub.address import is_url, parse_address
+from hubconv.hub.address import Address, is_url, parse_address
 from hubconv.job.access import Access
 from hubconv_core.blob import Blob, Extent, LocalBlob, MemoryBlob, read_directly, sha256_of
 from hubconv_core.errors import HubconvError
@@ -18,6 +20,15 @@ MAX_FETCHED_BYTES = 2_000_000_000
 MAX_FETCHED_BYTES_ON_A_SERVER = 200_000_000
 
 
+@dataclass(frozen=True)
+class _HubFile:
+    path: str
+    size: int
+    # Where anyone can fetch it again. It is None in a private or gated repo.
+    public_address: str | None
+    fetch: Callable[[], memoryview]
+
+
 def open_given_file(
     option: Setting, text: str, access: Access, *, most_bytes: int | None = None
 ) -> tuple[Blob, GivenFile]:
@@ -26,8 +37,16 @@ def open_given_file(
         blob = LocalBlob(as_text(path.name), path)
         _check_size(option, blob.name, blob.size, most_bytes)
         address = None
+    elif file := _find_on_hub(text, access):
+        _check_size(option, file.path, file.size, most_bytes)
+        _check_fits_in_memory(option, file, access)
+        blob = MemoryBlob(posixpath.basename(file.path), file.fetch())
+        address = file.public_address
     else:
-        blob, address = _fetch(option, text, access, most_bytes)
+        raise HubconvError(
+            Phrase("{} names no file: {}.", option, text[:200]),
+            "Give a path, or a Hub file such as hf://org/model/file.",
+        )
     blob.digest = sha256_of(blob)
     return blob, GivenFile(name=blob.name, sha256=blob.digest, address=address)
 
@@ -39,38 +58,51 @@ def _check_size(option: Setting, name: str, size: int, most_bytes: int | None) -
         )
 
 
-def _fetch(option: Setting, text: str, access: Access, most_bytes: int | None) -> tuple[Blob, str | None]:
-    from hubconv.hub.dataset_file import dataset_address, find_dataset_file
-
-    def check(name: str, size: int) -> None:
-        _check_size(option, name, size, most_bytes)
-        if size > (limit := MAX_FETCHED_BYTES_ON_A_SERVER if access.hub_only else MAX_FETCHED_BYTES):
-            raise HubconvError(
-                f"{name} is over {format_size(limit)}.",
-                Phrase("Download it, and give its path to {}.", option),
-            )
-
-    missing = HubconvError(
-        Phrase("{} names no file: {}.", option, text[:200]),
-        "Give a path, or a Hub file such as hf://org/model/file.",
-    )
-    if not is_url(text):
-        raise missing
-    if address := dataset_address(text):
-        if not address.path or (file := find_dataset_file(access.hub, address)) is None:
-            raise missing
-        check(file.path, file.size)
-        content = MemoryBlob(posixpath.basename(file.path), memoryview(file.fetch(access.hub)))
-        return (
-            content,
-            f"hf://datasets/{file.repo}@{file.commit}/{quote(file.path)}" if file.is_public else None,
+def _check_fits_in_memory(option: Setting, file: _HubFile, access: Access) -> None:
+    limit = MAX_FETCHED_BYTES_ON_A_SERVER if access.hub_only else MAX_FETCHED_BYTES
+    if file.size > limit:
+        raise HubconvError(
+            f"{file.path} is over {format_size(limit)}.",
+            Phrase("Download it, and give its path to {}.", option),
         )
-    if not (address := parse_address(text)) or not address.path:
-        raise missing
+
+
+def _find_on_hub(text: str, access: Access) -> _HubFile | None:
+    if not is_url(text):
+        return None
+    # A local job never pays for importing the Hub's client.
+    from hubconv.hub.dataset_file import dataset_address
+
+    if address := dataset_address(text):
+        return _in_dataset(address, access) if address.path else None
+    address = parse_address(text)
+    return _in_model(address, access) if address and address.path else None
+
+
+def _in_dataset(address: Address, access: Access) -> _HubFile | None:
+    from hubconv.hub.dataset_file import find_dataset_file
+
+    file = find_dataset_file(access.hub, address)
+    if file is None:
+        return None
+    pinned = f"hf://datasets/{file.repo}@{file.commit}/{quote(file.path)}"
+    return _HubFile(
+        path=file.path,
+        size=file.size,
+        public_address=pinned if file.is_public else None,
+        fetch=lambda: memoryview(file.fetch(access.hub)),
+    )
+
+
+def _in_model(address: Address, access: Access) -> _HubFile | None:
     snapshot = access.open_input(address)
-    if (blob := snapshot.tree.files.get(address.path)) is None:
-        raise missing
-    check(blob.name, blob.size)
-    content = MemoryBlob(posixpath.basename(blob.name), read_directly(Extent(blob, 0, blob.size)).data)
-    is_public = not (snapshot.private or snapshot.gated)
-    return content, f"hf://{snapshot.repo}@{snapshot.commit}/{quote(address.path)}" if is_public else None
+    blob = snapshot.tree.files.get(address.path)
+    if blob is None:
+        return None
+    pinned = f"hf://{snapshot.repo}@{snapshot.commit}/{quote(address.path)}"
+    return _HubFile(
+        path=blob.name,
+        size=blob.size,
+        public_address=None if snapshot.private or snapshot.gated else pinned,
+        fetch=lambda: read_directly(Extent(blob, 0, blob.size)).data,
+    )

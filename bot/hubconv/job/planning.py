@@ -16,7 +16,7 @@ from hubconv.job.ladder import PlannedLadder, plan_ladder, size_if_quantized
 from hubconv.job.request import Request
 from hubconv.job.results import OPERATIONS, OnProgress, reporter
 from hubconv.job.shared_imatrix import plan_targets
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv_core.blob import Blob
 from hubconv_core.errors import Cancelled, HubconvError, UsageError
 from hubconv_core.formats.imatrix import read_imatrix

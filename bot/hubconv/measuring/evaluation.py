@@ -8,7 +8,7 @@ from pathlib import Path
 from hubconv.job.access import Access
 from hubconv.job.bundles import PlannedOutput
 from hubconv.job.results import OPERATIONS, OnProgress, reporter
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.measuring.subject import CannotRun, check_runnable, check_scratch, language_model_in
 from hubconv.measuring.texts import Text
 from hubconv.output.scratch import scratch_folder

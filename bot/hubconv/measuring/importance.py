@@ -13,7 +13,7 @@ from gguf import Keys
 from hubconv.job.access import Access
 from hubconv.job.placeholders import safe_name
 from hubconv.job.results import OPERATIONS, OnProgress, reporter
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.measuring.arrangement import Arrangement
 from hubconv.measuring.imatrix_file import BlankImatrix, write_imatrix
 from hubconv.measuring.statistics import Run

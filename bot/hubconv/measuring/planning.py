@@ -11,7 +11,7 @@ from hubconv.job.given_files import open_given_file
 from hubconv.job.planning import SuppliedImatrix, plan_bundles
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.measuring.evaluation import Evaluator, with_evaluation
 from hubconv.measuring.imatrix_file import unreached_experts
 from hubconv.measuring.importance import Measurer, notes_on_experts

@@ -9,7 +9,7 @@ from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
 from hubconv.job.shared_files import SharedFiles
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.output.comparing import records_with_hashes, schedule_for
 from hubconv.output.kept_work import (
     KeepingStore,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hubconv.card.owner_text import EarlierCard
 from hubconv.card.render import CARD_NAME, DOCUMENT_NAMES, PICTURE_NAME, render_documents
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.output.occupancy import Occupancy, assess
 from hubconv.output.opening import receipt_beside
 from hubconv.output.sameness import other_result, will_be_the_same

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hubconv.job.access import Access
+from hubconv.job.opening import open_alone
 from hubconv.job.request import Selection
 from hubconv.job.results import OnProgress, reporter
-from hubconv.job.sources import open_alone
 from hubconv_core.blob import LocalBlob
 from hubconv_core.errors import HubconvError
 from hubconv_core.phrases import Phrase

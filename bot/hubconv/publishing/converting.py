@@ -9,7 +9,7 @@ from hubconv.job.bundles import Bundle, PlannedOutput, job_result, output_result
 from hubconv.job.failures import add_remarks
 from hubconv.job.request import Request
 from hubconv.job.results import OnProgress, Result, reporter
-from hubconv.job.sources import Source
+from hubconv.job.source import Source
 from hubconv.output.comparing import records_with_hashes
 from hubconv.output.kept_work import Spread
 from hubconv.output.local_conversion import LocalConversion

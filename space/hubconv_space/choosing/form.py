@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from hubconv import HubconvError, UsageError
 from hubconv.hub.address import is_url, parse_address
+from hubconv.job.opening import hub_address
 from hubconv.job.request import Request, long_option
-from hubconv.job.sources import hub_address
 from hubconv.job.validation import checked_values
 from hubconv_core.phrases import Phrase, Setting
 from hubconv_core.tables.loader_names import find_loader

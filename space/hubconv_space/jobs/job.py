@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from hubconv import HubconvError
+from hubconv.job.opening import hub_address
 from hubconv.job.request import Request
-from hubconv.job.sources import hub_address
 from hubconv_space.jobs.outcome import Outcome
 from hubconv_space.jobs.timeline import Timeline
 from hubconv_space.limits import Limits

@@ -40,7 +40,7 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
 @pytest.fixture(autouse=True)
 def _only_the_catalogue(monkeypatch):
     """Asking the installed transformers takes seconds for each config that is at fault."""
-    monkeypatch.setattr("hubconv.job.sources.ask_transformers", lambda *_: None)
+    monkeypatch.setattr("hubconv.job.source.ask_transformers", lambda *_: None)
 
 
 def convert(source, to, **options):

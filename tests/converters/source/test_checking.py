@@ -19,7 +19,7 @@ from tests.support.transformers_models import ask_in_this_process, build, output
 def either_install(request, monkeypatch):
     """The catalogue must find the same by itself as it does with the library to ask."""
     ask = ask_in_this_process if request.param == "with transformers" else lambda *_: None
-    monkeypatch.setattr("hubconv.job.sources.ask_transformers", ask)
+    monkeypatch.setattr("hubconv.job.source.ask_transformers", ask)
 
 
 def source(kind="llama", edit=None, metadata=None, **settings):
@@ -50,7 +50,7 @@ def assert_converts_rightly(model, where="source", **options):
 
 
 def test_an_optional_tower_is_not_said_to_be_unused(monkeypatch):
-    monkeypatch.setattr("hubconv.job.sources.ask_transformers", lambda *_: None)
+    monkeypatch.setattr("hubconv.job.source.ask_transformers", lambda *_: None)
     notes = assert_converts_rightly(source("gemma4"))
     assert "does not know this model's vision_config, so it did not check model." in notes
     assert "does not use" not in notes

@@ -25,7 +25,7 @@ def ask_in_this_process(config, tensors):
 @pytest.fixture(autouse=True)
 def _without_diffusers(monkeypatch):
     """The catalogue must find each fault by itself, and raise no false alarm by itself."""
-    monkeypatch.setattr("hubconv.job.sources.ask_diffusers", lambda *_: None)
+    monkeypatch.setattr("hubconv.job.source.ask_diffusers", lambda *_: None)
 
 
 def source(class_name, edit=None, built_with=(), **settings):
@@ -84,7 +84,7 @@ def test_the_check_comes_before_renaming_and_not_for_the_models_own_code():
 
 
 def test_the_installed_library_confirms_a_fault(monkeypatch):
-    monkeypatch.setattr("hubconv.job.sources.ask_diffusers", ask_in_this_process)
+    monkeypatch.setattr("hubconv.job.source.ask_diffusers", ask_in_this_process)
     source(FLUX, joint_attention_dim=48)
     refused("by joint_attention_dim", to="bf16")
 
@@ -93,7 +93,7 @@ def test_the_installed_library_overrules_the_catalogue(monkeypatch):
     def as_if_it_were_optional(config, tensors):
         return ask_in_this_process(config | {"guidance_embeds": False}, tensors)
 
-    monkeypatch.setattr("hubconv.job.sources.ask_diffusers", as_if_it_were_optional)
+    monkeypatch.setattr("hubconv.job.source.ask_diffusers", as_if_it_were_optional)
     source(FLUX, guidance_embeds=True)
     assert notes_of() == ""
 
@@ -157,7 +157,7 @@ def test_a_fault_in_doubt_gets_a_note(edit, settings):
 def test_a_layer_that_an_unusual_setting_may_have_removed_is_left_to_the_library(monkeypatch):
     source(DIT, without("proj_out_1"), built_with={"upcast_attention": True})
     assert "diffusers may not load it" in notes_of()
-    monkeypatch.setattr("hubconv.job.sources.ask_diffusers", ask_in_this_process)
+    monkeypatch.setattr("hubconv.job.source.ask_diffusers", ask_in_this_process)
     refused("lacks proj_out_1", to="bf16", output="other")
 
 

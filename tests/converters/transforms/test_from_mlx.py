@@ -27,7 +27,7 @@ MARK = {"format": "mlx"}
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
     """The catalogue must be enough, as it is in an install without torch."""
-    monkeypatch.setattr("hubconv.job.sources.ask_transformers", lambda *_: None)
+    monkeypatch.setattr("hubconv.job.source.ask_transformers", lambda *_: None)
 
 
 def saved_by_mlx_lm(model_type="llama", overrides=None, **options):

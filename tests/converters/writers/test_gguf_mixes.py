@@ -8,8 +8,8 @@ import pytest
 
 import hubconv
 from hubconv.job.access import Access
+from hubconv.job.opening import open_source
 from hubconv.job.request import Request
-from hubconv.job.sources import open_source
 from hubconv_core.blob import LocalBlob
 from hubconv_core.tables.mixes import MIXES
 from hubconv_core.tables.options import Recipe

@@ -7,8 +7,8 @@ from collections import defaultdict
 import pytest
 
 from hubconv.job.access import Access
+from hubconv.job.opening import open_source
 from hubconv.job.request import Request
-from hubconv.job.sources import open_source
 from hubconv_core.models.family import NOT_UNDERSTOOD, built_in
 from hubconv_core.models.recognition import recognise
 from hubconv_core.tables.options import Recipe
