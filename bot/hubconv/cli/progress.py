@@ -4,10 +4,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from hubconv.job.results import OPERATIONS, OnProgress, Progress
-from hubconv_core.units import counted, format_size
+from hubconv_core.units import counted, format_duration, format_size
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -78,7 +77,7 @@ def _amount(state: Progress, seconds: float) -> str:
     if not state.done or not seconds:
         return done
     speed = state.done / seconds
-    left = (state.total - state.done) / speed
+    left = format_duration((state.total - state.done) / speed)
     if state.unit == OPERATIONS:
-        return f"{done}, {timedelta(seconds=round(left))} left"
-    return f"{done}, {format_size(speed)}/s, {left:.0f} s left"
+        return f"{done}, {left} left"
+    return f"{done}, {format_size(speed)}/s, {left} left"

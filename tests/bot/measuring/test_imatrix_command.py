@@ -38,7 +38,7 @@ def test_the_command_shows_progress_and_names_the_file_after_the_model(model):
         3072,
         "cpu",
     )
-    assert "Measuring: 100%, 0:00:00 left" in done.stderr
+    assert "Measuring: 100%, 0 s left" in done.stderr
     fields = fields_of("source-imatrix.gguf")
     assert (fields["general.type"], fields["hubconv.imatrix.version"]) == ("imatrix", 1)
     assert fields["imatrix.datasets"] == ["hubconv's measuring text"]
