@@ -1,6 +1,7 @@
 """The files that a calibration reads and writes. None is written in part, or over another unasked."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from hubconv_core.formats.calibration_file import METADATA_KEY, CalibrationRecor
 from hubconv_core.phrases import Phrase
 
 ONNX_FILES = ("model.onnx", "model.onnx_data")
+_READ_AND_WRITE = 0o666
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,14 @@ def write_whole(path: Path, write: Callable[[Path], None], siblings: Sequence[st
         folder = staging.new_file()
         folder.mkdir()
         write(folder / path.name)
-        staging.commit({name: folder / name for name in (*siblings, path.name)}, ())
+        files = {name: folder / name for name in (*siblings, path.name)}
+        # safetensors and ONNX let only the owner read their files. The folder's mode follows the umask.
+        usual_mode = folder.stat().st_mode & _READ_AND_WRITE
+        for file in files.values():
+            # Some mounted disks have no permissions, which is no reason to lose a calibration.
+            with suppress(OSError):
+                file.chmod(usual_mode)
+        staging.commit(files, ())
 
 
 def save_calibration(record: CalibrationRecord, tensors: Mapping[str, torch.Tensor], path: Path) -> None:

@@ -1,7 +1,10 @@
 """Calibrated language models, the calibration file, and the options."""
 
 import json
+import os
 import pickle
+import stat
+import sys
 from pathlib import Path
 
 import onnxruntime
@@ -248,6 +251,27 @@ def test_the_command_says_which_options_do_nothing_and_keeps_older_results():
         with failing(r"already exists|would overwrite"):
             hubconv.calibrate("source", format="fp8", **options)
     assert contents(".") == before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no umask.")
+def test_every_file_has_the_permissions_that_the_umask_gives():
+    save_model("source", "llama")
+    umask = os.umask(0o027)
+    try:
+        calibrate(
+            output=f"out/{FILE}",
+            onnx_dir="out/onnx",
+            quantized_torch_ckpt_save_path="out/saved",
+            hf_ckpt_dir="out/folder",
+        )
+    finally:
+        os.umask(umask)
+    modes = {
+        path.name: stat.S_IMODE(path.stat().st_mode) for path in Path("out").rglob("*") if path.is_file()
+    }
+    assert {FILE, "model.onnx_data", "model.pt", "model.safetensors"} <= modes.keys()
+    assert modes == dict.fromkeys(modes, 0o640)
 
 
 @pytest.mark.slow
