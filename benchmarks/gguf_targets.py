@@ -173,13 +173,15 @@ def _print_quality(folder: Path, mixes: Sequence[str], only_weighted: Sequence[s
 def iq_memory(folder: Path, _rounds: int) -> None:
     """Measures each target twice, since the first run compiles its kernels into an empty cache."""
     imatrix = measured_imatrix(_wide_smollm2(folder))
+    # By its name, the model would come from the Hub or from its cache, which take different memory.
+    source = folder / "source"
+    hubconv.convert(SMOLLM2, "safetensors", output=source)
     out = folder / "out"
-    print(
-        "| SmolLM2-135M, with `--imatrix` | Peak memory, compiling the kernels | After that |\n|---|---|---|"
-    )
+    print("| SmolLM2-135M from disk, with `--imatrix` | Peak memory, compiling the kernels | After that |")
+    print("|---|---|---|")
     for target in ("gguf:iq4_xs", "gguf:iq3_m", "gguf:iq2_m"):
         with tempfile.TemporaryDirectory(dir=folder) as cache:
-            command: Command = ["env", f"NUMBA_CACHE_DIR={cache}", *HUBCONV, "convert", SMOLLM2]
+            command: Command = ["env", f"NUMBA_CACHE_DIR={cache}", *HUBCONV, "convert", source]
             command += ["--to", target, "--imatrix", imatrix, "-o", out]
             first, later = (measure(command, out)[1] for _ in range(2))
         print(f"| `{target}` | {first:,.0f} MB | {later:,.0f} MB |")
