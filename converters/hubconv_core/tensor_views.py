@@ -63,6 +63,12 @@ def stacked(name: str, pieces: Sequence[Tensor]) -> Tensor:
     return joined(name, shape, [(piece, range(piece.count)) for piece in pieces])
 
 
+def stack_of(name: str, tensors: Sequence[Tensor]) -> Tensor:
+    """Puts tensors of one shape along a new first axis, as a layer's experts are."""
+    shape = (len(tensors), *tensors[0].shape)
+    return joined(name, shape, [(tensor, range(tensor.count)) for tensor in tensors])
+
+
 def some_rows(name: str, tensor: Tensor, rows: range) -> Tensor:
     width = math.prod(tensor.shape[1:])
     run = range(rows.start * width, rows.stop * width)
@@ -141,7 +147,7 @@ def with_transposed_matrices(stack: Tensor) -> Tensor:
     count, rows, columns = stack.shape
     size = rows * columns
     matrices = [_transposed_matrix(stack, range(n * size, (n + 1) * size)) for n in range(count)]
-    return joined(stack.name, (count, columns, rows), [(matrix, range(size)) for matrix in matrices])
+    return stack_of(stack.name, matrices)
 
 
 def _transposed_matrix(stack: Tensor, run: range) -> Tensor:

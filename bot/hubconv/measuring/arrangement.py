@@ -26,7 +26,7 @@ from hubconv_core.loaders.llama_cpp.tensor_names import only_moved, with_gguf_na
 from hubconv_core.models.imatrix_names import CYCLED_HEADS, EMBEDDING_ENTRY, own_entries_for
 from hubconv_core.source.model import Part
 from hubconv_core.tensor import CHUNK_ELEMENTS, Computed, Reader, Tensor
-from hubconv_core.tensor_views import joined, with_transposed_matrices
+from hubconv_core.tensor_views import stack_of, with_transposed_matrices
 from hubconv_core.writers.importance import language_blocks_of
 
 _NUMBERS = "I64"
@@ -173,5 +173,4 @@ def _by_usual_names(part: Part, tensors: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def _stacked(name: str, experts: Mapping[int | None, Tensor]) -> Tensor:
-    matrices = [experts[number] for number in range(len(experts))]
-    return joined(name, (len(matrices), *matrices[0].shape), [(each, range(each.count)) for each in matrices])
+    return stack_of(name, [experts[number] for number in range(len(experts))])

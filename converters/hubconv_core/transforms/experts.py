@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from hubconv_core.models.blueprint import EXPERT_PIECES
 from hubconv_core.tensor import MAX_EXPERTS, Spec, Tensor
-from hubconv_core.tensor_views import joined, transposed
+from hubconv_core.tensor_views import joined, stack_of, transposed
 
 
 def split_experts(fused: Tensor, gate_up_down: Sequence[str], *, is_transposed: bool = False) -> list[Tensor]:
@@ -69,5 +69,4 @@ def _transposed_stack(name: str, experts: Sequence[Sequence[Tensor]]) -> Tensor:
     rows, columns = experts[0][0].shape
     rows *= len(experts[0])
     matrices = [joined(name, (rows, columns), [(each, range(each.count)) for each in own]) for own in experts]
-    runs = [(transposed(matrix), range(matrix.count)) for matrix in matrices]
-    return joined(name, (len(experts), columns, rows), runs)
+    return stack_of(name, [transposed(matrix) for matrix in matrices])

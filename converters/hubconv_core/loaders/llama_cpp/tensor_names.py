@@ -9,7 +9,7 @@ from hubconv_core.loaders.llama_cpp.architecture import Architecture, Changes
 from hubconv_core.loaders.llama_cpp.changes import Change, Cut
 from hubconv_core.loaders.llama_cpp.name_table import Names, look_up, split_name
 from hubconv_core.tensor import Tensor
-from hubconv_core.tensor_views import by_new_name, joined
+from hubconv_core.tensor_views import by_new_name, stack_of
 
 
 def with_gguf_names(tensors: Mapping[str, Tensor], names: Names, kind: str) -> dict[str, Tensor]:
@@ -79,5 +79,4 @@ def _stacked(name: str, experts: Mapping[int, Tensor]) -> Tensor:
         raise HubconvError(
             f"The experts of {name} are incomplete or differ in shape.", "Download the model again."
         )
-    runs = [(experts[number], range(experts[number].count)) for number in range(len(experts))]
-    return joined(name, (len(experts), *experts[0].shape), runs)
+    return stack_of(name, [experts[number] for number in range(len(experts))])

@@ -11,7 +11,7 @@ from hubconv_core.schemes.imported.decoded import Decoded, damaged, unpacked
 from hubconv_core.schemes.nvfp4 import LEVELS
 from hubconv_core.tables.schemes import MXFP4
 from hubconv_core.tensor import MAX_EXPERTS, Computed, Reader, Tensor
-from hubconv_core.tensor_views import Run, joined, transposed
+from hubconv_core.tensor_views import Run, joined, stack_of, transposed
 
 _BLOCK = 32
 _EXPONENT_BIAS = 127
@@ -64,4 +64,4 @@ def _as_loaded(name: str, codes: Tensor, exponents: Tensor, dtype: str) -> Tenso
     each = [
         joined(name, (rows, columns), [(stored, range(n * count, (n + 1) * count))]) for n in range(experts)
     ]
-    return joined(name, (experts, columns, rows), [(transposed(matrix), range(count)) for matrix in each])
+    return stack_of(name, [transposed(matrix) for matrix in each])

@@ -10,7 +10,7 @@ from hubconv_core.errors import HubconvError
 from hubconv_core.models.mlx_types import Cut, Experts
 from hubconv_core.source.weight_sets import MAX_TENSORS
 from hubconv_core.tensor import MAX_EXPERTS, Tensor
-from hubconv_core.tensor_views import Run, joined, reordered, transposed
+from hubconv_core.tensor_views import Run, joined, reordered, stack_of, transposed
 from hubconv_core.transforms.from_mlx.names import split_at
 
 
@@ -110,4 +110,4 @@ def _fused(name: str, stacks: Sequence[Tensor], experts: Experts) -> Tensor:
         each = [reordered(expert, expert.count // shape[0], alternating) for expert in each]
     if experts.saved != "fused" and width:
         each = [transposed(expert) for expert in each]
-    return joined(name, (count, *each[0].shape), [(expert, range(expert.count)) for expert in each])
+    return stack_of(name, each)
