@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from playwright.sync_api import expect
+from playwright.sync_api import Page, expect
 
 from tests.hub import LoopbackHub
 from tests.support import browser
@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTHS = {"desktop": 1180, "phone": 375}
 
 
-def photograph(page, folder, name):
+def photograph(page: Page, folder: Path, name: str) -> None:
     for device, width in WIDTHS.items():
         page.set_viewport_size({"width": width, "height": 760})
         for scheme in ("light", "dark"):
@@ -28,7 +28,7 @@ def photograph(page, folder, name):
             page.screenshot(path=folder / f"{name}-{device}-{scheme}.png", full_page=True)
 
 
-def tour(page, hub, folder):
+def tour(page: Page, hub: LoopbackHub, folder: Path) -> None:
     photograph(page, folder, "empty")
     browser.sign_in(page, "bob")
     browser.choose(page, MODEL, browser.OLLAMA)
@@ -52,7 +52,7 @@ def tour(page, hub, folder):
     photograph(page, folder, "download")
 
 
-def main():
+def main() -> None:
     folder = Path(sys.argv[1])
     hub = LoopbackHub()
     hub.add(MODEL, Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.md", "model.safetensors"])))

@@ -16,7 +16,7 @@ from hubconv import HubconvError, UsageError
 from hubconv.job.request import Request
 from hubconv_space import planning
 from hubconv_space.fields import DESTINATIONS, VISIBILITIES
-from hubconv_space.jobs.job import Job
+from hubconv_space.jobs.job import Job, unexpected_stop
 from hubconv_space.jobs.queue import JobQueue
 from hubconv_space.limits import RunItYourself
 from hubconv_space.links import Links
@@ -76,7 +76,7 @@ def add_endpoints(queue: JobQueue, links: Links) -> None:
             job = _submit(queue, _visitor(request, oauth), wanted)
             yield from _updates(queue, job)
             if not job.outcome:
-                raise job.error or HubconvError("The job stopped unexpectedly.")
+                raise job.error or unexpected_stop()
             result = _without_path_keys(job.outcome.result.model_dump(mode="json"))
             link = job.outcome.archive and links.to(job.id, job.outcome.archive)
             yield {**result, "download": link and gr.FileData(path=str(link)).model_dump()}

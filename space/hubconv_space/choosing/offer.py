@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from hubconv.job.results import TargetGroup, TargetSummary
+from hubconv_core.errors import some_of
 from hubconv_core.tables.ladder import LADDER
 from hubconv_core.tables.targets import TARGETS, format_of
 from hubconv_core.units import counted
@@ -120,6 +121,5 @@ def _neighbours(best: str, usual: list[str]) -> list[str]:
 
 
 def _listed(titles: list[str]) -> str:
-    if len(titles) > 4:
-        return f"{', '.join(titles[:3])} and {len(titles) - 3} more"
-    return ", ".join(titles)
+    # A fourth title is no longer than "and 1 more".
+    return some_of(titles, 4 if len(titles) == 4 else 3)

@@ -42,6 +42,10 @@ def start_of(job_id: str) -> float | None:
     return int(found[1], 16) / 1000 if found else None
 
 
+def unexpected_stop() -> HubconvError:
+    return HubconvError("The job stopped unexpectedly.", "Try again, or report it.")
+
+
 @dataclass(eq=False)
 class Job:
     request: Request

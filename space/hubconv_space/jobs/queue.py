@@ -8,7 +8,7 @@ from pathlib import Path
 from hubconv import Cancelled, HubconvError
 from hubconv.job.request import Request
 from hubconv_space.jobs.downloads import Downloads
-from hubconv_space.jobs.job import Job, Order, start_of
+from hubconv_space.jobs.job import Job, Order, start_of, unexpected_stop
 from hubconv_space.jobs.supervising import supervise
 from hubconv_space.jobs.timeline import Step
 from hubconv_space.jobs.worker import OUTPUT_FOLDER
@@ -113,7 +113,7 @@ class JobQueue:
             )
         finally:
             if not job.outcome and not job.error:
-                job.error = HubconvError("The job stopped unexpectedly.", "Try again, or report it.")
+                job.error = unexpected_stop()
             with self._lock:
                 self._open.remove(job)
                 self._ended.put(job.id, job)

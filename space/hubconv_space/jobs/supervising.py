@@ -17,7 +17,7 @@ from hubconv import Cancelled, HubconvError, Progress
 from hubconv.job.failures import add_remarks
 from hubconv.notices import Event
 from hubconv_space.jobs import worker
-from hubconv_space.jobs.job import Job, Order
+from hubconv_space.jobs.job import Job, Order, unexpected_stop
 from hubconv_space.jobs.outcome import Outcome
 from hubconv_space.wording import error_from_json
 
@@ -33,7 +33,7 @@ def supervise(job: Job, order: Order, folder: Path) -> Outcome:
         return Outcome.model_validate(last["outcome"])
     if "error" in last:
         raise _with_any_expiry(error_from_json(last["error"]), order)
-    error = HubconvError("The job stopped unexpectedly.", "Try again, or report it.")
+    error = unexpected_stop()
     if job.cancel.is_set():
         error = Cancelled()
     elif time.monotonic() > deadline:
